@@ -1,0 +1,45 @@
+// What a device must offer. Passes and rules are named by their index in rules/catalog.h.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/operands.h"
+
+namespace fo {
+
+// Tensors that one kernel can serve.
+struct Batch {
+  Formats formats;
+  std::vector<Operands> tensors;
+};
+
+struct Job {
+  int kernel;  // a pass, or in Backend::prepare a rule
+  const Batch* batch;
+};
+
+using Jobs = std::vector<Job>;
+
+// One device, for the length of one call. `args` points to the Args that all the jobs share.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Device memory that lives as long as the backend.
+  virtual void* workspace(std::size_t bytes) = 0;
+
+  // Allocates what reduce(jobs) needs, so that memory cannot run out halfway through a step.
+  virtual void reserve(const Jobs& jobs) = 0;
+
+  // Advances each tensor's step count and derives its scalars.
+  virtual void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) = 0;
+
+  // Runs passes that have no sums.
+  virtual void run(const Jobs& jobs, const void* args) = 0;
+
+  // Runs one pass that has sums, combines them in a fixed order and gives them to its finish().
+  virtual void reduce(const Jobs& jobs, const void* args, Scope scope) = 0;
+};
+
+}  // namespace fo

@@ -1,0 +1,46 @@
+// The plain data that the host hands to kernels.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace fo {
+
+// A value known on the host, or one element in the memory of the device that will read it.
+struct Number {
+  u64 bits = 0;  // a double, or an address
+  DType dtype = DType::kFloat64;
+  bool indirect = false;
+
+  static FO_INLINE Number of(double value) { return {bit_cast<u64>(value)}; }
+  static FO_INLINE Number at(const void* address, DType dtype) {
+    return {reinterpret_cast<u64>(address), dtype, true};
+  }
+  FO_INLINE bool operator==(const Number& other) const {
+    return bits == other.bits && dtype == other.dtype && indirect == other.indirect;
+  }
+};
+
+inline constexpr int kMaxOptions = 10;
+
+// One group's hyperparameters, in the order of its rule's Option enum. Flags are 0 or 1.
+using Options = Pack<Number, kMaxOptions>;
+
+// Positions in Operands::arrays.
+inline constexpr int kInput = 0;
+inline constexpr int kOutput = 1;
+inline constexpr int kFirstState = 2;
+inline constexpr int kMaxArrays = 5;
+
+// One tensor's dense arrays, which hold their elements in the same order.
+struct Operands {
+  void* arrays[kMaxArrays];
+  i64 size;
+  u32 slot;     // where this tensor's scalars and results stand, among those of its device
+  u32 options;  // index of its group's Options
+  float* step;
+};
+
+// How a pass with sums combines them: one result for each tensor, or one for all.
+enum class Scope : u8 { kEachTensor, kAllTensors };
+
+}  // namespace fo

@@ -1,0 +1,69 @@
+// What code shared by nvcc, NVRTC and the host compilers uses in place of the standard library.
+#pragma once
+
+#if defined(__CUDACC__)
+#define FO_INLINE __host__ __device__ __forceinline__
+#else
+// Forced, so that no copy built for one instruction set is left for the linker to share.
+#define FO_INLINE inline __attribute__((always_inline))
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define FO_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define FO_UNROLL
+#else
+#define FO_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace fo {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+template <class To, class From>
+FO_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+#if defined(__CUDA_ARCH__)
+  memcpy(&to, &from, sizeof(To));
+#else
+  __builtin_memcpy(&to, &from, sizeof(To));
+#endif
+  return to;
+}
+
+template <class A, class B>
+inline constexpr bool kSame = false;
+template <class A>
+inline constexpr bool kSame<A, A> = true;
+
+template <class T, int N>
+struct Pack {
+  T items[N];
+
+  FO_INLINE T& operator[](int index) { return items[index]; }
+  FO_INLINE const T& operator[](int index) const { return items[index]; }
+};
+
+template <class... Types>
+struct List {};
+
+template <class... Types>
+constexpr int count_of(List<Types...>) {
+  return sizeof...(Types);
+}
+
+template <class T, class First, class... Rest>
+constexpr int index_in(List<First, Rest...>) {
+  if constexpr (kSame<T, First>) {
+    return 0;
+  } else {
+    return 1 + index_in<T>(List<Rest...>{});
+  }
+}
+
+}  // namespace fo

@@ -1,0 +1,45 @@
+// A borrowed description of a tensor, and the layouts that kernels accept.
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.h"
+#include "core/dtype.h"
+
+namespace fo {
+
+struct View {
+  void* data;
+  const std::int64_t* shape;
+  const std::int64_t* strides;
+  int ndim;
+  i64 size;
+  DType dtype;
+  Device device;
+};
+
+// Whether the elements fill one run of memory exactly, in any order of the dimensions.
+inline bool is_dense(const View& view) {
+  // Each round finds the dimension that continues the run so far. Row-major needs one round.
+  i64 run = 1;
+  for (i64 before = 0; run < view.size && run != before;) {
+    before = run;
+    for (int dim = view.ndim - 1; dim >= 0; --dim) {
+      if (view.strides[dim] == run) run *= view.shape[dim];
+    }
+  }
+  return run >= view.size;
+}
+
+// Whether both are on one device and hold each logical index at the same offset.
+inline bool is_laid_out_like(const View& view, const View& model) {
+  if (view.device != model.device || view.ndim != model.ndim) return false;
+  for (int dim = 0; dim < view.ndim; ++dim) {
+    if (view.shape[dim] != model.shape[dim]) return false;
+    const bool stride_matters = view.shape[dim] > 1 && view.size > 0;
+    if (stride_matters && view.strides[dim] != model.strides[dim]) return false;
+  }
+  return true;
+}
+
+}  // namespace fo

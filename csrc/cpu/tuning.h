@@ -1,0 +1,27 @@
+// The CPU backend's constants.
+#pragma once
+
+#include "core/portable.h"
+
+namespace fo::cpu {
+
+// Elements handled at once: a cache line of floats. The same for every instruction set, so that
+// they all add up a norm in the same order.
+inline constexpr int kBlock = 16;
+
+// Elements in a tile, the unit of partial sums. Fixed, so that no sum depends on the thread count.
+inline constexpr i64 kTile = 16384;
+
+// The most tiles that a thread claims at once.
+inline constexpr i64 kMaxTilesPerClaim = 16;
+
+// With fewer elements than this, waking the other threads costs more than it saves.
+inline constexpr i64 kParallelElements = 65536;
+
+// How many elements ahead each array is prefetched.
+#ifndef FO_PREFETCH
+#define FO_PREFETCH 256
+#endif
+inline constexpr i64 kPrefetchAhead = FO_PREFETCH;
+
+}  // namespace fo::cpu

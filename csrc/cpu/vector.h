@@ -1,0 +1,119 @@
+// The vector types of the instruction set that this file is compiled for, with the few operations
+// that the compiler's vector extensions lack.
+#pragma once
+
+#include "rules/numbers.h"
+
+#if defined(FO_ISA_avx512) || defined(FO_ISA_avx2)
+#include <immintrin.h>
+#elif defined(FO_ISA_neon)
+#include <arm_neon.h>
+#endif
+
+namespace fo {
+
+#if defined(FO_ISA_scalar)
+
+using Floats = float;
+
+#else
+
+#if defined(FO_ISA_avx512)
+constexpr int kVectorBytes = 64;
+#elif defined(FO_ISA_avx2)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Doubles = double __attribute__((vector_size(kVectorBytes)));
+using Words = u32 __attribute__((vector_size(kVectorBytes)));
+using HalfWords = u16 __attribute__((vector_size(kVectorBytes / 2)));
+using Mask = decltype(Floats{} != Floats{});
+
+namespace {
+namespace isa {
+
+#if defined(FO_ISA_avx512)
+
+FO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+FO_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+FO_INLINE bool any(Mask m) { return _mm512_test_epi32_mask(__m512i(m), __m512i(m)) != 0; }
+FO_INLINE Doubles low(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+FO_INLINE Doubles high(Floats x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
+FO_INLINE Words extend(HalfWords h) { return Words(_mm512_cvtepu16_epi32(__m256i(h))); }
+FO_INLINE HalfWords truncate(Words w) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(w))); }
+FO_INLINE Floats from_float16(HalfWords h) { return _mm512_cvtph_ps(__m256i(h)); }
+FO_INLINE HalfWords to_float16(Floats x) {
+  return HalfWords(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(FO_ISA_avx2)
+
+FO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FO_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+FO_INLINE bool any(Mask m) { return _mm256_movemask_ps(__m256(m)) != 0; }
+FO_INLINE Doubles low(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+FO_INLINE Doubles high(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
+FO_INLINE Words extend(HalfWords h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
+FO_INLINE HalfWords truncate(Words w) {
+  const __m256i all = __m256i(w & 0xffffu);
+  return HalfWords(_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
+FO_INLINE Floats from_float16(HalfWords h) { return _mm256_cvtph_ps(__m128i(h)); }
+FO_INLINE HalfWords to_float16(Floats x) {
+  return HalfWords(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+FO_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+FO_INLINE Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+FO_INLINE bool any(Mask m) { return vmaxvq_u32(uint32x4_t(m)) != 0; }
+FO_INLINE Doubles low(Floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
+FO_INLINE Doubles high(Floats x) { return vcvt_high_f64_f32(x); }
+FO_INLINE Words extend(HalfWords h) { return vmovl_u16(h); }
+FO_INLINE HalfWords truncate(Words w) { return vmovn_u32(w); }
+FO_INLINE Floats from_float16(HalfWords h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+FO_INLINE HalfWords to_float16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+#endif
+
+}  // namespace isa
+}  // namespace
+
+template <class V, class T>
+struct VectorMath {
+  using Element = T;
+  static constexpr int kLanes = sizeof(V) / sizeof(T);
+
+  static FO_INLINE V splat(T x) { return x - V{}; }
+  static FO_INLINE T lane(V x, int index) { return x[index]; }
+  static FO_INLINE void set_lane(V& x, int index, T value) { x[index] = value; }
+};
+
+template <>
+struct Math<Floats> : VectorMath<Floats, float> {
+  using Bits = Words;
+  static FO_INLINE Floats fma(Floats a, Floats b, Floats c) { return isa::fma(a, b, c); }
+  static FO_INLINE Floats sqrt(Floats x) { return isa::sqrt(x); }
+  static FO_INLINE bool any(Mask mask) { return isa::any(mask); }
+  static FO_INLINE Pack<Doubles, 2> widen(Floats x) { return {{isa::low(x), isa::high(x)}}; }
+};
+
+template <>
+struct Math<Doubles> : VectorMath<Doubles, double> {};
+
+template <>
+struct Narrow<Floats> {
+  using Halves = HalfWords;
+  static FO_INLINE Words extend(Halves halves) { return isa::extend(halves); }
+  static FO_INLINE Halves truncate(Words bits) { return isa::truncate(bits); }
+  static FO_INLINE Floats from_float16(Halves halves) { return isa::from_float16(halves); }
+  static FO_INLINE Halves to_float16(Floats x) { return isa::to_float16(x); }
+};
+
+#endif
+
+}  // namespace fo

@@ -1,0 +1,144 @@
+// Fills launch tables and launches kernels on the caller's stream. Nothing here waits for the GPU.
+#include "cuda/backend.h"
+
+#include "core/tiles.h"
+#include "cuda/context.h"
+#include "cuda/kernels.h"
+#include "cuda/tables.h"
+
+namespace fo::cuda {
+namespace {
+
+constexpr i64 kMaxBlocks = 0x7fffffff;
+constexpr int kWarp = 32;
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int gpu, cudaStream_t stream) : gpu_(gpu), stream_(stream) {
+    Context::instance().require(gpu);
+  }
+
+  void* workspace(std::size_t bytes) override {
+    return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
+  }
+
+  void reserve(const Jobs& jobs) override { scratch_for(jobs); }
+
+  void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
+    const Context::OnDevice on_device(gpu_);
+    PrepareTable table;
+    for (const auto& [rule, batch] : jobs) {
+      table.formats = batch->formats;
+      auto tensor = batch->tensors.begin();
+      while (tensor != batch->tensors.end()) {
+        u32 sets = 0;
+        for (table.count = 0; tensor != batch->tensors.end() && table.count < kPrepareTensors;
+             ++tensor) {
+          if (sets == 0 || tensor->options != (tensor - 1)->options) {
+            if (sets == kPrepareOptions) break;
+            table.options[sets++] = options[tensor->options];
+          }
+          table.tensors[table.count++] = {tensor->step, tensor->slot, sets - 1};
+        }
+        launch(rule_prepare_kernel(rule), (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
+      }
+    }
+  }
+
+  void run(const Jobs& jobs, const void* args) override {
+    const Context::OnDevice on_device(gpu_);
+    sweep(jobs, args, {});
+  }
+
+  void reduce(const Jobs& jobs, const void* args, Scope scope) override {
+    const Scratch scratch = scratch_for(jobs);
+    const Context::OnDevice on_device(gpu_);
+    sweep(jobs, args, scratch);
+    const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
+    launch(pass_kernels(jobs.front().kernel).fold, spans ? scratch.tensors : 1, kFoldThreads, args,
+           &scratch.partials, &spans, &scratch.tiles);
+  }
+
+ private:
+  struct Scratch {
+    i64 tensors = 0;
+    i64 tiles = 0;
+    Span* spans = nullptr;
+    double* partials = nullptr;
+  };
+
+  Scratch scratch_for(const Jobs& jobs) {
+    const PassKernels& kernels = pass_kernels(jobs.front().kernel);
+    Scratch scratch;
+    for (const Job& job : jobs) {
+      scratch.tensors += job.batch->tensors.size();
+      for (const Operands& tensor : job.batch->tensors) {
+        scratch.tiles += tiles_in(tensor.size, kernels.tile);
+      }
+    }
+    const std::size_t bytes =
+        scratch.tensors * sizeof(Span) + scratch.tiles * kernels.sums * sizeof(double);
+    if (bytes > scratch_bytes_) {
+      scratch_ = workspace(bytes);
+      scratch_bytes_ = bytes;
+    }
+    scratch.spans = static_cast<Span*>(scratch_);
+    scratch.partials = reinterpret_cast<double*>(scratch.spans + scratch.tensors);
+    return scratch;
+  }
+
+  void sweep(const Jobs& jobs, const void* args, const Scratch& scratch) {
+    TensorTable table;
+    table.first_tile = 0;
+    table.partials = scratch.partials;
+    table.spans = scratch.spans;
+    for (const auto& [pass, batch] : jobs) {
+      const PassKernels& kernels = pass_kernels(pass);
+      const std::size_t capacity = TensorTable::capacity(kernels.arrays);
+      table.formats = batch->formats;
+      for (const Launch& part : plan_launches(batch->tensors, {kernels.tile, capacity, kMaxBlocks})) {
+        fill(table, &batch->tensors[part.first], static_cast<int>(part.count), kernels);
+        launch(kernels.by_variant[variant_of(batch->formats, Variants{})], part.tiles, kThreads,
+               args, &table);
+        table.first_tile += part.tiles;
+        if (table.spans) table.spans += part.count;
+      }
+    }
+  }
+
+  static void fill(TensorTable& table, const Operands* tensors, int count,
+                   const PassKernels& kernels) {
+    table.count = count;
+    u32 tile = 0;
+    for (int index = 0; index < count; ++index) {
+      const Operands& tensor = tensors[index];
+      table.words[index].head = {tile, tensor.slot};
+      tile += static_cast<u32>(tiles_in(tensor.size, kernels.tile));
+      TensorTable::Word* record = &table.words[table.record(index, kernels.arrays)];
+      record[0].size = tensor.size;
+      for (int k = 0; k < kernels.arrays; ++k) record[1 + k].array = tensor.arrays[k];
+    }
+  }
+
+  template <class... Arguments>
+  void launch(const void* kernel, i64 blocks, int threads, const Arguments*... arguments) {
+    void* addresses[] = {const_cast<void*>(static_cast<const void*>(arguments))...};
+    check(cudaLaunchKernel(kernel, dim3(static_cast<u32>(blocks)), dim3(threads), addresses, 0,
+                           stream_),
+          "launch a kernel");
+  }
+
+  int gpu_;
+  cudaStream_t stream_;
+  std::vector<std::shared_ptr<void>> workspaces_;
+  void* scratch_ = nullptr;
+  std::size_t scratch_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int gpu, void* stream) {
+  return std::make_unique<CudaBackend>(gpu, static_cast<cudaStream_t>(stream));
+}
+
+}  // namespace fo::cuda

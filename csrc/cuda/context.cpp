@@ -1,0 +1,78 @@
+#include "cuda/context.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels.h"
+
+namespace fo::cuda {
+namespace {
+
+Allocator g_allocator = nullptr;
+
+std::string advice_for(cudaError_t status) {
+  const std::string version =
+      std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);
+  switch (status) {
+    case cudaErrorInsufficientDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". This build uses CUDA " + version +
+             ": update the NVIDIA driver, or rebuild with an older toolkit";
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return ". This build has code for " FO_CUDA_ARCHITECTURES
+             ": rebuild with this GPU in TORCH_CUDA_ARCH_LIST";
+    default: return "";
+  }
+}
+
+template <class Function>
+void find_in_driver(Function& function, const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  function = reinterpret_cast<Function>(driver ? dlsym(driver, name) : nullptr);
+  if (!function) throw std::runtime_error("fused-optim found no NVIDIA driver (libcuda.so.1)");
+}
+
+}  // namespace
+
+void set_allocator(Allocator allocator) { g_allocator = allocator; }
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("fused-optim could not ") + action + ": " +
+                           cudaGetErrorString(status) + advice_for(status));
+}
+
+Context::Context() {
+  find_in_driver(get_current_, "cuCtxGetCurrent");
+  find_in_driver(set_current_, "cuCtxSetCurrent");
+}
+
+Context& Context::instance() {
+  static Context* const context = new Context();
+  return *context;
+}
+
+void Context::require(int gpu) {
+  const std::lock_guard lock(mutex_);
+  if (usable_.count(gpu)) return;
+  const OnDevice on_device(gpu);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, rule_prepare_kernel(0)), "load its kernels");
+  usable_.insert(gpu);
+}
+
+std::shared_ptr<void> Context::workspace(int gpu, std::size_t bytes) const {
+  return g_allocator(gpu, bytes);
+}
+
+Context::OnDevice::OnDevice(int gpu) {
+  instance().get_current_(&previous_);
+  check(cudaSetDevice(gpu), "select the GPU");
+}
+
+Context::OnDevice::~OnDevice() { instance().set_current_(previous_); }
+
+}  // namespace fo::cuda

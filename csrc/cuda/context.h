@@ -1,0 +1,50 @@
+// What the process shares between calls on GPUs.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <mutex>
+#include <set>
+
+#include "cuda/backend.h"
+
+namespace fo::cuda {
+
+// Throws std::runtime_error, saying what failed and what would help.
+void check(cudaError_t status, const char* action);
+
+class Context {
+ public:
+  // Created on first use and never destroyed: at exit the driver may be gone before we are.
+  static Context& instance();
+
+  // Throws unless the driver works and this build has code for the GPU.
+  void require(int gpu);
+
+  // Memory for one call. It comes from torch's allocator, which orders its reuse on the current
+  // stream and keeps it for a CUDA graph that captured it.
+  std::shared_ptr<void> workspace(int gpu, std::size_t bytes) const;
+
+  // Makes a GPU current for this thread, then puts back what was current. That may be nothing:
+  // restoring by ordinal would start a context, and take memory, on a GPU that nobody is using.
+  class OnDevice {
+   public:
+    explicit OnDevice(int gpu);
+    ~OnDevice();
+    OnDevice(const OnDevice&) = delete;
+    OnDevice& operator=(const OnDevice&) = delete;
+
+   private:
+    void* previous_ = nullptr;
+  };
+
+ private:
+  Context();
+
+  int (*get_current_)(void**);
+  int (*set_current_)(void*);
+  std::mutex mutex_;
+  std::set<int> usable_;
+};
+
+}  // namespace fo::cuda

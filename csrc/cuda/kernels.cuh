@@ -1,0 +1,127 @@
+// The three kernels: a pass over tiles, the fold of its sums, and a step's per-tensor preparation.
+#pragma once
+
+#include "cuda/lanes.cuh"
+#include "cuda/tables.h"
+#include "rules/pass.h"
+#include "rules/prepare.h"
+
+namespace fo::cuda {
+
+// Combines every thread's sums in a fixed order. Thread 0 ends up with the result.
+template <class Pass, int kBlockThreads>
+__device__ __forceinline__ void combine_block(const typename Pass::Args& args, double* sums) {
+  constexpr int kWarps = kBlockThreads / 32;
+  __shared__ double of_warp[Pass::kSums][kWarps];
+  const auto combine_lanes = [&](double& sum, int lanes) {
+    FO_UNROLL
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      sum = Pass::combine(args, sum, __shfl_xor_sync(0xffffffff, sum, distance));
+    }
+  };
+
+  FO_UNROLL
+  for (int k = 0; k < Pass::kSums; ++k) {
+    combine_lanes(sums[k], 32);
+    if (threadIdx.x % 32 == 0) of_warp[k][threadIdx.x / 32] = sums[k];
+  }
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  FO_UNROLL
+  for (int k = 0; k < Pass::kSums; ++k) {
+    sums[k] = of_warp[k][threadIdx.x % kWarps];
+    combine_lanes(sums[k], kWarps);
+  }
+}
+
+__device__ __forceinline__ int find_tensor(const TensorTable& table, u32 tile) {
+  int low = 0;
+  for (int high = table.count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (table.words[middle].head.first_tile <= tile ? low : high) = middle;
+  }
+  return low;
+}
+
+// One block per tile.
+template <class Pass, class Variant>
+__global__ void __launch_bounds__(kThreads)
+    pass_kernel(const __grid_constant__ typename Pass::Args args,
+                const __grid_constant__ TensorTable table) {
+  using Real = typename Variant::Real;
+  using Plain = Lanes<Real, kChunks<Pass>, true>;
+  using Ragged = Lanes<Real, kChunks<Pass>, false>;
+
+  const int tensor = find_tensor(table, blockIdx.x);
+  const TensorTable::Head head = table.words[tensor].head;
+  const int record = table.record(tensor, Pass::kArrays);
+  const i64 size = table.words[record].size;
+  void* arrays[Pass::kArrays];
+  u64 address_bits = 0;
+  FO_UNROLL
+  for (int k = 0; k < Pass::kArrays; ++k) {
+    arrays[k] = table.words[record + 1 + k].array;
+    address_bits |= reinterpret_cast<u64>(arrays[k]);
+  }
+
+  const i64 begin = i64{blockIdx.x - head.first_tile} * kTile<Pass>;
+  const int count = size - begin < kTile<Pass> ? static_cast<int>(size - begin) : kTile<Pass>;
+  const int mine = threadIdx.x * kChunk;
+  const Formats formats = Variant::formats(table.formats);
+  const auto constants = Pass::template begin<Real>(args, head.slot);
+  Tallies<Pass, Plain> tallies(args);
+  if (!constants.idle) {
+    if (count == kTile<Pass> && address_bits % 16 == 0) {
+      Pass::run(Plain{begin + mine, count - mine}, constants, formats, arrays, tallies.of);
+    } else if (mine < count) {
+      Pass::run(Ragged{begin + mine, count - mine}, constants, formats, arrays, tallies.of);
+    }
+  }
+
+  if constexpr (Pass::kSums > 0) {
+    double sums[Pass::kSums];
+    FO_UNROLL
+    for (int k = 0; k < Pass::kSums; ++k) sums[k] = tallies.total(args, k);
+    combine_block<Pass, kThreads>(args, sums);
+    if (threadIdx.x != 0) return;
+    const i64 tile = table.first_tile + blockIdx.x;
+    FO_UNROLL
+    for (int k = 0; k < Pass::kSums; ++k) table.partials[tile * Pass::kSums + k] = sums[k];
+    if (begin + count == size) {
+      const i64 earlier = blockIdx.x - head.first_tile;
+      table.spans[tensor] = {tile - earlier, earlier + 1, head.slot};
+    }
+  }
+}
+
+// One block per span, or with no spans one block for all `tiles`.
+template <class Pass>
+__global__ void __launch_bounds__(kFoldThreads)
+    fold_kernel(const __grid_constant__ typename Pass::Args args, const double* partials,
+                const Span* spans, i64 tiles) {
+  const Span span = spans ? spans[blockIdx.x] : Span{0, tiles, 0};
+  double sums[Pass::kSums];
+  FO_UNROLL
+  for (int k = 0; k < Pass::kSums; ++k) sums[k] = Pass::identity(args);
+#pragma unroll 8
+  for (i64 tile = threadIdx.x; tile < span.tiles; tile += kFoldThreads) {
+    FO_UNROLL
+    for (int k = 0; k < Pass::kSums; ++k) {
+      sums[k] = Pass::combine(args, sums[k], partials[(span.first_tile + tile) * Pass::kSums + k]);
+    }
+  }
+  combine_block<Pass, kFoldThreads>(args, sums);
+  if (threadIdx.x == 0) Pass::finish(args, span.slot, sums);
+}
+
+// One thread per tensor.
+template <class Rule>
+__global__ void prepare_kernel(const __grid_constant__ StepArgs args,
+                               const __grid_constant__ PrepareTable table) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= table.count) return;
+  const PrepareTable::Tensor tensor = table.tensors[index];
+  prepare<Rule>(args, table.options[tensor.options], table.formats, tensor.step, tensor.slot);
+}
+
+}  // namespace fo::cuda

@@ -1,0 +1,15 @@
+#include <stdexcept>
+
+#include "cuda/backend.h"
+
+namespace fo::cuda {
+
+void set_allocator(Allocator) {}
+
+std::unique_ptr<Backend> make_backend(int, void*) {
+  throw std::runtime_error(
+      "fused-optim was built without CUDA, so it cannot take CUDA tensors. Reinstall it with nvcc "
+      "(CUDA 12.1 or later) on PATH: pip install --no-cache-dir --force-reinstall --no-deps .");
+}
+
+}  // namespace fo::cuda

@@ -1,0 +1,56 @@
+// The lists of tensors that travel by value with a launch. With no copy to wait for and no memory
+// to keep alive, a launch can be captured in a CUDA graph.
+#pragma once
+
+#include "core/operands.h"
+#include "cuda/tuning.h"
+
+namespace fo::cuda {
+
+// The partial sums that make one result.
+struct Span {
+  i64 first_tile;
+  i64 tiles;
+  u32 slot;
+};
+
+struct TensorTable {
+  struct Head {
+    u32 first_tile;
+    u32 slot;
+  };
+
+  // A head for each tensor, kept together for the search; then its size and its arrays.
+  union Word {
+    Head head;
+    i64 size;
+    void* array;
+  };
+
+  static constexpr int kWords = kTableBytes / sizeof(Word);
+
+  static constexpr int capacity(int arrays) { return kWords / (2 + arrays); }
+  FO_INLINE int record(int tensor, int arrays) const { return count + tensor * (1 + arrays); }
+
+  int count;
+  Formats formats;
+  i64 first_tile;    // among the tiles of all launches of the pass
+  double* partials;  // for all those tiles
+  Span* spans;       // for this launch's tensors
+  Word words[kWords];
+};
+
+struct PrepareTable {
+  struct Tensor {
+    float* step;
+    u32 slot;
+    u32 options;
+  };
+
+  int count;
+  Formats formats;
+  Tensor tensors[kPrepareTensors];
+  Options options[kPrepareOptions];
+};
+
+}  // namespace fo::cuda

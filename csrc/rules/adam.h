@@ -1,0 +1,84 @@
+// Adam (Kingma and Ba, 2015), with decoupled decay (Loshchilov and Hutter, 2019) and AMSGrad
+// (Reddi, Kale and Kumar, 2018).
+#pragma once
+
+#include "rules/rule.h"
+
+namespace fo {
+
+// The two running means and their quotient, which LAMB shares.
+struct Moments {
+  enum Option {
+    kBeta1 = kFirstOwnOption,
+    kBeta2,
+    kEps,
+    kWeightDecay,
+    kDecoupled,
+    kBiasCorrection,
+    kOptions
+  };
+
+  template <class Real>
+  struct Scalars {
+    Real l2, beta1, share1, beta2, share2, eps;
+    Real inverse_root_correction2;
+    Real rate;   // gain / (1 - beta1^t)
+    Real decay;  // gain * weight_decay, if decoupled
+  };
+
+  template <class Real>
+  static FO_INLINE Scalars<Real> derive(const double* option, u64 step, double gain) {
+    const bool corrects = option[kBiasCorrection] != 0;
+    const double correction1 = corrects ? 1 - integer_power(option[kBeta1], step) : 1;
+    const double correction2 = corrects ? 1 - integer_power(option[kBeta2], step) : 1;
+    const bool decoupled = option[kDecoupled] != 0;
+    Scalars<Real> s;
+    s.l2 = decoupled ? 0 : option[kWeightDecay];
+    s.beta1 = option[kBeta1];
+    s.share1 = 1 - option[kBeta1];
+    s.beta2 = option[kBeta2];
+    s.share2 = 1 - option[kBeta2];
+    s.eps = option[kEps];
+    s.inverse_root_correction2 = 1 / sqrt(correction2);
+    s.rate = gain / correction1;
+    s.decay = decoupled ? gain * option[kWeightDecay] : 0;
+    return s;
+  }
+
+  template <class V, class Real>
+  static FO_INLINE void advance(const Scalars<Real>& s, V p, V g, V& m, V& v) {
+    g = add_decay(g, s.l2, p);
+    m = fma(s.share1, g, s.beta1 * m);
+    v = fma(s.share2 * g, g, s.beta2 * v);
+  }
+
+  // The decay joins the change here, since 1 - lr * weight_decay can round to 1.
+  template <class V, class Real>
+  static FO_INLINE V change(const Scalars<Real>& s, V p, V m, V v) {
+    const V denominator = fma(s.inverse_root_correction2, sqrt(v), s.eps);
+    return add_decay(s.rate * (m / denominator), s.decay, p);
+  }
+};
+
+template <bool kAmsgrad>
+struct Adam {
+  static constexpr int kStates = kAmsgrad ? 3 : 2;
+  static constexpr bool kMeasures = false;
+
+  template <class Real>
+  using Scalars = Moments::Scalars<Real>;
+
+  template <class Real>
+  static FO_INLINE Scalars<Real> derive(const double* option, u64 step) {
+    return Moments::derive<Real>(option, step, option[kLr]);
+  }
+
+  template <class V, class Real>
+  static FO_INLINE void apply(const Scalars<Real>& s, V& p, V g, V* state) {
+    Moments::advance(s, p, g, state[0], state[1]);
+    if constexpr (kAmsgrad) state[2] = maximum(state[2], state[1]);
+    p -= Moments::change(s, p, state[0], state[kStates - 1]);
+  }
+};
+
+}  // namespace fo

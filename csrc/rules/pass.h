@@ -1,0 +1,61 @@
+// The contract of a pass: one sweep over the elements of many tensors. A pass is a struct with:
+//
+//   Args                           plain data, the same for all tensors
+//   kArrays                        how many of Operands::arrays it uses
+//   kSums                          how many doubles it sums over each tensor
+//   begin<Real>(args, slot)        a tensor's constants; if their `idle` is set, nothing is run
+//   run(lanes, constants, formats, arrays, tallies)   see rules/storage.h for lanes
+//
+// and, if it has sums:
+//
+//   identity(args), combine(args, a, b)   what "sum" means
+//   finish(args, slot, sums)              takes the result
+#pragma once
+
+#include "rules/storage.h"
+
+namespace fo {
+
+// A length for an array that may have no use: C++ has no empty ones.
+FO_INLINE constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
+
+struct PlainSums {
+  template <class Args>
+  static FO_INLINE double identity(const Args&) {
+    return 0;
+  }
+
+  template <class Args, class W>
+  static FO_INLINE W combine(const Args&, W a, W b) {
+    return a + b;
+  }
+};
+
+// The running sums of one thread.
+template <class Pass, class Lanes>
+struct Tallies {
+  Tally<Lanes> of[at_least_one(Pass::kSums)];
+
+  explicit FO_INLINE Tallies(const typename Pass::Args& args) {
+    if constexpr (Pass::kSums > 0) {
+      FO_UNROLL
+      for (int i = 0; i < Pass::kSums * Lanes::kTallies; ++i) {
+        of[i / Lanes::kTallies][i % Lanes::kTallies] =
+            splat<typename Lanes::Wide>(Pass::identity(args));
+      }
+    }
+  }
+
+  FO_INLINE double total(const typename Pass::Args& args, int sum) const {
+    using WideMath = Math<typename Lanes::Wide>;
+    double result = WideMath::lane(of[sum][0], 0);
+    FO_UNROLL
+    for (int i = 1; i < Lanes::kTallies * WideMath::kLanes; ++i) {
+      const double next = WideMath::lane(of[sum][i / WideMath::kLanes], i % WideMath::kLanes);
+      result = Pass::combine(args, result, next);
+    }
+    return result;
+  }
+};
+
+}  // namespace fo

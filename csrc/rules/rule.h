@@ -1,0 +1,27 @@
+// The contract of an optimizer's rule. A rule is a struct with:
+//
+//   enum Option               its hyperparameters, numbered from kFirstOwnOption
+//   kStates                   how many arrays of state a parameter has
+//   Scalars<Real>             what is the same for all elements of a tensor in one step
+//   derive<Real>(option, t)   computes them, in double, for step count t (1 on the first step)
+//   apply(scalars, p, g, s)   updates one value of the parameter and of each state array
+//   kMeasures                 whether a pass of measure() and a call of adapt() come before apply()
+//
+// The gradient arrives unscaled, clipped and, under `maximize`, negated. apply() and measure() are
+// templates over the value type, and use nothing but operators and rules/math.h.
+#pragma once
+
+#include "rules/math.h"
+
+namespace fo {
+
+enum CommonOption { kLr, kMaximize, kFirstOwnOption };
+
+// term + decay * p. Where the decay is off, skipping the product keeps an infinite weight from
+// making NaN.
+template <class V, class Real>
+FO_INLINE V add_decay(V term, Real decay, V p) {
+  return decay != 0 ? fma(decay, p, term) : term;
+}
+
+}  // namespace fo
