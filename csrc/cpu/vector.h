@@ -5,7 +5,13 @@
 #include "rules/numbers.h"
 
 #if defined(FO_ISA_avx512) || defined(FO_ISA_avx2)
+// GCC 12 warns about the values that its own AVX-512 intrinsics leave undefined on purpose.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(FO_ISA_neon)
 #include <arm_neon.h>
 #endif

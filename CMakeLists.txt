@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.24...3.31)
+project(fused_optim LANGUAGES CXX)
+
+set(FUSED_OPTIM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+option(FUSED_OPTIM_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FUSED_OPTIM_WERROR})
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+include_directories(csrc)
+# Every device gives the same bits only if no compiler fuses a multiply and an add unasked.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")
+
+# NO_EXTRAS leaves out link-time optimisation, which could mix code for different instruction sets.
+pybind11_add_module(_C MODULE NO_EXTRAS
+  csrc/bindings/call.cpp
+  csrc/bindings/module.cpp
+  csrc/bindings/options.cpp
+  csrc/bindings/schemas.cpp
+  csrc/bindings/step.cpp
+  csrc/bindings/sweep.cpp
+  csrc/bindings/tensors.cpp
+  csrc/core/tiles.cpp
+  csrc/cpu/backend.cpp
+  csrc/cpu/dispatch.cpp
+  csrc/engine/overlap.cpp
+  csrc/engine/phases.cpp
+)
+target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+# Keeps our static CUDA runtime from standing in for torch's, or torch's for ours.
+target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
+
+include(cmake/Dlpack.cmake)
+include(cmake/CpuKernels.cmake)
+include(cmake/CudaKernels.cmake)
+
+install(TARGETS _C LIBRARY DESTINATION fused_optim)

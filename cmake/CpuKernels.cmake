@@ -1,0 +1,16 @@
+# Compiles the CPU kernels once per instruction set. No other file gets these flags.
+function(add_cpu_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE FO_ISA_${isa} FO_KERNELS=kernels_${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_compile_definitions(_C PRIVATE FO_HAS_${isa})
+  target_link_libraries(_C PRIVATE kernels_${isa})
+endfunction()
+
+add_cpu_kernels(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_cpu_kernels(neon)
+endif()

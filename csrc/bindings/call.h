@@ -1,0 +1,57 @@
+// What a step and an op have in common: worklists, and the Python objects behind their pointers.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "bindings/tensors.h"
+#include "engine/worklist.h"
+
+namespace fo {
+
+class Call {
+ public:
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  // CUDA ordinals, and -1 for the CPU. A `part` is a position in this list.
+  std::vector<int> devices() const;
+
+  std::size_t count(std::size_t part) const { return origins(part).size(); }
+
+  // Where the tensors of one device stand in the caller's order.
+  const std::vector<u32>& origins(std::size_t part) const { return parts_.at(part).origins; }
+
+  std::optional<std::pair<u32, u32>> overlap(bool with_inputs) const;
+
+  // Writes one device's norm, or norms, of the inputs into a float32 or float64 tensor.
+  void norm(std::size_t part, double order, bool per_tensor, py::handle out);
+
+  // A float or a one-element tensor, in a form that `device` can read.
+  Number number(py::handle value, Device device);
+
+ protected:
+  explicit Call(int threads) : threads_(threads) {}
+
+  Worklist& work_on(Device device);
+  void hold(py::handle object) { held_.push_back(py::reinterpret_borrow<py::object>(object)); }
+
+  // Calls `run` on each part with the GIL released, the CPU's last so that GPUs work beside it.
+  template <class Run>
+  void run_parts(Run run) {
+    const py::gil_scoped_release release;
+    for (const bool on_cpu : {false, true}) {
+      for (std::size_t part = 0; part < parts_.size(); ++part) {
+        if (parts_[part].device.is_cpu() == on_cpu) run(part);
+      }
+    }
+  }
+
+  std::deque<Worklist> parts_;
+
+ private:
+  int threads_;
+  std::vector<py::object> held_;
+};
+
+}  // namespace fo

@@ -1,0 +1,73 @@
+// fused_optim._C. Its Python signatures are in python/fused_optim/_C.pyi.
+#include <pybind11/stl.h>
+
+#include "bindings/step.h"
+#include "bindings/sweep.h"
+#include "core/tiles.h"
+#include "cpu/dispatch.h"
+#include "cuda/backend.h"
+
+namespace fo {
+namespace {
+
+void define_schemas(py::module_& module) {
+  py::class_<Schema>(module, "Schema")
+      .def("check",
+           [](const Schema& schema, const py::dict& group, const py::dict& defaults,
+              std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
+      .def_property_readonly("required_buffers", [](const Schema& s) { return s.plain.buffers; })
+      .def_property_readonly("buffers", [](const Schema& s) {
+        return s.extending_key ? s.extended.buffers : s.plain.buffers;
+      });
+  module.attr("ADAM") = adam_schema();
+  module.attr("SGD") = sgd_schema();
+  module.attr("LAMB") = lamb_schema();
+}
+
+void define_calls(py::module_& module) {
+  py::class_<Call>(module, "Call")
+      .def("devices", &Call::devices)
+      .def("count", &Call::count)
+      .def("origins", &Call::origins)
+      .def("overlap", &Call::overlap, py::arg("with_inputs"))
+      .def("norm", &Call::norm);
+  py::class_<Step, Call>(module, "Step")
+      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, py::handle, int>())
+      .def("params", &Step::params)
+      .def("apply", &Step::apply);
+  py::class_<Sweep, Call>(module, "Sweep")
+      .def(py::init<const py::list&, const py::list&, py::handle, int>())
+      .def("scale", &Sweep::scale);
+}
+
+void define_facts(py::module_& module) {
+  module.attr("CUDA_VERSION") = FO_CUDA_VERSION;
+  module.attr("CUDA_ARCHITECTURES") = FO_CUDA_ARCHITECTURES;
+  module.def("active_isa", [] { return cpu::active_isa().name; });
+  module.def("built_isas", [] {
+    py::dict supported;
+    for (const cpu::Isa& isa : cpu::built_isas()) supported[py::str(isa.name)] = isa.supported;
+    return supported;
+  });
+  module.def("plan_launches",
+             [](const std::vector<i64>& sizes, i64 tile, std::size_t max_tensors, i64 max_tiles) {
+               std::vector<Operands> tensors;
+               for (const i64 size : sizes) tensors.push_back({{}, size, 0, 0, nullptr});
+               py::list launches;
+               for (const Launch& launch : plan_launches(tensors, {tile, max_tensors, max_tiles})) {
+                 launches.append(py::make_tuple(launch.first, launch.count, launch.tiles));
+               }
+               return launches;
+             });
+}
+
+}  // namespace
+}  // namespace fo
+
+PYBIND11_MODULE(_C, module) {
+  fo::connect_to_torch();
+  fo::cuda::set_allocator(fo::allocate_on_gpu);
+  fo::define_schemas(module);
+  fo::define_calls(module);
+  fo::define_facts(module);
+}

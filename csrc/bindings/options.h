@@ -1,0 +1,36 @@
+// Reading and checking one parameter group's hyperparameters.
+#pragma once
+
+#include "bindings/call.h"
+#include "bindings/schemas.h"
+
+namespace fo {
+
+// dict[key], or a null handle.
+py::handle find_in(py::handle dict, py::handle key);
+
+class GroupOptions {
+ public:
+  // Throws ValueError or TypeError for a bad value. One that is on a GPU is checked only if
+  // `may_wait`, since looking at it waits for the GPU.
+  GroupOptions(const Schema& schema, py::handle group, py::handle defaults, std::size_t index,
+               bool may_wait);
+
+  const Form& form() const { return *form_; }
+  Options for_device(Device device, Call& call) const;
+
+ private:
+  py::handle find(py::handle key) const;
+  py::object value_of(const OptionSchema& option) const;
+  void read_amount(const OptionSchema& option, bool may_wait);
+  bool is_on(py::handle key, bool if_absent) const;
+  std::string where() const;
+
+  py::handle group_, defaults_;
+  std::size_t index_;
+  const Form* form_;
+  Options options_{};
+  std::vector<std::pair<int, py::object>> unread_;
+};
+
+}  // namespace fo

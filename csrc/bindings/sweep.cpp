@@ -1,0 +1,46 @@
+#include "bindings/sweep.h"
+
+#include "engine/phases.h"
+
+namespace fo {
+
+Sweep::Sweep(const py::list& inputs, const py::list& outputs, py::handle resolve, int threads)
+    : Call(threads) {
+  for (u32 index = 0; index < inputs.size(); ++index) {
+    const py::object input = inputs[index], output = outputs[index];
+    if (try_add(input, output, index)) continue;
+    const py::tuple resolved = resolve(index);
+    if (!try_add(resolved[0], resolved[1], index)) {
+      throw py::type_error("the kernels cannot take tensor " + std::to_string(index));
+    }
+  }
+}
+
+bool Sweep::try_add(py::handle input, py::handle output, u32 index) {
+  // Neither a norm nor scaling in place depends on the sign.
+  const bool in_place = input.is(output);
+  if (!in_place && (is_negated(input) || is_negated(output))) return false;
+  View from;
+  if (!try_view(input, from) || !is_dense(from)) return false;
+  View to = from;
+  if (!in_place && !(try_view(output, to) && is_laid_out_like(to, from))) return false;
+
+  if (!latest_ || latest_->device != from.device) latest_ = &work_on(from.device);
+  latest_->add(kNoRule, {from.dtype, to.dtype}, {{from.data, to.data}, from.size, 0, 0, nullptr},
+               index);
+  hold(input);
+  if (!in_place) hold(output);
+  return true;
+}
+
+void Sweep::scale(py::handle factor, const py::list& flags) {
+  std::vector<Scale::Args> args;
+  for (const Worklist& work : parts_) {
+    void* flag =
+        flags.empty() ? nullptr : result_memory(flags[args.size()], work.device, sizeof(bool));
+    args.push_back({number(factor, work.device), static_cast<bool*>(flag)});
+  }
+  run_parts([&](std::size_t part) { fo::scale(parts_[part], args[part]); });
+}
+
+}  // namespace fo

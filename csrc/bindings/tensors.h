@@ -1,0 +1,39 @@
+// torch's tensors and streams, seen through DLPack's C exchange API. Everything needs the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/operands.h"
+#include "core/view.h"
+
+namespace fo {
+
+namespace py = pybind11;
+
+// Call once, before anything else here. Throws ImportError if torch is too old.
+void connect_to_torch();
+
+// A string for fast lookups, which lives as long as the process.
+py::handle intern(const char* text);
+
+bool is_tensor(py::handle object);
+
+// False unless `object` is a tensor of a dtype and device that the kernels know, with memory of its
+// own. The view's shape and strides are good only until Python code next runs.
+bool try_view(py::handle object, View& view);
+
+// Whether torch holds the negatives of the tensor's values, which a View cannot tell.
+bool is_negated(py::handle tensor);
+
+// The memory of a tensor made to take a result. Throws unless it has that size and device.
+void* result_memory(py::handle tensor, Device device, i64 bytes);
+
+void* current_stream(int gpu);
+
+// A float64 copy of a one-element tensor, on `device`.
+py::object copy_as_double(py::handle tensor, Device device);
+
+// The Context's source of workspace. It takes the GIL for itself.
+std::shared_ptr<void> allocate_on_gpu(int gpu, std::size_t bytes);
+
+}  // namespace fo

@@ -1,0 +1,27 @@
+// What can be done with one device's worklist. A step is take_norm (if it needs one), then Updater.
+#pragma once
+
+#include "engine/worklist.h"
+#include "rules/catalog.h"
+
+namespace fo {
+
+// Of the inputs.
+void take_norm(Worklist& work, const NormArgs& args, Scope scope);
+
+void scale(Worklist& work, const Scale::Args& args);
+
+// Construction allocates and run() writes, so that a step on several devices can do all of the
+// first before any of the second.
+class Updater {
+ public:
+  Updater(Worklist& work, const Guard& guard, float* ratios);
+  void run();
+
+ private:
+  Worklist& work_;
+  StepArgs args_;
+  Jobs prepares_, measures_, updates_;
+};
+
+}  // namespace fo

@@ -1,0 +1,50 @@
+// The tensors of one call, sorted by device and then by the kernel that serves them.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "core/backend.h"
+#include "core/device.h"
+
+namespace fo {
+
+inline constexpr int kNoRule = -1;
+
+struct Worklist {
+  struct Entry {
+    int rule;
+    Batch batch;
+  };
+
+  Device device;
+  std::unique_ptr<Backend> backend;
+  std::deque<Entry> entries;
+  std::vector<Options> options;
+  std::vector<u32> origins;  // for each slot, the tensor's position in the caller's order
+
+  Worklist(Device device, std::unique_ptr<Backend> backend)
+      : device(device), backend(std::move(backend)) {}
+
+  // Returns an index for Operands::options. Equal sets that follow each other share one.
+  u32 add_options(const Options& set) {
+    bool repeats = !options.empty();
+    for (int i = 0; repeats && i < kMaxOptions; ++i) repeats = options.back()[i] == set[i];
+    if (!repeats) options.push_back(set);
+    return static_cast<u32>(options.size() - 1);
+  }
+
+  void add(int rule, Formats formats, Operands tensor, u32 origin) {
+    tensor.slot = static_cast<u32>(origins.size());
+    origins.push_back(origin);
+    for (Entry& entry : entries) {
+      if (entry.rule == rule && entry.batch.formats == formats) {
+        return entry.batch.tensors.push_back(tensor);
+      }
+    }
+    entries.push_back({rule, {formats, {tensor}}});
+  }
+};
+
+}  // namespace fo

@@ -1,0 +1,67 @@
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+CUDA_VERSION: str
+CUDA_ARCHITECTURES: str
+
+def active_isa() -> str: ...
+def built_isas() -> dict[str, bool]: ...
+def plan_launches(
+    sizes: list[int], tile: int, max_tensors: int, max_tiles: int, /
+) -> list[tuple[int, int, int]]: ...
+
+class Schema:
+    @property
+    def buffers(self) -> tuple[str, ...]: ...
+    @property
+    def required_buffers(self) -> tuple[str, ...]: ...
+    def check(self, group: dict[str, Any], defaults: dict[str, Any], index: int, /) -> None: ...
+
+ADAM: Schema
+SGD: Schema
+LAMB: Schema
+
+class Call:
+    def devices(self) -> list[int]: ...
+    def count(self, part: int, /) -> int: ...
+    def origins(self, part: int, /) -> list[int]: ...
+    def overlap(self, with_inputs: bool) -> tuple[int, int] | None: ...
+    def norm(self, part: int, order: float, per_tensor: bool, out: Tensor, /) -> None: ...
+
+class Step(Call):
+    def __init__(
+        self,
+        schema: Schema,
+        groups: list[dict[str, Any]],
+        defaults: dict[str, Any],
+        state: Mapping[Tensor, Any],
+        resolve: Callable[[int, int, tuple[str, ...]], tuple[Tensor, ...]],
+        threads: int,
+        /,
+    ) -> None: ...
+    def params(self) -> list[Tensor]: ...
+    def apply(
+        self,
+        norm: Tensor | float,
+        loss_scale: Tensor | float,
+        overflow: Tensor | float,
+        max_norm: float,
+        skip_nonfinite: bool,
+        norm_out: Tensor | None,
+        skipped_out: Tensor,
+        ratios: list[Tensor],
+        /,
+    ) -> None: ...
+
+class Sweep(Call):
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        resolve: Callable[[int], tuple[Tensor, Tensor]],
+        threads: int,
+        /,
+    ) -> None: ...
+    def scale(self, factor: Tensor | float, flags: list[Tensor], /) -> None: ...

@@ -1,0 +1,25 @@
+"""PyTorch optimizers whose step runs at the speed of memory."""
+
+# torch comes first, so that the compiled module finds torch's OpenMP runtime already loaded.
+import torch as _torch  # noqa: F401
+
+from . import ops
+from ._adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW
+from ._clip import clip_grad_norm_
+from ._grad_scaler import GradScaler
+from ._lamb import FusedLAMB
+from ._sgd import FusedSGD
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CPUAdam",
+    "CPUAdamW",
+    "FusedAdam",
+    "FusedAdamW",
+    "FusedLAMB",
+    "FusedSGD",
+    "GradScaler",
+    "clip_grad_norm_",
+    "ops",
+]

@@ -1,0 +1,120 @@
+"""Adam and AdamW."""
+
+from torch import Tensor
+
+from . import _C, _groups, _tensors
+from ._optimizer import Betas, FusedOptimizer, Params
+from ._settings import Settings
+from ._signatures import with_defaults
+
+
+class FusedAdam(FusedOptimizer):
+    """Adam, on CUDA and CPU parameters. At a parameter's step t, with gradient g::
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        p -= lr * (m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p)
+
+    Unlike in torch.optim.Adam, weight decay is decoupled by default.
+
+    >>> import torch
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> optimizer = FusedAdam([weight], lr=0.25)
+    >>> weight.grad = torch.tensor([3.0, -0.1])
+    >>> optimizer.step()
+    >>> weight.detach()
+    tensor([0.7500, 1.2500])
+
+    Args:
+        amsgrad: divide by the largest v so far.
+        decoupled_weight_decay: if False, add weight_decay * p to g instead, as torch.optim.Adam
+            does. `adamw_mode` and `adam_w_mode` are other names for it.
+        bias_correction: if False, leave out the divisions by 1 - beta**t.
+        maximize: negate g.
+        max_grad_norm: clip the gradients, in the step, to this global L2 norm. None or 0 is off;
+            inf only measures `grad_norm`.
+        skip_nonfinite: let a step with an inf or NaN gradient change nothing.
+        fuse_grad_scaler: take torch.amp.GradScaler's scale and overflow flag in the kernel. None
+            does so only if a parameter is float16.
+        num_threads: for CPU parameters. None follows torch or, under a launcher that has set one
+            thread, takes this rank's share of the cores.
+        foreach, fused, capturable: accepted as torch.optim's are, and change nothing.
+    """
+
+    _schema = _C.ADAM
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        bias_correction: bool = True,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        fuse_grad_scaler: bool | None = None,
+        num_threads: int | None = None,
+        adamw_mode: bool | None = None,
+        adam_w_mode: bool | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        _groups.check_betas_alike(betas)
+        decoupled = _groups.decay_mode(decoupled_weight_decay, adamw_mode, adam_w_mode)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled,
+            "foreach": foreach,
+            "fused": fused,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            **_groups.unless_default(bias_correction=(bias_correction, True)),
+        }
+        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        super().__init__(params, defaults, settings)
+
+
+class FusedAdamW(FusedAdam):
+    """FusedAdam with torch.optim.AdamW's default, weight_decay=1e-2."""
+
+    _kept_on_load = ("decoupled_weight_decay",)
+    __init__ = with_defaults(FusedAdam.__init__, weight_decay=1e-2)
+
+
+class CPUAdam(FusedAdam):
+    """FusedAdam with its state in host memory. It takes only CPU parameters."""
+
+    def _check_new_group(self, group: _groups.Group) -> None:
+        self._refuse_cuda(group, len(self.param_groups))
+        super()._check_new_group(group)
+
+    def _check_placement(self) -> None:
+        for group_index, group in enumerate(self.param_groups):
+            self._refuse_cuda(group, group_index)
+
+    def _refuse_cuda(self, group: _groups.Group, group_index: int) -> None:
+        for index, param in enumerate(group["params"]):
+            if param.is_cuda and _tensors.local_part(param).is_cuda:
+                raise ValueError(
+                    f"{_groups.describe(group, group_index, index)} is on {param.device}, but "
+                    f"{type(self).__name__} takes only CPU parameters: use FusedAdam"
+                )
+
+
+class CPUAdamW(CPUAdam):
+    """CPUAdam with torch.optim.AdamW's default, weight_decay=1e-2."""
+
+    _kept_on_load = ("decoupled_weight_decay",)
+    __init__ = with_defaults(CPUAdam.__init__, weight_decay=1e-2)

@@ -1,0 +1,132 @@
+"""Loading a state dict exactly. torch's own loader rounds state to the parameter's dtype."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from . import _groups, _settings, _state, _tensors
+
+if TYPE_CHECKING:
+    from ._optimizer import FusedOptimizer
+
+# Group keys that betray the optimizer that saved them, unless ours has them too.
+_TELLTALES = {
+    "amsgrad": "Adam",
+    "centered": "RMSprop",
+    "d": "Adafactor",
+    "etas": "Rprop",
+    "grad_averaging": "LAMB",
+    "initial_accumulator_value": "Adagrad",
+    "lambd": "ASGD",
+    "line_search_fn": "LBFGS",
+    "momentum_decay": "NAdam",
+    "ns_steps": "Muon",
+    "nesterov": "SGD",
+    "rho": "Adadelta",
+    "betas": "an Adam-like optimizer",
+}
+
+
+class Loader:
+    """A pair of hooks that takes the state around `torch.optim.Optimizer.load_state_dict`."""
+
+    def __init__(self, optimizer: "FusedOptimizer") -> None:
+        self._optimizer = optimizer
+        self._entries: list[tuple[Tensor, _groups.Group, Mapping[str, Any]]] = []
+        self._others: dict[Any, Any] = {}
+        self._old_state: dict[Any, Any] = {}
+
+    def take(self, _: object, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Checks everything, keeps the state, and leaves torch only the groups."""
+        groups = self._optimizer.param_groups
+        saved_groups, saved_state = _parts_of(state_dict, groups)
+        merged = [self._merge(index, saved) for index, saved in enumerate(saved_groups)]
+
+        schema = self._optimizer._schema
+        others = dict(saved_state)
+        for group_index, group in enumerate(merged):
+            for index, key in enumerate(group["params"]):
+                others.pop(key, None)
+                if (entry := saved_state.get(key, {})) == {}:
+                    continue
+                param = groups[group_index]["params"][index]
+                what = f"{_groups.describe(groups[group_index], group_index, index)} in the checkpoint"
+                _state.check_entry(entry, param, schema.buffers, schema.required_buffers, what)
+                if entry.get("step") is not None:
+                    _state.check_count(entry["step"], what)
+                self._entries.append((param, group, dict(entry)))
+        self._others = copy.deepcopy(others)
+        self._old_state = dict(self._optimizer.state)
+        return {**state_dict, "state": {}, "param_groups": merged}
+
+    def install(self, _: object) -> None:
+        """Copies parameter by parameter, each replacing its old state, to need little memory."""
+        for param, group, saved in self._entries:
+            old = self._old_state.pop(param, {})
+            self._optimizer.state[param] = self._own_entry(param, group, saved, old)
+        self._optimizer.state.update(self._others)
+
+    def _merge(self, index: int, saved: Mapping[str, Any]) -> _groups.Group:
+        optimizer = self._optimizer
+        current = optimizer.param_groups[index]
+        for key, owner in _TELLTALES.items():
+            if key in saved and key not in current and key not in optimizer.defaults:
+                raise ValueError(
+                    f"the checkpoint's group {index} has {key!r}, so it is from {owner}; "
+                    f"{type(optimizer).__name__} cannot load it"
+                )
+        given = dict(saved)
+        _settings.drop_from(given)
+        given.pop("differentiable", None)
+        _groups.normalize(given, optimizer.defaults)
+        for key in optimizer._kept_on_load:
+            given.pop(key, None)
+        # A CUDA graph follows a learning rate only while that is on the GPU.
+        if isinstance(given.get("lr"), Tensor) and isinstance(current["lr"], Tensor):
+            given["lr"] = given["lr"].to(current["lr"].device)
+        merged = {**current, **given}
+        optimizer._schema.check(merged, optimizer.defaults, index)
+        return merged
+
+    def _own_entry(
+        self, param: Tensor, group: _groups.Group, saved: Mapping[str, Any], old: Mapping[str, Any]
+    ) -> _state.Entry:
+        buffers = self._optimizer._schema.buffers
+        entry = {"step": _state.new_step(param, self._optimizer._loaded_step_count(saved, group))}
+        for key, value in saved.items():
+            if key == "step" or (key in buffers and value is None):
+                continue
+            if value is old.get(key):
+                entry[key] = value
+            elif key in buffers:
+                entry[key] = _state.copy_of_buffer(value, param)
+            elif isinstance(value, Tensor):
+                entry[key] = value.detach().to(_tensors.local_part(param).device, copy=True)
+            else:
+                entry[key] = copy.deepcopy(value)
+        return entry
+
+
+def _parts_of(
+    state_dict: dict[str, Any], groups: list[_groups.Group]
+) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
+    saved_groups, saved_state = state_dict.get("param_groups"), state_dict.get("state")
+    if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
+        raise ValueError("an optimizer's state dict has a 'state' dict and a 'param_groups' list")
+    if len(saved_groups) != len(groups):
+        raise ValueError(
+            "loaded state dict has a different number of parameter groups: "
+            f"{len(saved_groups)}, not {len(groups)}"
+        )
+    for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
+        if not isinstance(saved, Mapping) or not isinstance(saved.get("params"), list | tuple):
+            raise ValueError(f"the checkpoint's group {index} must be a dict with a 'params' list")
+        if len(saved["params"]) != len(group["params"]):
+            raise ValueError(
+                "loaded state dict contains a parameter group that doesn't match the size of "
+                f"optimizer's group: group {index} has {len(saved['params'])} parameters, "
+                f"not {len(group['params'])}"
+            )
+    return saved_groups, saved_state

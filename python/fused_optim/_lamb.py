@@ -1,0 +1,86 @@
+"""LAMB."""
+
+from torch import Tensor
+
+from . import _C, _groups
+from ._optimizer import Betas, FusedOptimizer, Params
+from ._settings import Settings
+
+
+class FusedLAMB(FusedOptimizer):
+    """LAMB as apex and ColossalAI define it, on CUDA and CPU parameters.
+
+    With FusedAdam's m and v, taken over gradients clipped to a global norm of `max_grad_norm`::
+
+        u = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * p
+        p -= lr * (norm(p) / norm(u)) * u
+
+    The norms are each tensor's own. Unlike in the paper, their ratio is not clamped, and it is 1
+    where weight_decay is 0. It is also 1 where either norm is 0.
+
+    >>> import torch
+    >>> weight = torch.full((4,), 2.0, requires_grad=True)
+    >>> optimizer = FusedLAMB([weight], lr=0.1, weight_decay=0.5)
+    >>> weight.grad = torch.ones(4)
+    >>> optimizer.step()
+    >>> weight.detach()
+    tensor([1.8000, 1.8000, 1.8000, 1.8000])
+
+    Args:
+        grad_averaging: if False, m = beta1 * m + g.
+        use_nvlamb: apply the ratio where weight_decay is 0 too.
+
+    The other keywords are FusedAdam's.
+    """
+
+    _schema = _C.LAMB
+    _measures = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        *,
+        decoupled_weight_decay: bool = True,
+        bias_correction: bool = True,
+        grad_averaging: bool = True,
+        use_nvlamb: bool = False,
+        max_grad_norm: float | None = 1.0,
+        skip_nonfinite: bool = False,
+        fuse_grad_scaler: bool | None = None,
+        num_threads: int | None = None,
+        adamw_mode: bool | None = None,
+        adam_w_mode: bool | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        _groups.check_betas_alike(betas)
+        decoupled = _groups.decay_mode(decoupled_weight_decay, adamw_mode, adam_w_mode)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            # Always there, as in apex's groups: it tells a checkpoint from one of Adam's.
+            "grad_averaging": grad_averaging,
+            **_groups.unless_default(
+                decoupled_weight_decay=(decoupled, True),
+                bias_correction=(bias_correction, True),
+                use_nvlamb=(use_nvlamb, False),
+                differentiable=(differentiable, False),
+            ),
+        }
+        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        super().__init__(params, defaults, settings)
+
+    def trust_ratios(self) -> dict[Tensor, Tensor]:
+        """norm(p) / norm(u) for each parameter of the last step, as 0-d tensors; 1 if it skipped."""
+        if self._ratios is None:
+            return {}
+        params, ratios = self._ratios
+        return dict(zip(params, ratios.unbind(), strict=True))

@@ -1,0 +1,186 @@
+"""The torch.optim.Optimizer behaviour that every optimizer here shares."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from . import _C, _groups, _results, _settings, _threads
+from ._checkpoint import Loader
+from ._entry import entry_point
+from ._resolver import Resolver
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
+Betas = tuple[float, float] | tuple[Tensor, Tensor]
+
+
+class Scaling(NamedTuple):
+    """What a GradScaler asks of a step."""
+
+    loss_scale: Tensor | float = 1.0
+    overflow: Tensor | float = 0.0
+    find_overflow: bool = False
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass names its rule's schema, and turns its arguments into defaults and settings."""
+
+    _schema: ClassVar[_C.Schema]
+    # Whether the rule takes norms of each tensor, and so reports a ratio for each.
+    _measures: ClassVar[bool] = False
+    # Group keys that a checkpoint does not overrule.
+    _kept_on_load: ClassVar[tuple[str, ...]] = ()
+
+    #: The L2 norm of the last step's gradients, unscaled and before clipping; None if not taken.
+    grad_norm: Tensor | None = None
+
+    _skipped: Tensor | None = None
+    _ratios: tuple[list[Tensor], Tensor] | None = None
+    _scaling: Scaling | None = None
+    # While the constructor runs, the parameters so far.
+    _seen: set[int] | None = None
+
+    def __init__(
+        self, params: Params, defaults: _groups.Group, settings: _settings.Settings
+    ) -> None:
+        _groups.normalize(defaults, defaults)
+        self._schema.check(defaults, defaults, 0)
+        self._settings = settings
+        self._seen = set()
+        super().__init__(params, defaults)
+        del self._seen
+        self._settings = settings.adopt_from(self.param_groups)
+
+    @property
+    def step_skipped(self) -> Tensor:
+        """A 0-d bool tensor: whether the last step changed nothing because of an overflow."""
+        return torch.zeros((), dtype=torch.bool) if self._skipped is None else self._skipped
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates every parameter that has a gradient, and returns the closure's result."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        # torch compares a new group with each earlier one, which is quadratic: show it none.
+        groups, self.param_groups = self.param_groups, []
+        try:
+            if isinstance(param_group, dict):
+                _groups.normalize(param_group, self.defaults)
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = groups
+        self._check_new_group(param_group)
+        groups.append(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a copy, unrounded. A checkpoint that does not fit raises and changes nothing."""
+        loader = Loader(self)
+        with (
+            self.register_load_state_dict_pre_hook(loader.take),
+            self.register_load_state_dict_post_hook(loader.install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_settings": self._settings}
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """What torch.amp.GradScaler looks for."""
+        if self._settings.fuse_grad_scaler is not None:
+            return self._settings.fuse_grad_scaler
+        return any(p.dtype == torch.float16 for g in self.param_groups for p in g["params"])
+
+    def _step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
+        """The count to go on from, when a parameter's state is made or mended."""
+        step = entry.get("step")
+        return 0.0 if step is None else step
+
+    def _loaded_step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
+        return self._step_count(entry, group)
+
+    def _check_new_group(self, group: _groups.Group) -> None:
+        groups, seen = self.param_groups, self._seen
+        self._schema.check(group, self.defaults, len(groups))
+        if groups and ("param_names" in group) != ("param_names" in groups[0]):
+            raise ValueError("all optimizer param groups should be with/without names")
+        if seen is None:
+            self._settings.check_new_group(group)
+            seen = {id(param) for earlier in groups for param in earlier["params"]}
+        if not seen.isdisjoint(map(id, group["params"])):
+            raise ValueError("some parameters appear in more than one parameter group")
+        seen.update(map(id, group["params"]))
+
+    def _check_placement(self) -> None:
+        """Raises if parameters are where this class cannot update them."""
+
+    @entry_point
+    def _update(self) -> None:
+        try:
+            self._settings = self._settings.adopt_from(self.param_groups)
+            self._check_placement()
+            self._run(self._scaling or self._scaling_from_torch())
+        except BaseException:
+            # torch's GradScaler would leave these behind, and multiply the next scale by this one.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
+
+    def _scaling_from_torch(self) -> Scaling:
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        return Scaling(1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf)
+
+    def _run(self, scaling: Scaling) -> None:
+        settings = self._settings
+        skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
+        takes_norm = bool(settings.max_grad_norm) or skip_nonfinite
+        resolver = Resolver(self, takes_norm or self._measures)
+        threads = _threads.thread_count(settings.num_threads)
+        plan = _C.Step(self._schema, self.param_groups, self.defaults, self.state, resolver, threads)
+        devices = _results.devices_of(plan)
+        if (pair := plan.overlap(with_inputs=False)) is not None:
+            first, second = (_groups.describe_updated(self.param_groups, at) for at in pair)
+            raise ValueError(
+                f"{first} and {second}, or their state, share memory; give each weight to the "
+                "optimizer once"
+            )
+        if not devices:
+            self._skipped, self._ratios = torch.as_tensor(scaling.overflow) != 0, None
+            self.grad_norm = torch.zeros((), dtype=torch.float32) if takes_norm else None
+            return
+
+        norm = _results.total_norm(plan, devices, 2.0, torch.float64) if takes_norm else 0.0
+        grad_norm = torch.empty((), dtype=torch.float32, device=devices[0]) if takes_norm else None
+        skipped = torch.empty((), dtype=torch.bool, device=devices[0])
+        ratios = [
+            torch.empty(plan.count(part), dtype=torch.float32, device=device)
+            for part, device in enumerate(devices if self._measures else ())
+        ]
+        plan.apply(
+            norm,
+            scaling.loss_scale,
+            scaling.overflow,
+            settings.max_grad_norm or math.inf,
+            skip_nonfinite,
+            grad_norm,
+            skipped,
+            ratios,
+        )
+        resolver.commit()
+        resolver.stand_ins.write_back()
+        torch.autograd.graph.increment_version(plan.params())
+        self.grad_norm, self._skipped = grad_norm, skipped
+        if ratios:
+            self._ratios = (plan.params(), _results.in_callers_order(plan, ratios))

@@ -1,0 +1,87 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from . import _C, _groups, _state
+from ._optimizer import FusedOptimizer, Params
+from ._settings import Settings
+
+
+class FusedSGD(FusedOptimizer):
+    """torch.optim.SGD, on CUDA and CPU parameters. With gradient g::
+
+        g += weight_decay * p
+        b = g on the parameter's first real step, then momentum * b + (1 - dampening) * g
+        p -= lr * (g + momentum * b if nesterov else b)
+
+    With momentum 0 there is no buffer b, and p -= lr * g.
+
+    >>> import torch
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> optimizer = FusedSGD([weight], lr=0.25, momentum=0.9)
+    >>> weight.grad = torch.tensor([2.0, -1.0])
+    >>> optimizer.step()
+    >>> weight.detach()
+    tensor([0.5000, 1.2500])
+
+    Args:
+        wd_after_momentum: add weight_decay * p to the final change instead, as apex can.
+
+    The keywords from `maximize` on are FusedAdam's.
+    """
+
+    _schema = _C.SGD
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float | Tensor = 0.0,
+        nesterov: bool = False,
+        *,
+        wd_after_momentum: bool = False,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        fuse_grad_scaler: bool | None = None,
+        num_threads: int | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "foreach": foreach,
+            "fused": fused,
+            "differentiable": differentiable,
+            **_groups.unless_default(wd_after_momentum=(wd_after_momentum, False)),
+        }
+        if nesterov and (momentum == 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        super().__init__(params, defaults, settings)
+
+    def _step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
+        # The kernel starts a buffer afresh at count 0. Without dampening, zeros do the same.
+        if entry.get("momentum_buffer") is None:
+            if group["momentum"] != 0 and group["dampening"] != 0:
+                return 0.0
+        elif entry.get("step") is None:
+            return 1.0
+        return super()._step_count(entry, group)
+
+    def _loaded_step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
+        # torch.optim.SGD carries our count along without advancing it.
+        count, buffer = self._step_count(entry, group), entry.get("momentum_buffer")
+        return 1.0 if buffer is not None and count == 0 and _state.has_started(buffer) else count

@@ -1,0 +1,77 @@
+"""Planning an op over lists of tensors, with its slow path."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from . import _C, _results, _tensors, _threads
+
+# Names the tensor at an index, for an error.
+Describe = Callable[[int], str]
+
+
+def as_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.Sweep:
+    def resolve(index: int) -> tuple[Tensor, Tensor]:
+        tensor = tensors[index]
+        _tensors.check_readable(tensor, describe(index))
+        _tensors.check_floating(tensor, describe(index))
+        if tensor.is_complex() and order != 2:
+            tensor = tensor.detach().abs()
+        dtype = _tensors.readable_dtype(tensor)
+        if dtype != tensor.dtype or not _tensors.is_direct(tensor):
+            tensor = _tensors.copy_like(tensor, tensor, dtype)
+        tensor = _tensors.as_real(tensor)
+        return tensor, tensor
+
+    return _C.Sweep(tensors, tensors, resolve, _threads.thread_count())
+
+
+class Scale:
+    """outputs = factor * inputs, checked on construction and written by `run`."""
+
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        describe_input: Describe,
+        describe_output: Describe,
+    ) -> None:
+        stand_ins = _tensors.StandIns()
+
+        def resolve(index: int) -> tuple[Tensor, Tensor]:
+            source, target = inputs[index], outputs[index]
+            _tensors.check_readable(source, describe_input(index))
+            _tensors.check_floating(source, describe_input(index))
+            _tensors.check_writable(target, describe_output(index))
+            if _kind(source) != _kind(target):
+                raise ValueError(
+                    f"{describe_output(index)} is {_kind(target)}, "
+                    f"but {describe_input(index)} is {_kind(source)}"
+                )
+            dense = stand_ins.of(target)
+            if source is target:
+                source = dense
+            source = _tensors.conform(source, dense, _tensors.readable_dtype(source))
+            return _tensors.as_real(source), _tensors.as_real(dense)
+
+        self._sweep = _C.Sweep(inputs, outputs, resolve, _threads.thread_count())
+        self._stand_ins = stand_ins
+        self._outputs = outputs
+        self.devices = _results.devices_of(self._sweep)
+        #: The indices of two tensors that share memory, in which case `run` must not be called.
+        self.overlap = self._sweep.overlap(with_inputs=True)
+
+    def run(self, factor: Tensor | float, flags: list[Tensor]) -> None:
+        self._sweep.scale(factor, flags)
+        self._stand_ins.write_back()
+        torch.autograd.graph.increment_version(self._outputs)
+
+
+def _kind(tensor: Tensor) -> str:
+    numbers = "complex" if tensor.is_complex() else "real"
+    return f"{numbers} of shape {tuple(tensor.shape)} on {tensor.device}"
