@@ -1,0 +1,46 @@
+"""Says what was built and what is in use, and takes a checked step on each device."""
+
+import argparse
+import sys
+
+import torch
+
+from . import _C, FusedAdamW, __version__, _machine
+
+
+def _check_step(device: torch.device) -> None:
+    generator = torch.Generator().manual_seed(0)
+    start, *grads = torch.randn(4, 100_003, generator=generator)
+    ours, theirs = start.to(device, copy=True), start.double()
+    for weights, optimizer in ((ours, FusedAdamW([ours])), (theirs, torch.optim.AdamW([theirs]))):
+        for grad in grads:
+            weights.grad = grad.to(weights)
+            optimizer.step()
+    error = float((ours.cpu() - theirs).abs().max())
+    if not error < 2e-6:
+        raise RuntimeError(f"the weights differ from torch.optim.AdamW's by {error:.1e}")
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m fused_optim", description=__doc__).parse_args()
+    print(f"fused-optim {__version__}, torch {torch.__version__}")
+    print(f"CPU kernels:  {' '.join(_C.built_isas())}")
+    cuda = f"CUDA {_C.CUDA_VERSION} for {_C.CUDA_ARCHITECTURES}" if _C.CUDA_VERSION else "not built"
+    print(f"CUDA kernels: {cuda}")
+
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    failures = []
+    for device in (torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)):
+        try:
+            _check_step(device)
+            print(f"{device}: {_machine.describe(device)}: step ok")
+        except Exception as error:
+            failures.append(f"{device}: step FAILED: {error}")
+    if not gpus:
+        print("cuda: " + ("torch sees no GPU" if torch.version.cuda else "this torch has no CUDA"))
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()

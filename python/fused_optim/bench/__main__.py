@@ -1,0 +1,87 @@
+"""Times fused-optim beside torch, and beside DeepSpeed and apex where they are installed."""
+
+import argparse
+import dataclasses
+import importlib.util
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from .. import _machine
+from . import _report, _timing
+from ._cases import CASES, OURS
+from ._run import Runner, WrongResult
+from ._workloads import WORKLOADS
+
+
+def _parse_arguments() -> argparse.Namespace:
+    peers = list(dict.fromkeys(n for case in CASES.values() for n in case.contenders if n != OURS))
+    parser = argparse.ArgumentParser(prog="python -m fused_optim.bench", description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda, if there is one")
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=list(CASES),
+        default=[name for name, case in CASES.items() if case.by_default],
+        metavar="CASE",
+        help="any of: %(choices)s",
+    )
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
+    parser.add_argument("--threads", type=int, help="CPU threads; default: torch's")
+    parser.add_argument("--seconds", type=float, default=0.5, help="to time each contender for")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args()
+
+    has_gpu = torch.cuda.is_available()
+    if arguments.device == "cuda" and not has_gpu:
+        parser.error("--device cuda: torch sees no GPU")
+    if arguments.threads is not None and arguments.threads < 1:
+        parser.error("--threads must be at least 1")
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        parser.error(f"--json: cannot write {arguments.json}")
+    arguments.device = torch.device(arguments.device or ("cuda" if has_gpu else "cpu"))
+    return arguments
+
+
+def _is_installed(peer: str) -> bool:
+    return importlib.util.find_spec(peer.split()[0]) is not None
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    device = arguments.device
+    wanted = {OURS, *filter(_is_installed, arguments.peers)}
+    bandwidth = _timing.bandwidth(device, arguments.seconds)
+
+    runner = Runner(device, arguments.seconds, bandwidth, wanted)
+    rows = []
+    with tqdm(list(itertools.product(arguments.cases, arguments.workloads)), leave=False) as work:
+        for case, workload in work:
+            work.set_description(f"{case} on {workload}")
+            try:
+                rows.append(runner.run(CASES[case], workload))
+            except WrongResult as error:
+                sys.exit(f"The benchmark stopped: {error}")
+
+    hardware = _machine.describe(device)
+    print(f"{hardware}, torch {torch.__version__}, roof {bandwidth / 1e9:.0f} GB/s\n")
+    print(_report.tables(rows))
+    if arguments.json:
+        results = {
+            "hardware": hardware,
+            "torch": torch.__version__,
+            "roof_bytes_per_second": bandwidth,
+            "rows": [dataclasses.asdict(row) for row in rows],
+        }
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""What is timed, and who takes part."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fused_optim
+
+from . import _expected, _peers
+from ._data import grads_of
+from ._timing import Call
+
+OURS = "ours"
+
+# A contender takes the parameters and returns what is timed.
+Contender = Callable[[list[Tensor]], Call]
+# An optimizer's class with its options bound; the flag says whether the parameters are on a GPU.
+Maker = Callable[[list[Any], bool], torch.optim.Optimizer]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    title: str
+    bytes_per_element: int
+    contenders: dict[str, Contender]
+    # What the first call must give, from the parameters as they are before it.
+    expected: Callable[[list[Tensor]], Iterable[Tensor]]
+    # What it did give, from the parameters and what it returned.
+    outcome: Callable[[list[Tensor], Any], list[Tensor]] = lambda params, _: params
+    dtype: torch.dtype = torch.float32
+    grad_offset: int = 0
+    tolerance: float = 1e-5
+    by_default: bool = True
+
+
+_ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+_SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}
+_LAMB: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+# Not 1, which a kernel might skip; and so near that no number of steps makes the gradients vanish.
+_NEAR_ONE = 1 + 2**-14
+# Shared, as the gradients are, so that whoever clips next always has something to clip.
+_SHRINKING_LIMITS = (_NEAR_ONE**-count for count in itertools.count(1))
+
+
+def _our_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.optim.Optimizer:
+    return (fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW)(params, **_ADAMW, **options)
+
+
+_ADAMW_MAKERS: dict[str, Maker] = {
+    "torch fused": lambda params, _: torch.optim.AdamW(params, fused=True, **_ADAMW),
+    "torch default": lambda params, _: torch.optim.AdamW(params, **_ADAMW),
+    "deepspeed": lambda params, on_gpu: _peers.deepspeed_adamw(params, on_gpu, **_ADAMW),
+    "apex": lambda params, _: _peers.apex_optimizer("FusedAdam", params, **_ADAMW),
+    OURS: _our_adamw,
+}
+
+_SGD_MAKERS: dict[str, Maker] = {
+    "torch fused": lambda params, _: torch.optim.SGD(params, fused=True, **_SGD),
+    "torch foreach": lambda params, _: torch.optim.SGD(params, foreach=True, **_SGD),
+    "torch loop": lambda params, _: torch.optim.SGD(params, foreach=False, **_SGD),
+    "apex": lambda params, _: _peers.apex_optimizer("FusedSGD", params, **_SGD),
+    OURS: lambda params, _: fused_optim.FusedSGD(params, **_SGD),
+}
+
+
+def _steps(
+    makers: dict[str, Maker], arrange: Callable[[list[Tensor]], list[Any]] = list
+) -> dict[str, Contender]:
+    def contender(make: Maker) -> Contender:
+        return lambda params: make(arrange(params), params[0].is_cuda).step
+
+    return {name: contender(make) for name, make in makers.items()}
+
+
+def _clipper(clip: Callable[..., Tensor], params: list[Tensor], **options: Any) -> Call:
+    limits = itertools.chain([1.0], _SHRINKING_LIMITS)
+    return lambda: clip(params, next(limits), **options)
+
+
+def _torch_clip_adamw(params: list[Tensor]) -> Call:
+    optimizer = _ADAMW_MAKERS["torch fused"](params, params[0].is_cuda)
+    clip = _clipper(torch.nn.utils.clip_grad_norm_, params)
+    return lambda: (clip(), optimizer.step())
+
+
+def _started(scaler_class: type[torch.amp.GradScaler], like: Tensor) -> torch.amp.GradScaler:
+    scaler = scaler_class(like.device.type, init_scale=_NEAR_ONE, growth_interval=1 << 30)
+    scaler.scale(like.new_ones(()))
+    return scaler
+
+
+def _torch_unscale_clip_adamw(params: list[Tensor]) -> Call:
+    optimizer = _ADAMW_MAKERS["torch fused"](params, params[0].is_cuda)
+    scaler = _started(torch.amp.GradScaler, params[0])
+    clip = _clipper(torch.nn.utils.clip_grad_norm_, params)
+
+    def step() -> None:
+        scaler.unscale_(optimizer)
+        clip()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def _our_unscale_clip_adamw(params: list[Tensor]) -> Call:
+    optimizer = _our_adamw(params, params[0].is_cuda, max_grad_norm=1.0)
+    scaler = _started(fused_optim.GradScaler, params[0])
+
+    def step() -> None:
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def _on_grads(op: Callable[[list[Tensor]], object]) -> Contender:
+    def contender(params: list[Tensor]) -> Call:
+        grads = grads_of(params)
+        return lambda: op(grads)
+
+    return contender
+
+
+def _apex_norm(params: list[Tensor]) -> Call:
+    norm = _peers.apex_op("multi_tensor_l2norm", [grads_of(params)], False)
+    return lambda: norm()[0]
+
+
+def _torch_scale(params: list[Tensor]) -> Call:
+    """The op behind GradScaler.unscale_, which like ours reports inf and NaN."""
+    grads, flag, factor = grads_of(params), params[0].new_zeros(1), params[0].new_tensor(_NEAR_ONE)
+    return lambda: torch._amp_foreach_non_finite_check_and_unscale_(grads, flag, factor)
+
+
+def _adamw_result(limit: float = math.inf) -> Callable[[list[Tensor]], Iterable[Tensor]]:
+    return lambda params: _expected.adamw(params, limit, **_ADAMW)
+
+
+CASES = {
+    "adamw": Case("AdamW", 28, _steps(_ADAMW_MAKERS), _adamw_result()),
+    "clip-adamw": Case(
+        "clip + AdamW",
+        32,
+        {
+            "torch fused": _torch_clip_adamw,
+            OURS: lambda params: _our_adamw(params, params[0].is_cuda, max_grad_norm=1.0).step,
+        },
+        _adamw_result(limit=1.0),
+    ),
+    "unscale-clip-adamw": Case(
+        "GradScaler + clip + AdamW",
+        32,
+        {"torch fused": _torch_unscale_clip_adamw, OURS: _our_unscale_clip_adamw},
+        _adamw_result(limit=1.0),
+    ),
+    "sgd": Case("SGD with momentum", 20, _steps(_SGD_MAKERS), lambda params: _expected.sgd(params, _SGD["lr"], _SGD["weight_decay"])),
+    "lamb": Case(
+        "LAMB with clipping",
+        44,
+        {
+            "torch foreach": lambda params: _peers.torch_lamb(params, **_LAMB),
+            "apex": lambda params: _peers.apex_optimizer("FusedLAMB", params, **_LAMB).step,
+            OURS: lambda params: fused_optim.FusedLAMB(params, **_LAMB).step,
+        },
+        lambda params: _expected.lamb(params, **_LAMB),
+    ),
+    "l2norm": Case(
+        "L2 norm",
+        4,
+        {
+            "torch foreach": _on_grads(lambda g: torch.nn.utils.get_total_norm(g, foreach=True)),
+            "apex": _apex_norm,
+            OURS: _on_grads(fused_optim.ops.l2norm),
+        },
+        lambda params: [params[0].new_tensor(_expected.norm(grads_of(params)))],
+        outcome=lambda _, norm: [norm.reshape(())],
+    ),
+    "scale": Case(
+        "scale",
+        8,
+        {
+            "torch foreach": _torch_scale,
+            "apex": lambda p: _peers.apex_op("multi_tensor_scale", [grads_of(p)] * 2, _NEAR_ONE),
+            OURS: _on_grads(lambda grads: fused_optim.ops.scale_(grads, _NEAR_ONE)),
+        },
+        lambda params: (grad * _NEAR_ONE for grad in grads_of(params)),
+        outcome=lambda params, _: grads_of(params),
+    ),
+    "clip": Case(
+        "clip_grad_norm_",
+        12,
+        {
+            "torch foreach": lambda p: _clipper(torch.nn.utils.clip_grad_norm_, p, foreach=True),
+            "torch loop": lambda p: _clipper(torch.nn.utils.clip_grad_norm_, p, foreach=False),
+            OURS: lambda params: _clipper(fused_optim.clip_grad_norm_, params),
+        },
+        lambda params: _expected.clipped(params, 1.0),
+        outcome=lambda params, _: grads_of(params),
+    ),
+    "adamw-misaligned": Case(
+        "AdamW, gradients 4-byte aligned",
+        28,
+        _steps(_ADAMW_MAKERS),
+        _adamw_result(),
+        grad_offset=1,
+        by_default=False,
+    ),
+    "adamw-groups": Case(
+        "AdamW, a group for each tensor",
+        28,
+        _steps(_ADAMW_MAKERS, lambda params: [{"params": [param]} for param in params]),
+        _adamw_result(),
+        by_default=False,
+    ),
+}

@@ -1,0 +1,43 @@
+"""What a first call must give. From empty state, each optimizer's step has a closed form."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ._data import grads_of
+
+
+def norm(tensors: list[Tensor]) -> float:
+    norms = (torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in tensors)
+    return math.hypot(*map(float, norms))
+
+
+def clipped(params: list[Tensor], limit: float) -> Iterator[Tensor]:
+    grads = grads_of(params)
+    factor = min(1.0, limit / (norm(grads) + 1e-6))
+    return (grad.float() * factor for grad in grads)
+
+
+def adamw(params: list[Tensor], limit: float, lr: float, weight_decay: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, clipped(params, limit), strict=True):
+        yield param - lr * (grad / (grad.abs() + 1e-8) + weight_decay * param)
+
+
+def sgd(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, grads_of(params), strict=True):
+        yield param - lr * (grad + weight_decay * param)
+
+
+def lamb(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, clipped(params, 1.0), strict=True):
+        change = grad / (grad.abs() + 1e-6) + weight_decay * param
+        yield param - lr * norm([param]) / norm([change]) * change
+
+
+def error(results: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest difference, as a share of the largest value. NaN if there is a NaN."""
+    pairs = zip(results, expected, strict=True)
+    worst = torch.stack([(want - got.detach()).abs_().max() for got, want in pairs]).max()
+    return float(worst / torch.stack([want.max() for want in expected]).max())

@@ -1,0 +1,57 @@
+"""The other libraries' ways to do what a case does. Imports fail for those not installed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._data import grads_of
+
+
+def deepspeed_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.optim.Optimizer:
+    from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+
+    optimizer: torch.optim.Optimizer
+    optimizer = (FusedAdam if on_gpu else DeepSpeedCPUAdam)(params, **options)
+    return optimizer
+
+
+def apex_optimizer(name: str, params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    import apex.optimizers
+
+    optimizer: torch.optim.Optimizer = getattr(apex.optimizers, name)(params, **options)
+    return optimizer
+
+
+def apex_op(name: str, lists: list[list[Tensor]], argument: object) -> Callable[[], Any]:
+    import amp_C
+
+    op, flag = getattr(amp_C, name), torch.zeros(1, dtype=torch.int32, device=lists[0][0].device)
+    return lambda: op(65536, flag, lists, argument)
+
+
+def torch_lamb(params: list[Tensor], lr: float, weight_decay: float) -> Callable[[], None]:
+    """torch has no LAMB, so this is one in its multi-tensor ops, with FusedLAMB's defaults."""
+    weights, grads = [param.detach() for param in params], grads_of(params)
+    means, squares = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
+    count = 0
+
+    def step() -> None:
+        nonlocal count
+        count += 1
+        factor = (1 / (torch.nn.utils.get_total_norm(grads) + 1e-6)).clamp(max=1)
+        clipped = torch._foreach_mul(grads, factor)
+        torch._foreach_lerp_(means, clipped, 0.1)
+        torch._foreach_mul_(squares, 0.999)
+        torch._foreach_addcmul_(squares, clipped, clipped, 0.001)
+        del clipped
+        roots = torch._foreach_div(squares, 1 - 0.999**count)
+        torch._foreach_sqrt_(roots)
+        torch._foreach_add_(roots, 1e-6)
+        changes = torch._foreach_mul(weights, weight_decay)
+        torch._foreach_addcdiv_(changes, means, roots, 1 / (1 - 0.9**count))
+        ratios = torch._foreach_div(torch._foreach_norm(weights), torch._foreach_norm(changes))
+        torch._foreach_addcmul_(weights, changes, ratios, -lr)
+
+    return step

@@ -1,0 +1,84 @@
+"""Checking and timing one case on one workload."""
+
+import dataclasses
+import gc
+import math
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from . import _expected, _timing
+from ._cases import OURS, Case
+from ._data import Data
+from ._timing import Call
+from ._workloads import WORKLOADS
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class Row:
+    case: str
+    workload: str
+    roof_ms: float
+    ms: dict[str, float] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Runner:
+    device: torch.device
+    seconds: float
+    bandwidth: float
+    contenders: set[str]
+
+    def run(self, case: Case, workload: str) -> Row:
+        shapes = WORKLOADS[workload]()
+        elements = sum(map(math.prod, shapes))
+        row = Row(case.title, workload, 1e3 * elements * case.bytes_per_element / self.bandwidth)
+        names = [name for name in case.contenders if name in self.contenders]
+        # Weights, gradients and expected results; everyone's moments; a slow peer's temporaries.
+        if elements * (12 + 8 * len(names) + 8) > self._free_bytes():
+            row.notes.append(f"{case.title} on {workload} needs more memory, or fewer --peers")
+            return row
+
+        data = Data(shapes, case.dtype, self.device, case.grad_offset)
+        data.reset()
+        with torch.no_grad():
+            expected = list(case.expected(data.params))
+        calls = {name: call for name in names if (call := _start(row, name, case, data, expected))}
+        seconds = _timing.seconds_per_call(list(calls.values()), self.device, self.seconds)
+        row.ms = {name: 1e3 * time for name, time in zip(calls, seconds, strict=True)}
+        return row
+
+    def _free_bytes(self) -> int:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0]
+        fields = Path("/proc/meminfo").read_text().split()
+        return 1024 * int(fields[fields.index("MemAvailable:") + 1])
+
+
+def _start(row: Row, name: str, case: Case, data: Data, expected: list[Tensor]) -> Call | None:
+    """Sets a contender up and checks its first call. What goes wrong for a peer becomes a note."""
+    data.reset()
+    try:
+        call = case.contenders[name](data.params)
+        returned = call()
+    except Exception as error:
+        if name == OURS:
+            raise
+        row.notes.append(f"{name} did not run: {str(error).partition(os.linesep)[0][:120]}")
+        return None
+    wrong_by = _expected.error(case.outcome(data.params, returned), expected)
+    if not wrong_by <= case.tolerance:
+        complaint = f"{name} is wrong by {wrong_by:.1e} in {row.case} on {row.workload}"
+        if name == OURS:
+            raise WrongResult(complaint)
+        row.notes.append(complaint)
+    return call

@@ -1,0 +1,54 @@
+"""Wall-clock timing, so that work on the host counts."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Call = Callable[[], object]
+
+_BATCH_SECONDS = 0.025
+_MIN_ROUNDS = 3
+
+
+def seconds_per_call(calls: list[Call], device: torch.device, budget: float) -> list[float]:
+    """Medians over batches of back-to-back calls, each batch synchronised before and after.
+
+    The contenders take turns, so that a machine whose speed drifts treats them alike.
+    """
+    sizes = []
+    for call in calls:
+        once = _time_batch(call, 1, device)
+        # On a GPU the first call's host work overlaps nothing, so it must be one of many.
+        at_least = 10 if device.type == "cuda" and once < _BATCH_SECONDS else 1
+        sizes.append(max(at_least, int(_BATCH_SECONDS / once)))
+
+    deadline = time.perf_counter() + budget * len(calls)
+    rounds: list[list[float]] = []
+    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
+        rounds.append([_time_batch(*batch, device) for batch in zip(calls, sizes, strict=True)])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def bandwidth(device: torch.device, budget: float) -> float:
+    """Bytes per second of a copy on a GPU, and on a CPU of `a += b`, whose stores miss no cache."""
+    on_gpu = device.type == "cuda"
+    b = torch.rand(1 << 20, device=device).repeat(1024 if on_gpu else 256)
+    a = b.clone()
+    arrays, move = (2, a.copy_) if on_gpu else (3, a.add_)
+    return arrays * a.nbytes / seconds_per_call([lambda: move(b)], device, budget)[0]
+
+
+def _time_batch(call: Call, size: int, device: torch.device) -> float:
+    _synchronize(device)
+    start = time.perf_counter()
+    for _ in range(size):
+        call()
+    _synchronize(device)
+    return (time.perf_counter() - start) / size
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
