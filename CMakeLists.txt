@@ -23,10 +23,12 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/call.cpp
   csrc/bindings/module.cpp
   csrc/bindings/options.cpp
+  csrc/bindings/prefetch.cpp
   csrc/bindings/schemas.cpp
   csrc/bindings/step.cpp
   csrc/bindings/sweep.cpp
   csrc/bindings/tensors.cpp
+  csrc/bindings/walk.cpp
   csrc/core/tiles.cpp
   csrc/cpu/backend.cpp
   csrc/cpu/dispatch.cpp

@@ -1,6 +1,7 @@
 // fused_optim._C. Its Python signatures are in python/fused_optim/_C.pyi.
 #include <pybind11/stl.h>
 
+#include "bindings/prefetch.h"
 #include "bindings/step.h"
 #include "bindings/sweep.h"
 #include "core/tiles.h"
@@ -66,6 +67,7 @@ void define_facts(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
+  fo::calibrate_prefetch();
   fo::cuda::set_allocator(fo::allocate_on_gpu);
   fo::define_schemas(module);
   fo::define_calls(module);

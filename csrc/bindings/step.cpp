@@ -1,111 +1,34 @@
 #include "bindings/step.h"
 
-#include <unordered_map>
-
 #include "engine/phases.h"
 
 namespace fo {
-namespace {
-
-struct Names {
-  py::handle params = intern("params"), grad = intern("grad"), step = intern("step");
-};
-
-const Names& names() {
-  static const Names instance;
-  return instance;
-}
-
-py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
-
-}  // namespace
-
-struct Step::Group {
-  std::size_t index;
-  GroupOptions options;
-  // Where the previous parameter went, and the options' index there.
-  Worklist* work = nullptr;
-  u32 options_index = 0;
-};
-
-struct Step::Tensors {
-  py::object param, grad, step;
-  py::object buffers[kMaxArrays - kFirstState];
-};
-
-// Finds each parameter's entry in optimizer.state. Hashing a tensor calls Python, so this walks the
-// dict beside the parameters, and builds an index by address only if their orders differ.
-class Step::StateCursor {
- public:
-  explicit StateCursor(py::handle state) : state_(PyDict_Check(state.ptr()) ? state : nullptr) {}
-
-  // Call for every parameter in turn. Null if it has no entry, or if none is `needed`.
-  py::object next(py::handle param, bool needed) {
-    if (!state_) return {};
-    PyObject *key, *entry;
-    if (Py_ssize_t ahead = position_;
-        PyDict_Next(state_.ptr(), &ahead, &key, &entry) && key == param.ptr()) {
-      position_ = ahead;
-      return borrow(entry);
-    }
-    if (!needed) return {};
-    if (by_address_.empty()) {
-      by_address_.reserve(PyDict_Size(state_.ptr()));
-      for (Py_ssize_t at = 0; PyDict_Next(state_.ptr(), &at, &key, &entry);) {
-        by_address_.emplace(key, borrow(entry));
-      }
-    }
-    const auto found = by_address_.find(param.ptr());
-    return found == by_address_.end() ? py::object() : found->second;
-  }
-
- private:
-  py::handle state_;
-  Py_ssize_t position_ = 0;
-  std::unordered_map<PyObject*, py::object> by_address_;
-};
 
 Step::Step(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
            py::handle resolve, int threads)
     : Call(threads) {
-  StateCursor cursor(state);
-  for (std::size_t index = 0; index < groups.size(); ++index) {
-    const py::object dict = groups[index];
-    Group group{index, GroupOptions(schema, dict, defaults, index, false)};
-    add_group(group, py::object(dict[names().params]), cursor, resolve);
+  Walk walk(schema, groups, defaults, state);
+  for (const auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
+    for (const auto& [group, index, tensors, entry] : *batch) {
+      if (tensors.grad.is_none()) continue;
+      if (!try_add(*group, tensors)) add_resolved(*group, index, resolve);
+      params_.append(tensors.param);
+    }
   }
 }
 
-void Step::add_group(Group& group, const py::sequence& params, StateCursor& state,
-                     py::handle resolve) {
-  const auto keys = py::reinterpret_borrow<py::tuple>(group.options.form().buffers);
-  const std::size_t buffers = keys.size(), count = params.size();
-  for (std::size_t index = 0; index < count; ++index) {
-    const py::object param = params[index];
-    Tensors tensors{param, param.attr(names().grad), {}, {}};
-    const py::object entry = state.next(param, !tensors.grad.is_none());
-    if (tensors.grad.is_none()) continue;
-
-    if (entry && PyDict_Check(entry.ptr())) {
-      tensors.step = borrow(find_in(entry, names().step));
-      for (std::size_t k = 0; k < buffers; ++k) {
-        tensors.buffers[k] = borrow(find_in(entry, PyTuple_GET_ITEM(keys.ptr(), k)));
-      }
-    }
-    if (!try_add(group, tensors)) {
-      const py::tuple resolved = resolve(group.index, index, keys);
-      tensors = {resolved[0], resolved[1], resolved[2], {}};
-      for (std::size_t k = 0; k < buffers; ++k) tensors.buffers[k] = resolved[3 + k];
-      if (!try_add(group, tensors)) {
-        throw py::type_error("the kernels cannot take parameter " + std::to_string(index) +
-                             " of group " + std::to_string(group.index));
-      }
-    }
-    params_.append(param);
+void Step::add_resolved(Group& group, std::size_t index, py::handle resolve) {
+  const py::handle keys = group.options.form().buffers;
+  const py::tuple resolved = resolve(group.index, index, keys);
+  StepTensors tensors{resolved[0], resolved[1], resolved[2], {}};
+  for (std::size_t k = 0; k < py::len(keys); ++k) tensors.buffers[k] = resolved[3 + k];
+  if (!try_add(group, tensors)) {
+    throw py::type_error("the kernels cannot take parameter " + std::to_string(index) +
+                         " of group " + std::to_string(group.index));
   }
 }
 
-bool Step::try_add(Group& group, const Tensors& tensors) {
+bool Step::try_add(Group& group, const StepTensors& tensors) {
   if (!tensors.step || is_negated(tensors.param) || is_negated(tensors.grad)) return false;
   View param, grad, step;
   if (!try_view(tensors.param, param) || !is_dense(param)) return false;

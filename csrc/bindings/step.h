@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/call.h"
-#include "bindings/options.h"
+#include "bindings/walk.h"
 
 namespace fo {
 
@@ -24,12 +24,8 @@ class Step : public Call {
              const py::list& ratios);
 
  private:
-  struct Group;
-  struct Tensors;
-  class StateCursor;
-
-  void add_group(Group& group, const py::sequence& params, StateCursor& state, py::handle resolve);
-  bool try_add(Group& group, const Tensors& tensors);
+  bool try_add(Group& group, const StepTensors& tensors);
+  void add_resolved(Group& group, std::size_t index, py::handle resolve);
 
   py::list params_;
 };

@@ -16,8 +16,7 @@ struct Torch {
 
 // A subclass that takes over dispatch, as DTensor does, gives its memory its own meaning.
 bool is_plain_tensor(py::handle object) {
-  PyTypeObject* type = Py_TYPE(object.ptr());
-  if (type == g_torch.tensor || type == g_torch.parameter) return true;
+  if (is_ordinary_tensor(object)) return true;
   return is_tensor(object) &&
          g_torch.default_dispatch.is(py::getattr(py::type::handle_of(object), g_torch.dispatch_name));
 }
@@ -110,6 +109,10 @@ py::handle intern(const char* text) {
 }
 
 bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), g_torch.tensor); }
+
+bool is_ordinary_tensor(py::handle object) {
+  return Py_TYPE(object.ptr()) == g_torch.tensor || Py_TYPE(object.ptr()) == g_torch.parameter;
+}
 
 bool try_view(py::handle object, View& view) {
   DLTensor tensor;

@@ -18,6 +18,9 @@ py::handle intern(const char* text);
 
 bool is_tensor(py::handle object);
 
+// Whether it is a torch.Tensor or a Parameter, and no other subclass.
+bool is_ordinary_tensor(py::handle object);
+
 // False unless `object` is a tensor of a dtype and device that the kernels know, with memory of its
 // own. The view's shape and strides are good only until Python code next runs.
 bool try_view(py::handle object, View& view);

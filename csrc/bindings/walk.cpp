@@ -1,0 +1,102 @@
+#include "bindings/walk.h"
+
+#include "bindings/prefetch.h"
+
+namespace fo {
+namespace {
+
+// Enough for the waits on memory to overlap, and few enough to stay in the first-level cache.
+constexpr std::size_t kBatch = 16;
+
+struct Names {
+  py::handle params = intern("params"), grad = intern("grad"), step = intern("step");
+};
+
+const Names& names() {
+  static const Names instance;
+  return instance;
+}
+
+py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+
+}  // namespace
+
+Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state)
+    : schema_(schema),
+      dicts_(groups),
+      defaults_(defaults),
+      state_(PyDict_Check(state.ptr()) ? state : nullptr) {}
+
+const std::vector<Parameter>& Walk::next() {
+  batch_.clear();
+  while (groups_.size() > 1) groups_.pop_front();
+
+  wanted_.clear();
+  while (batch_.size() < kBatch && advance_group()) {
+    Group& group = groups_.back();
+    wanted_.push_back(PyTuple_GET_ITEM(group.params.ptr(), next_param_));
+    batch_.push_back({&group, next_param_++, {}, {}});
+    batch_.back().tensors.param = borrow(wanted_.back());
+  }
+  prefetch_tensors(wanted_);
+
+  wanted_.clear();
+  for (auto& [group, index, tensors, entry] : batch_) {
+    tensors.grad = tensors.param.attr(names().grad);
+    entry = entry_of(tensors.param, !tensors.grad.is_none());
+    wanted_.push_back(entry);
+  }
+  prefetch_dicts(wanted_);
+
+  wanted_.clear();
+  for (Parameter& parameter : batch_) read_entry(parameter);
+  prefetch_tensors(wanted_);
+  return batch_;
+}
+
+// Moves on until the last of groups_ has a parameter left. False if no group has.
+bool Walk::advance_group() {
+  while (groups_.empty() || next_param_ == groups_.back().params.size()) {
+    if (next_group_ >= dicts_.size()) return false;
+    const py::object dict = dicts_[next_group_];
+    groups_.push_back({next_group_, GroupOptions(schema_, dict, defaults_, next_group_, false),
+                       py::object(dict[names().params])});
+    next_group_ += 1;
+    next_param_ = 0;
+  }
+  return true;
+}
+
+// Hashing a tensor calls Python, so this goes through the dict beside the parameters, and builds an
+// index by address only if their orders differ.
+py::object Walk::entry_of(py::handle param, bool needed) {
+  if (!state_) return {};
+  PyObject *key, *entry;
+  if (Py_ssize_t ahead = state_position_;
+      PyDict_Next(state_.ptr(), &ahead, &key, &entry) && key == param.ptr()) {
+    state_position_ = ahead;
+    return needed ? borrow(entry) : py::object();
+  }
+  if (!needed) return {};
+  if (state_by_address_.empty()) {
+    state_by_address_.reserve(PyDict_Size(state_.ptr()));
+    for (Py_ssize_t at = 0; PyDict_Next(state_.ptr(), &at, &key, &entry);) {
+      state_by_address_.emplace(key, borrow(entry));
+    }
+  }
+  const auto found = state_by_address_.find(param.ptr());
+  return found == state_by_address_.end() ? py::object() : found->second;
+}
+
+void Walk::read_entry(Parameter& parameter) {
+  auto& [group, index, tensors, entry] = parameter;
+  if (!entry || !PyDict_Check(entry.ptr())) return;
+  wanted_.push_back(tensors.grad);
+  wanted_.push_back(tensors.step = borrow(find_in(entry, names().step)));
+  PyObject* keys = group->options.form().buffers.ptr();
+  for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(keys); ++k) {
+    wanted_.push_back(tensors.buffers[k] = borrow(find_in(entry, PyTuple_GET_ITEM(keys, k))));
+  }
+}
+
+}  // namespace fo

@@ -1,0 +1,59 @@
+// Collects each parameter's tensors from param_groups and state. Nothing is remembered between
+// steps, because other code edits both.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "bindings/options.h"
+
+namespace fo {
+
+struct Group {
+  std::size_t index;
+  GroupOptions options;
+  py::tuple params;
+  // Where its previous parameter went, and the options' index there.
+  Worklist* work = nullptr;
+  u32 options_index = 0;
+};
+
+// Null where the state lacks one.
+struct StepTensors {
+  py::object param, grad, step;
+  py::object buffers[kMaxArrays - kFirstState];
+};
+
+struct Parameter {
+  Group* group;
+  std::size_t index;  // in the group
+  StepTensors tensors;
+  py::object entry;
+};
+
+class Walk {
+ public:
+  Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state);
+
+  // The next few parameters, whose tensors are then in the cache; none at the end. One that has no
+  // gradient has None for it, and no state.
+  const std::vector<Parameter>& next();
+
+ private:
+  bool advance_group();
+  py::object entry_of(py::handle param, bool needed);
+  void read_entry(Parameter& parameter);
+
+  const Schema& schema_;
+  const py::list& dicts_;
+  py::handle defaults_, state_;
+  std::deque<Group> groups_;  // those of the batch
+  std::size_t next_group_ = 0, next_param_ = 0;
+  std::vector<Parameter> batch_;
+  std::vector<py::handle> wanted_;
+
+  Py_ssize_t state_position_ = 0;
+  std::unordered_map<PyObject*, py::object> state_by_address_;
+};
+
+}  // namespace fo
