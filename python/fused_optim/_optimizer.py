@@ -114,8 +114,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_new_group(self, group: _groups.Group) -> None:
         groups, seen = self.param_groups, self._seen
         self._schema.check(group, self.defaults, len(groups))
-        if groups and ("param_names" in group) != ("param_names" in groups[0]):
-            raise ValueError("all optimizer param groups should be with/without names")
+        named = "param_names" in group
+        if groups and named != ("param_names" in groups[0]):
+            raise ValueError(
+                "all optimizer param groups should be with/without names. cannot add param group "
+                f"{'with' if named else 'without'} names to the optimizer"
+            )
         if seen is None:
             self._settings.check_new_group(group)
             seen = {id(param) for earlier in groups for param in earlier["params"]}

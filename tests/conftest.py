@@ -1,0 +1,44 @@
+import hypothesis
+import pytest
+import torch
+
+from harness import ISAS, KINDS
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[*ISAS, CUDA])
+def backend(request, monkeypatch):
+    """A device name, once for each set of kernels that this machine can run."""
+    if request.param == "cuda":
+        return "cuda"
+    monkeypatch.setenv("FUSED_OPTIM_CPU_ISA", request.param)
+    return "cpu"
+
+
+@pytest.fixture(params=KINDS, ids=str)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+def dtype(request):
+    return request.param

@@ -1,0 +1,75 @@
+"""The optimizers as their papers and manuals state them, in float64. Shares no code with ours."""
+
+import math
+
+
+def adam_direction(p, g, state, o, first_share):
+    beta1, beta2 = (float(beta) for beta in o["betas"])
+    if not o["decoupled_weight_decay"]:
+        g = g + o["weight_decay"] * p
+    m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + first_share * g
+    v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * g * g
+    if o.get("amsgrad"):
+        v = state["max_exp_avg_sq"] = v.maximum(state.get("max_exp_avg_sq", v))
+    if o["bias_correction"]:
+        m, v = m / (1 - beta1 ** state["step"]), v / (1 - beta2 ** state["step"])
+    direction = m / (v.sqrt() + o["eps"])
+    return direction + o["weight_decay"] * p if o["decoupled_weight_decay"] else direction
+
+
+def adam(p, g, state, o):
+    return adam_direction(p, g, state, o, 1 - float(o["betas"][0]))
+
+
+def lamb(p, g, state, o):
+    u = adam_direction(p, g, state, o, 1 - float(o["betas"][0]) if o["grad_averaging"] else 1)
+    adapts = (o["use_nvlamb"] or o["weight_decay"] != 0) and p.norm() != 0 and u.norm() != 0
+    return u * (p.norm() / u.norm()) if adapts else u
+
+
+def sgd(p, g, state, o):
+    if not o["wd_after_momentum"]:
+        g = g + o["weight_decay"] * p
+    if o["momentum"] != 0:
+        if "momentum_buffer" in state:
+            buffer = o["momentum"] * state["momentum_buffer"] + (1 - o["dampening"]) * g
+        else:
+            buffer = g
+        state["momentum_buffer"] = buffer
+        g = g + o["momentum"] * buffer if o["nesterov"] else buffer
+    return g + o["weight_decay"] * p if o["wd_after_momentum"] else g
+
+
+_MOMENTS = {"betas": (0.9, 0.999), "decoupled_weight_decay": True, "bias_correction": True}
+DEFAULTS = {
+    adam: {**_MOMENTS, "eps": 1e-8, "weight_decay": 0},
+    lamb: {
+        **_MOMENTS,
+        "eps": 1e-6,
+        "weight_decay": 0.01,
+        "grad_averaging": True,
+        "use_nvlamb": False,
+        "max_grad_norm": 1.0,
+    },
+    sgd: {
+        "momentum": 0,
+        "dampening": 0,
+        "weight_decay": 0,
+        "nesterov": False,
+        "wd_after_momentum": False,
+    },
+}
+
+
+def norm(tensors):
+    return math.sqrt(sum(float(tensor.double().square().sum()) for tensor in tensors))
+
+
+def clip_factor(grads, max_norm):
+    return min(1.0, max_norm / (norm(grads) + 1e-6)) if max_norm else 1.0
+
+
+def step(rule, p, g, state, options):
+    """Returns the new weights, and advances `state`."""
+    state["step"] = state.get("step", 0) + 1
+    return p - float(options["lr"]) * rule(p, -g if options.get("maximize") else g, state, options)

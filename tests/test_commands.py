@@ -1,0 +1,84 @@
+"""The self-check, the benchmark and the example, run as a user runs them."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+import torch
+
+from fused_optim.bench import _run, _workloads
+from fused_optim.bench._cases import CASES, OURS
+from harness import ISAS, ROOT, python
+
+TRAIN = ROOT / "examples/train.py"
+
+
+def test_the_self_check_steps_on_each_device():
+    report = python("-m", "fused_optim").stdout
+    assert re.search(rf"cpu: .*\({ISAS[-1]}, \d+ threads\): step ok", report)
+    assert report.count("step ok") == 1 + torch.cuda.device_count()
+
+
+def test_the_self_check_fails_with_the_reason():
+    result = python("-m", "fused_optim", check=False, FUSED_OPTIM_CPU_ISA="sse9")
+    assert result.returncode == 1
+    assert "cpu: step FAILED: FUSED_OPTIM_CPU_ISA is 'sse9'" in result.stderr
+
+
+def test_the_benchmark_prints_a_table_and_writes_json(tmp_path, device):
+    options = f"--device {device} --cases sgd --workloads resnet50 --seconds 0.01"
+    file = tmp_path / "results.json"
+    result = python("-m", "fused_optim.bench", *options.split(), "--json", file)
+    assert re.search(r"\| speed-up over the fastest peer \| +[\d.]+x \|", result.stdout)
+    [row] = json.loads(file.read_text())["rows"]
+    assert row["ms"].keys() >= {"ours", "torch fused"}
+
+
+@pytest.fixture
+def runner(device, monkeypatch):
+    monkeypatch.setitem(_workloads.WORKLOADS, "small", lambda: [(300, 50), (7,)])
+    names = {OURS, "torch fused", "torch default", "torch foreach", "torch loop"}
+    return _run.Runner(torch.device(device), 0.0, 1e9, names)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_ours_and_torch_pass_each_cases_check(runner, name):
+    row = runner.run(CASES[name], "small")
+    assert row.notes == []
+    assert row.ms.keys() == runner.contenders & CASES[name].contenders.keys()
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "lamb", "scale", "clip"])
+def test_the_benchmark_does_not_time_a_wrong_result(runner, name):
+    idle = dataclasses.replace(CASES[name], contenders={OURS: lambda params: lambda: None})
+    with pytest.raises(_run.WrongResult):
+        runner.run(idle, "small")
+
+
+def losses(*arguments):
+    """First, last and held-out loss: ours, then torch's."""
+    rows = python(TRAIN, *arguments).stdout.splitlines()[-2:]
+    return [[float(figure) for figure in row.split()[2:5]] for row in rows]
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "lamb"])
+def test_the_example_learns(name):
+    ours, theirs = losses("--optimizer", name, "--steps", 12)
+    assert ours[2] < 0.8 * ours[0]
+    assert name == "lamb" or ours == pytest.approx(theirs, abs=2e-3)
+
+
+def test_the_example_reads_a_file_in_any_encoding(tmp_path):
+    (file := tmp_path / "text").write_text("naïve café\r\n" * 500, encoding="utf-16")
+    [first, _, held_out], _ = losses("--text", file, "--steps", 8)
+    assert held_out < first / 2
+
+
+@pytest.mark.parametrize(("text", "message"), [(None, "No such file"), ("short", "has 5 bytes")])
+def test_the_example_explains_a_bad_file(tmp_path, text, message):
+    if text:
+        (tmp_path / "text").write_text(text)
+    result = python(TRAIN, "--text", tmp_path / "text", check=False)
+    assert result.returncode == 2
+    assert message in result.stderr

@@ -1,0 +1,164 @@
+"""Streams, graphs and the absence of synchronisation."""
+
+import contextlib
+
+import pytest
+import torch
+
+from fused_optim import GradScaler, clip_grad_norm_, ops
+from harness import (
+    INF,
+    Trial,
+    assert_same,
+    clones,
+    give_grads,
+    parameters,
+    params_of,
+    python,
+    random,
+    snapshot,
+    step_together,
+)
+
+pytestmark = pytest.mark.cuda
+
+
+@contextlib.contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+class Loop:
+    """Unscale, clip, skip and update, with a learning rate that changes on the GPU."""
+
+    def __init__(self, kind, params, scaler_class):
+        self.params, self.lr = params, torch.tensor(0.05, device="cuda")
+        self.optimizer = kind(params, lr=self.lr, max_grad_norm=0.5, fuse_grad_scaler=True)
+        self.scaler = scaler_class("cuda", init_scale=64.0, growth_interval=2)
+        self.targets = [torch.zeros_like(param) for param in params]
+
+    def step(self):
+        self.optimizer.zero_grad()
+        pairs = zip(self.params, self.targets, strict=True)
+        self.scaler.scale(sum((p - target).square().sum() for p, target in pairs)).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.lr.mul_(0.9)
+
+
+each_scaler = pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])
+
+
+@each_scaler
+def test_a_graph_replays_with_the_bits_of_eager(kind, scaler_class):
+    params = parameters("cuda", shapes=[(5000,), (3, 3)] + [(2,)] * 40)
+    eager, graphed = Loop(kind, params, scaler_class), Loop(kind, clones(params), scaler_class)
+    eager.step()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        graphed.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphed.step()
+
+    for overflows in (False, True, False, False, False):
+        eager.targets[0][7] = graphed.targets[0][7] = INF if overflows else 1.0
+        eager.step()
+        graph.replay()
+        assert bool(graphed.optimizer.step_skipped) == overflows
+        assert_same(graphed.optimizer.grad_norm, eager.optimizer.grad_norm)
+        assert_same(graphed.optimizer, eager.optimizer)
+    assert graphed.scaler.get_scale() == eager.scaler.get_scale()
+
+
+def test_a_graph_of_many_launches_and_the_ops(kind):
+    def run(optimizer):
+        clip_grad_norm_(params_of(optimizer), 2.0)
+        ops.scale_([param.grad for param in params_of(optimizer)], 3.0)
+        optimizer.step()
+
+    params = parameters("cuda", shapes=[(3,)] * 1500)
+    eager, graphed = kind(params), kind(clones(params))
+    step_together(eager, graphed)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run(graphed)
+    for _ in range(2):
+        run(eager)
+        graph.replay()
+    assert_same(graphed, eager)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(("device", "message"), [("cuda", "before capturing"), ("cpu", "on CPU")])
+def test_what_a_graph_would_get_wrong_is_refused(kind, device, message):
+    trial = Trial(kind, parameters(device))
+    if device == "cpu":
+        trial.run()
+    give_grads(trial.params)
+    before = snapshot(trial.optimizer)
+    with pytest.raises(RuntimeError, match=message), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        trial.optimizer.step()
+    assert_same(trial.optimizer, before)
+    trial.run()
+
+
+@each_scaler
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_nothing_waits_for_the_gpu_even_on_the_first_step(kind, scaler_class):
+    loop = Loop(kind, parameters("cuda"), scaler_class)
+    with no_waiting():
+        for _ in range(3):
+            loop.step()
+        for norm_type in (2, 0, 3, INF):
+            clip_grad_norm_(loop.params, 1.0, norm_type)
+        grads = [param.grad for param in loop.params]
+        ops.scale_(grads, ops.l2norm(grads, per_tensor=True)[0])
+    assert loop.optimizer.state[loop.params[0]]["step"] == 3
+
+
+def test_work_goes_on_the_current_stream_and_the_host_runs_ahead(kind):
+    params = parameters("cuda")
+    plain, side = kind(params, max_grad_norm=1.0), kind(clones(params), max_grad_norm=1.0)
+    step_together(plain, side)
+    give_grads(params)
+    plain.step()
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        side.grad_norm = ops.l2norm(params)  # so that the stream has memory of its own
+        torch.cuda._sleep(2_000_000_000)
+        for param, model in zip(params_of(side), params, strict=True):
+            param.grad.copy_(model.grad)
+        side.step()
+        assert not stream.query()
+    stream.synchronize()
+    assert_same(side, plain)
+
+
+def test_a_step_allocates_nothing_of_a_parameters_size(kind):
+    optimizer = kind(parameters("cuda", shapes=[(1 << 22,)]), max_grad_norm=1.0)
+    step_together(optimizer)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before < (4 << 22) / 100
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_parameters_on_a_gpu_that_is_not_current(kind):
+    Trial(kind, [random(5000, "cuda:1"), random(5000, "cuda:0")], max_grad_norm=1.0).run()
+    assert torch.cuda.current_device() == 0
+
+
+def test_importing_and_cpu_steps_start_no_cuda_context():
+    script = """
+import torch, fused_optim
+weights = torch.ones(3)
+weights.grad = torch.ones(3)
+fused_optim.FusedAdam([weights], max_grad_norm=1.0).step()
+print(torch.cuda.is_initialized(), torch._C._cuda_hasPrimaryContext(0))
+"""
+    assert python("-c", script).stdout.split() == ["False", "False"]

@@ -1,0 +1,72 @@
+"""Sizes at which 32-bit indices and float32 sums go wrong."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from fused_optim import clip_grad_norm_, ops
+from harness import INF, assert_same
+
+pytestmark = pytest.mark.huge
+
+each_size = pytest.mark.parametrize("size", [2**31 + 5, 2**32 + 5])
+
+
+def require_memory(device, needed):
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+    else:
+        fields = Path("/proc/meminfo").read_text().split()
+        free = 1024 * int(fields[fields.index("MemAvailable:") + 1])
+        limit = Path("/sys/fs/cgroup/memory.max")
+        if limit.exists() and limit.read_text().strip().isdecimal():
+            free = min(free, int(limit.read_text()))
+    if needed > 0.95 * free - 2e9:
+        pytest.skip(f"needs {needed / 1e9:.0f} GB of {device} memory")
+
+
+def filled(size, value, device):
+    return torch.full((size,), value, dtype=torch.bfloat16, device=device)
+
+
+def assert_all_equal(tensor, value):
+    for piece in tensor.split(2**30):
+        assert_same(torch.stack(piece.aminmax()), value.expand(2))
+
+
+@each_size
+def test_steps(kind, device, size):
+    require_memory(device, size * (4 + 4 * len(kind.buffers)))
+    param, small = filled(size, 1.0, device), filled(4, 1.0, device)
+    param.grad, small.grad = filled(size, 0.5, device), filled(4, 0.5, device)
+    optimizer = kind([param, small], max_grad_norm=INF)
+    optimizer.step()
+    assert float(optimizer.grad_norm) == pytest.approx(0.5 * math.sqrt(size + 4), rel=1e-7)
+    assert small[0] < 1
+    assert_all_equal(param, small[0])
+    for key in kind.buffers:
+        assert_all_equal(optimizer.state[param][key], optimizer.state[small][key][0])
+
+
+@each_size
+def test_ops(device, size):
+    require_memory(device, 2 * size)
+    values = filled(size, 1.0, device)
+    assert not ops.scale_([values], 2.0)
+    assert_all_equal(values, values.new_tensor(2.0))
+    values[-1] = 2.0**20
+    expected = math.sqrt(4 * (size - 1) + 2**40)
+    assert float(ops.l2norm([values], per_tensor=True)) == pytest.approx(expected, rel=1e-7)
+    param = values.new_empty(()).expand(size)
+    param.grad = values
+    assert clip_grad_norm_([param], INF, norm_type=INF) == 2**20
+
+
+def test_the_norm_of_a_billion_elements(device):
+    require_memory(device, 4e9)
+    pattern = torch.randn(10**6, device=device)
+    expected = math.sqrt(1000) * float(pattern.double().norm())
+    assert float(ops.l2norm([pattern.repeat(1000)])) == pytest.approx(expected, rel=1e-7)

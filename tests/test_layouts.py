@@ -1,0 +1,83 @@
+"""Elements pair up by logical index, and the user's own storage is written."""
+
+import pytest
+import torch
+
+from harness import STATEFUL, Trial, assert_same, give_grads, parameters, random
+from layouts import LAYOUTS
+
+SHAPE = (4, 9, 1, 35)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_pair_of_layouts(kind, device, dtype, layout):
+    params = [LAYOUTS[layout](random(SHAPE, device, dtype)) for _ in LAYOUTS]
+    places = [(param.data_ptr(), param.stride()) for param in params]
+    trial = Trial(kind, params, max_grad_norm=2.0)
+    for _ in range(2):
+        for param, arrange in zip(params, LAYOUTS.values(), strict=True):
+            param.grad = arrange(random(SHAPE, device, dtype))
+        trial.check_step()
+    assert [(param.data_ptr(), param.stride()) for param in params] == places
+
+
+def test_a_strided_parameter_leaves_its_gaps_alone(kind, device):
+    matrix = random((6, 40), device)
+    gaps = matrix[:, 2::3].clone()
+    Trial(kind, [matrix[:, 0::3], matrix[:, 1::3]]).run()
+    assert_same(matrix[:, 2::3], gaps)
+
+
+def test_interleaved_dimensions_that_do_not_overlap(kind, device):
+    Trial(kind, [random(20, device).as_strided((3, 2), (2, 3))]).run()
+
+
+def test_expanded_gradients(kind, device):
+    trial = Trial(kind, parameters(device, shapes=[(6, 40), (50,)]))
+    trial.params[0].grad = random(40, device).expand(6, 40)
+    trial.params[1].grad = random((), device).expand(50)
+    trial.check_step()
+
+
+def test_conjugate_views(kind, device):
+    plain, conjugate = random(9, device, torch.complex64), random(9, device, torch.complex64).conj()
+    trial = Trial(kind, [plain, conjugate])
+    for _ in range(2):
+        give_grads(trial.params)
+        plain.grad = plain.grad.conj()
+        trial.check_step()
+
+
+def test_parameters_of_a_plain_subclass(kind, device):
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    Trial(kind, [Tagged(random(50, device))]).run()
+
+
+def test_weights_that_move_between_steps(kind, device):
+    trial = Trial(kind, [torch.nn.Parameter(random(SHAPE, device))])
+    for layout in ("channels_last", "offset", "sliced", "contiguous"):
+        trial.run(steps=1)
+        trial.params[0].data = LAYOUTS[layout](trial.params[0].detach().contiguous())
+    trial.run(steps=1)
+
+
+@pytest.mark.parametrize("kind", STATEFUL, ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda value: value.cpu().clone(),
+        lambda value: value.double(),
+        lambda value: value.T.contiguous().T if value.dim() == 2 else int(value),
+    ],
+    ids=["to the host", "widened", "transposed and int"],
+)
+def test_state_that_a_trainer_replaced(kind, device, change):
+    trial = Trial(kind, parameters(device, shapes=[(5, 7), (3, 3)]))
+    trial.run()
+    state = trial.optimizer.state
+    for param in reversed(trial.params):
+        state[param] = {key: change(value) for key, value in state.pop(param).items()}
+    trial.run()
+    assert {value.device.type for entry in state.values() for value in entry.values()} == {device}

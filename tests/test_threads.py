@@ -1,0 +1,109 @@
+"""OpenMP, other threads, forks and the floating-point mode."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fused_optim import _threads, ops
+from harness import STATEFUL, Trial, assert_same, clones, give_grads, parameters, python
+
+LARGE = [(200_000,)]
+
+
+def test_steps_from_other_threads_at_once(kind, device):
+    params = parameters(device, shapes=LARGE)
+    give_grads(params)
+
+    def train(_):
+        [param] = clones(params)
+        param.grad = params[0].grad
+        optimizer = kind([param], max_grad_norm=1.0)
+        for _ in range(5):
+            optimizer.step()
+        return optimizer
+
+    with ThreadPoolExecutor(3) as pool:
+        for optimizer in pool.map(train, range(3)):
+            assert_same(optimizer, train(None))
+
+
+def test_a_forked_child_does_not_hang():
+    script = """
+import os, signal, torch, fused_optim
+def step():
+    weights = torch.from_numpy(__import__("numpy").ones(1_000_000, "float32"))
+    weights.grad = grad
+    fused_optim.FusedLAMB([weights], lr=0.5, num_threads=4).step()
+    return round(float(weights[-1]), 4), float(fused_optim.ops.l2norm([grad]))
+torch.set_num_threads(4)
+grad = torch.ones(1_000_000)
+assert step() == (0.5, 1000)
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(0 if step() == (0.5, 1000) else 1)
+assert os.wait()[1] == 0
+"""
+    python("-c", script, CUDA_VISIBLE_DEVICES="")
+
+
+def test_the_threads_asked_for_run_on_torchs_one_openmp_runtime():
+    script = """
+import fused_optim, os, torch
+weights = torch.ones(1_000_000)
+weights.grad = torch.ones(1_000_000)
+fused_optim.CPUAdam([weights]).step()
+before = len(os.listdir("/proc/self/task"))
+fused_optim.CPUAdam([weights], num_threads=5).step()
+print(len(os.listdir("/proc/self/task")) - before)
+print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
+"""
+    assert python("-c", script, OMP_NUM_THREADS="1").stdout.split() == ["4", "1"]
+
+
+@pytest.mark.parametrize(
+    ("torch_threads", "environment", "expected"),
+    [
+        (1, {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4"}, 6),
+        (1, {"OMP_NUM_THREADS": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "48"}, 1),
+        (1, {"OMP_NUM_THREADS": "1", "ACCELERATE_MIXED_PRECISION": "no"}, 24),
+        (1, {"OMP_NUM_THREADS": "1"}, 1),
+        (1, {"LOCAL_WORLD_SIZE": "4"}, 1),
+        (3, {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4"}, 3),
+    ],
+)
+def test_a_ranks_share_of_the_cores(monkeypatch, torch_threads, environment, expected):
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: torch_threads)
+    monkeypatch.setattr(_threads, "_allowed_cores", lambda: 24)
+    monkeypatch.setattr(_threads, "_launcher_share", _threads._launcher_share.__wrapped__)
+    assert _threads.thread_count() == expected
+    assert _threads.thread_count(5) == 5
+
+
+@pytest.mark.parametrize("kind", STATEFUL, ids=str)
+def test_decaying_state_never_lingers_in_the_denormals(kind, backend):
+    """A CPU takes a hundred times longer over those."""
+    [param] = parameters(backend, shapes=LARGE)
+    optimizer = kind([param], weight_decay=0.0)
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    buffer = optimizer.state[param][kind.buffers[0]].fill_(torch.finfo().smallest_normal * 1.05)
+    optimizer.step()
+    assert not buffer.view(torch.int32).any()
+
+
+@pytest.mark.parametrize("flushing", [False, True])
+def test_every_threads_floating_point_mode_is_left_as_it_was(kind, flushing):
+    tiny = torch.full(LARGE[0], 1e-37)
+    before = (tiny * 0.01).view(torch.int32)  # starts the workers, which inherit their mode
+    assert before.all()
+    torch.set_flush_denormal(flushing)
+    try:
+        before = (tiny * 0.01).view(torch.int32)
+        Trial(kind, parameters(shapes=LARGE), max_grad_norm=1.0).run(steps=1)
+        ops.scale_([tiny.clone()], 2.0)
+        assert_same((tiny * 0.01).view(torch.int32), before)
+    finally:
+        torch.set_flush_denormal(False)
