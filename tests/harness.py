@@ -33,7 +33,8 @@ class Kind:
         return self.name
 
 
-_BASE = {"lr": 0.05, "weight_decay": 0.1}
+# float32 holds this decay exactly. Where it cancels a gradient, Adam would magnify a difference.
+_BASE = {"lr": 0.05, "weight_decay": 0.125}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAMW = Kind("adamw", FusedAdamW, reference.adam, _BASE, _MOMENTS)
 AMSGRAD = Kind(
@@ -172,7 +173,9 @@ class Trial:
         for key in expected.keys() - {"step"}:
             assert actual[key].dtype == torch.promote_types(param.dtype, torch.float32)
             # A sum can cancel, so its error goes by the largest of what went into it.
-            term = 0.0 if key.endswith("sq") else grad_size
+            term = grad_size
+            if key.endswith("sq"):
+                term = (1 - float(self.options["betas"][1])) * grad_size**2
             self.peaks[param, key] = max(self.peaks[param, key], largest(expected[key]), term)
             assert_rounds_to(actual[key], expected[key], self.peaks[param, key])
 

@@ -13,7 +13,9 @@ def _sliced(values):
 
 def _odd_unit_strides(values):
     values = values.clone(memory_format=torch.contiguous_format)
-    strides = [17 if size == 1 else s for size, s in zip(values.shape, values.stride(), strict=True)]
+    strides = [
+        17 if size == 1 else s for size, s in zip(values.shape, values.stride(), strict=True)
+    ]
     return values.as_strided(values.shape, strides)
 
 

@@ -77,7 +77,7 @@ def assert_group_refused(kind, device, bad, message):
 def test_bad_parameters(kind, device, name):
     make, cause = UNWRITABLE[name]
     bad = make(device)
-    bad.grad = torch.empty(bad.shape, dtype=bad.dtype, device=bad.device)
+    bad.grad = bad.clone() if bad.is_sparse else bad.new_empty(bad.shape)
     assert_group_refused(kind, device, [bad], f"parameter 0 of group 1 .*{cause}")
 
 

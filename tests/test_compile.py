@@ -40,6 +40,8 @@ def torch_log():
         logger.removeHandler(handler)
 
 
+# Dynamo raises this one for itself at any graph break, and hides it.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_same_results_with_no_warning_and_no_recompiling(kind, device, torch_log):
     torch.compiler.reset()
     params = parameters(device)

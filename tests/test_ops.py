@@ -8,7 +8,11 @@ from fused_optim import clip_grad_norm_, ops
 from harness import INF, ISAS, NAN, assert_same, clones, give_grads, parameters, random
 from layouts import LAYOUTS
 
-SIZES = [*range(40), *(edge + by for edge in (2048, 4096, 8192, 16384) for by in (-1, 0, 1)), 99_999]
+SIZES = [
+    *range(40),
+    *(edge + by for edge in (2048, 4096, 8192, 16384) for by in (-1, 0, 1)),
+    99_999,
+]
 
 
 def assert_norms(tensors):
@@ -87,7 +91,12 @@ def test_scaling_every_size_writes_nothing_beyond(backend, dtype, gap):
         memory[gap:-gap] = memory[gap:-gap].float() * 0.3
     flag = ops.scale_([memory[gap:-gap] for memory in memories], 0.3)
     assert_same(memories, expected)
-    assert (flag.dtype, flag.shape, flag.device.type, bool(flag)) == (torch.bool, (), backend, False)
+    assert (flag.dtype, flag.shape, flag.device.type, bool(flag)) == (
+        torch.bool,
+        (),
+        backend,
+        False,
+    )
 
 
 def test_scaling_between_every_pair_of_dtypes(backend):
@@ -152,6 +161,7 @@ def assert_clips_as_torch_does(params, *arguments, pick=list):
 
 @pytest.mark.parametrize("norm_type", [2, 1, 0, 0.5, 3.5, -1, "inf", -INF])
 @pytest.mark.parametrize("max_norm", [1e-5, 0.5, 1e9])
+@pytest.mark.filterwarnings("ignore:Casting complex values")  # by torch's own 0-norm
 def test_clipping_by_any_norm(backend, norm_type, max_norm):
     params = [
         *parameters(backend, shapes=[(20_001,), (17,), ()]),

@@ -70,7 +70,9 @@ def test_conversions_round_as_torch_does(backend, narrow):
     ties = ((finite[1:] + finite[:-1]) / 2).float()
     ties = ties[ties.abs() > 2.0**-125]
     limits = torch.tensor([65519.99, 65520.0, 3.4e38, -3.4e38])
-    values = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), limits, random(99)])
+    values = torch.cat(
+        [ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), limits, random(99)]
+    )
     rounded = torch.empty(len(values), dtype=narrow, device=backend)
     ops.scale_([values.to(backend)], 1.0, out=[rounded])
     assert_same(rounded, values.to(narrow))

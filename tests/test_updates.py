@@ -195,7 +195,7 @@ def test_lamb_reports_its_trust_ratios(device):
     optimizer.step()
 
     ratios = optimizer.trust_ratios()
-    change = grad / (grad.abs() + 1e-6) + 0.1 * weights
+    change = grad / (grad.abs() + 1e-6) + 0.125 * weights
     assert ratios.keys() == {decayed, zero, undecayed}
     assert float(ratios[decayed]) == pytest.approx(float(weights.norm() / change.norm()), rel=1e-6)
     assert_same([ratios[zero], ratios[undecayed]], [torch.tensor(1.0)] * 2)

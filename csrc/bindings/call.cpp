@@ -50,9 +50,9 @@ Worklist& Call::work_on(Device device) {
   for (Worklist& work : parts_) {
     if (work.device == device) return work;
   }
-  return parts_.emplace_back(device, device.is_cpu()
-                                         ? cpu::make_backend(threads_)
-                                         : cuda::make_backend(device.gpu, current_stream(device.gpu)));
+  return parts_.emplace_back(
+      device, device.is_cpu() ? cpu::make_backend(threads_)
+                              : cuda::make_backend(device.gpu, current_stream(device.gpu)));
 }
 
 }  // namespace fo

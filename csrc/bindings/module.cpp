@@ -13,9 +13,8 @@ namespace {
 
 void define_schemas(py::module_& module) {
   py::class_<Schema>(module, "Schema")
-      .def("check",
-           [](const Schema& schema, const py::dict& group, const py::dict& defaults,
-              std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
+      .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
+                       std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
       .def_property_readonly("required_buffers", [](const Schema& s) { return s.plain.buffers; })
       .def_property_readonly("buffers", [](const Schema& s) {
         return s.extending_key ? s.extended.buffers : s.plain.buffers;

@@ -7,7 +7,8 @@ constexpr int kUnknown = -1;
 constexpr int kWordsSearched = 4;
 constexpr int kLineBytes = 64;
 
-// Positions, in words, of the pointers from a Python tensor to torch's and from that to its storage.
+// Positions, in words, of the pointers from a Python tensor to torch's and from that to its
+// storage.
 int g_tensor_link = kUnknown;
 int g_storage_link = kUnknown;
 
@@ -35,7 +36,8 @@ void prefetch_lines(const void* address, int lines) {
 }  // namespace
 
 void calibrate_prefetch() {
-  const py::object tensor = py::module_::import("torch").attr("empty")(1, py::arg("device") = "cpu");
+  const py::object tensor =
+      py::module_::import("torch").attr("empty")(1, py::arg("device") = "cpu");
   const void* impl = address_behind(tensor);
   const void* storage = address_behind(tensor.attr("untyped_storage")());
   if (!impl || !storage) return;

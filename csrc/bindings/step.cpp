@@ -69,8 +69,13 @@ void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, do
   std::vector<Updater> updaters;
   for (Worklist& work : parts_) {
     const Device device = work.device;
-    Guard guard{number(norm, device), number(loss_scale, device), number(overflow, device),
-                max_norm, skip_nonfinite, nullptr, nullptr};
+    Guard guard{number(norm, device),
+                number(loss_scale, device),
+                number(overflow, device),
+                max_norm,
+                skip_nonfinite,
+                nullptr,
+                nullptr};
     if (updaters.empty()) {
       guard.skipped_out = static_cast<bool*>(result_memory(skipped_out, device, sizeof(bool)));
       if (!norm_out.is_none()) {
@@ -79,7 +84,8 @@ void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, do
     }
     void* ratios_out = nullptr;
     if (!ratios.empty()) {
-      ratios_out = result_memory(ratios[updaters.size()], device, work.origins.size() * sizeof(float));
+      ratios_out =
+          result_memory(ratios[updaters.size()], device, work.origins.size() * sizeof(float));
     }
     updaters.emplace_back(work, guard, static_cast<float*>(ratios_out));
   }

@@ -17,8 +17,8 @@ struct Torch {
 // A subclass that takes over dispatch, as DTensor does, gives its memory its own meaning.
 bool is_plain_tensor(py::handle object) {
   if (is_ordinary_tensor(object)) return true;
-  return is_tensor(object) &&
-         g_torch.default_dispatch.is(py::getattr(py::type::handle_of(object), g_torch.dispatch_name));
+  return is_tensor(object) && g_torch.default_dispatch.is(
+                                  py::getattr(py::type::handle_of(object), g_torch.dispatch_name));
 }
 
 py::object call_method(py::handle method, py::handle self) {
@@ -84,9 +84,10 @@ void connect_to_torch() {
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
   g_torch.api = reinterpret_cast<const DLPackExchangeAPI*>(header);
   if (!g_torch.api || !g_torch.api->dltensor_from_py_object_no_sync) {
-    throw py::import_error("fused-optim needs torch 2.10 or later, for its DLPack exchange API; "
-                           "this is torch " +
-                           std::string(py::str(torch.attr("__version__"))));
+    throw py::import_error(
+        "fused-optim needs torch 2.10 or later, for its DLPack exchange API; "
+        "this is torch " +
+        std::string(py::str(torch.attr("__version__"))));
   }
 
   g_torch.tensor = reinterpret_cast<PyTypeObject*>(tensor.ptr());

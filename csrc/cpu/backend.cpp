@@ -107,7 +107,8 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(int threads) : kernels_(*active_isa().kernels), threads_(threads) {}
 
   void* workspace(std::size_t bytes) override {
-    return workspaces_.emplace_back(new std::max_align_t[bytes / sizeof(std::max_align_t) + 1]).get();
+    return workspaces_.emplace_back(new std::max_align_t[bytes / sizeof(std::max_align_t) + 1])
+        .get();
   }
 
   void reserve(const Jobs& jobs) override {

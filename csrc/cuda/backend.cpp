@@ -96,7 +96,8 @@ class CudaBackend final : public Backend {
       const PassKernels& kernels = pass_kernels(pass);
       const std::size_t capacity = TensorTable::capacity(kernels.arrays);
       table.formats = batch->formats;
-      for (const Launch& part : plan_launches(batch->tensors, {kernels.tile, capacity, kMaxBlocks})) {
+      for (const Launch& part :
+           plan_launches(batch->tensors, {kernels.tile, capacity, kMaxBlocks})) {
         fill(table, &batch->tensors[part.first], static_cast<int>(part.count), kernels);
         launch(kernels.by_variant[variant_of(batch->formats, Variants{})], part.tiles, kThreads,
                args, &table);

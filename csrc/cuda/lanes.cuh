@@ -1,4 +1,5 @@
-// A GPU thread's lanes (see rules/storage.h): chunks of consecutive elements, a block's width apart.
+// A GPU thread's lanes (see rules/storage.h): chunks of consecutive elements, a block's width
+// apart.
 #pragma once
 
 #include "cuda/tuning.h"

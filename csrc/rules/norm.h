@@ -73,7 +73,8 @@ struct AnyNorm : NormPass {
   }
 
   static FO_INLINE void finish(const Args& args, u32 slot, const double* sums) {
-    put(args, slot, takes_powers(args.order) ? Math<double>::pow(sums[0], 1 / args.order) : sums[0]);
+    put(args, slot,
+        takes_powers(args.order) ? Math<double>::pow(sums[0], 1 / args.order) : sums[0]);
   }
 
  private:

@@ -13,7 +13,7 @@ struct Guard {
   Number overflow;    // anything but 0 skips the step
   double max_norm;    // infinite: no clipping
   bool skip_nonfinite;
-  float* norm_out;  // may be null
+  float* norm_out;    // may be null
   bool* skipped_out;  // may be null
 };
 
@@ -46,7 +46,8 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, float* s
   const double unscale = 1 / read(guard.loss_scale);
   const double norm = read(guard.norm) * unscale;
   const bool skip = read(guard.overflow) != 0 || (guard.skip_nonfinite && any_nonfinite(norm));
-  const double clip = guard.max_norm < infinity() ? minimum(guard.max_norm / (norm + 1e-6), 1.0) : 1;
+  const double clip =
+      guard.max_norm < infinity() ? minimum(guard.max_norm / (norm + 1e-6), 1.0) : 1;
   if (index == 0 && guard.norm_out) *guard.norm_out = static_cast<float>(norm);
   if (index == 0 && guard.skipped_out) *guard.skipped_out = skip;
 

@@ -52,7 +52,9 @@ class Loader:
                 if (entry := saved_state.get(key, {})) == {}:
                     continue
                 param = groups[group_index]["params"][index]
-                what = f"{_groups.describe(groups[group_index], group_index, index)} in the checkpoint"
+                what = (
+                    f"{_groups.describe(groups[group_index], group_index, index)} in the checkpoint"
+                )
                 _state.check_entry(entry, param, schema.buffers, schema.required_buffers, what)
                 if entry.get("step") is not None:
                     _state.check_count(entry["step"], what)
@@ -94,7 +96,8 @@ class Loader:
         self, param: Tensor, group: _groups.Group, saved: Mapping[str, Any], old: Mapping[str, Any]
     ) -> _state.Entry:
         buffers = self._optimizer._schema.buffers
-        entry = {"step": _state.new_step(param, self._optimizer._loaded_step_count(saved, group))}
+        count = self._optimizer._loaded_step_count(saved, group)
+        entry: _state.Entry = {"step": _state.new_step(param, count)}
         for key, value in saved.items():
             if key == "step" or (key in buffers and value is None):
                 continue

@@ -24,7 +24,6 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     hidden: list[Callable[_P, _R]] = []
 
-    @functools.wraps(function)
     def enter(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if not hidden:
             # torch.compiler.disable imports dynamo, which takes a second.
@@ -35,4 +34,4 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     # torch.compile keeps what it compiles by code object, and gives up on one with many variants.
     enter.__code__ = enter.__code__.replace(co_name=function.__name__)
-    return enter
+    return functools.wraps(function)(enter)

@@ -79,7 +79,7 @@ class FusedLAMB(FusedOptimizer):
         super().__init__(params, defaults, settings)
 
     def trust_ratios(self) -> dict[Tensor, Tensor]:
-        """norm(p) / norm(u) for each parameter of the last step, as 0-d tensors; 1 if it skipped."""
+        """norm(p) / norm(u) of each parameter in the last step, as 0-d tensors; 1 if skipped."""
         if self._ratios is None:
             return {}
         params, ratios = self._ratios

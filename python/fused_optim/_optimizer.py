@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, overload
+from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from ._resolver import Resolver
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 Betas = tuple[float, float] | tuple[Tensor, Tensor]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class Scaling(NamedTuple):
@@ -71,6 +74,14 @@ class FusedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._update()
         return loss
+
+    @staticmethod
+    def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
+        # torch.compile would warn about the profiler's range, and finds nothing to compile here.
+        step: Callable[_P, _R] = torch.compiler.disable(
+            torch.optim.Optimizer.profile_hook_step(func)
+        )
+        return step
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch compares a new group with each earlier one, which is quadratic: show it none.
@@ -152,7 +163,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         takes_norm = bool(settings.max_grad_norm) or skip_nonfinite
         resolver = Resolver(self, takes_norm or self._measures)
         threads = _threads.thread_count(settings.num_threads)
-        plan = _C.Step(self._schema, self.param_groups, self.defaults, self.state, resolver, threads)
+        plan = _C.Step(
+            self._schema, self.param_groups, self.defaults, self.state, resolver, threads
+        )
         devices = _results.devices_of(plan)
         if (pair := plan.overlap(with_inputs=False)) is not None:
             first, second = (_groups.describe_updated(self.param_groups, at) for at in pair)

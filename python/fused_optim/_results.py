@@ -36,8 +36,8 @@ def total_norm(
     norms = [torch.empty((), dtype=torch.float64, device=device) for device in devices]
     for part, norm in enumerate(norms):
         call.norm(part, order, False, norm)
-    norm = torch.linalg.vector_norm(torch.stack([norm.to(devices[0]) for norm in norms]), order)
-    return norm.to(dtype)
+    total: Tensor = torch.linalg.vector_norm(torch.stack([n.to(devices[0]) for n in norms]), order)
+    return total.to(dtype)
 
 
 def norm_of_each(

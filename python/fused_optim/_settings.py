@@ -25,7 +25,7 @@ class Settings:
                 raise TypeError(f"{name} must be True or False, not {value!r}")
 
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
-        """These settings, changed by any that all the groups give. Takes those out of the groups."""
+        """These settings, changed by any that all the groups give, which then leave the groups."""
         if all(map(_has_no_settings, groups)):
             return self
         changes = {}

@@ -42,7 +42,9 @@ def check_readable(tensor: object, what: str) -> None:
 
 def check_floating(tensor: Tensor, what: str) -> None:
     if not (tensor.is_floating_point() or tensor.is_complex()):
-        raise TypeError(f"{what} has dtype {tensor.dtype}; expected a floating-point or complex one")
+        raise TypeError(
+            f"{what} has dtype {tensor.dtype}; expected a floating-point or complex one"
+        )
 
 
 def check_writable(tensor: Tensor, what: str) -> None:
@@ -75,7 +77,7 @@ def readable_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def copy_like(tensor: Tensor, model: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense copy of `tensor` on the device of `model`, with the dimensions in that one's order."""
+    """A dense copy of `tensor` on the device of `model`, with its dimensions in the same order."""
     return torch.empty_like(model.detach(), dtype=dtype).copy_(tensor.detach())
 
 

@@ -48,7 +48,8 @@ _SHRINKING_LIMITS = (_NEAR_ONE**-count for count in itertools.count(1))
 
 
 def _our_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.optim.Optimizer:
-    return (fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW)(params, **_ADAMW, **options)
+    cls: type[fused_optim.FusedAdam] = fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW
+    return cls(params, **_ADAMW, **options)
 
 
 _ADAMW_MAKERS: dict[str, Maker] = {
@@ -159,7 +160,12 @@ CASES = {
         {"torch fused": _torch_unscale_clip_adamw, OURS: _our_unscale_clip_adamw},
         _adamw_result(limit=1.0),
     ),
-    "sgd": Case("SGD with momentum", 20, _steps(_SGD_MAKERS), lambda params: _expected.sgd(params, _SGD["lr"], _SGD["weight_decay"])),
+    "sgd": Case(
+        "SGD with momentum",
+        20,
+        _steps(_SGD_MAKERS),
+        lambda params: _expected.sgd(params, _SGD["lr"], _SGD["weight_decay"]),
+    ),
     "lamb": Case(
         "LAMB with clipping",
         44,
