@@ -23,7 +23,7 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/call.cpp
   csrc/bindings/module.cpp
   csrc/bindings/options.cpp
-  csrc/bindings/prefetch.cpp
+  csrc/bindings/peek.cpp
   csrc/bindings/schemas.cpp
   csrc/bindings/step.cpp
   csrc/bindings/sweep.cpp

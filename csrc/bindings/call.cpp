@@ -1,5 +1,6 @@
 #include "bindings/call.h"
 
+#include "bindings/peek.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "engine/overlap.h"

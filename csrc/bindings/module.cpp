@@ -1,7 +1,7 @@
 // fused_optim._C. Its Python signatures are in python/fused_optim/_C.pyi.
 #include <pybind11/stl.h>
 
-#include "bindings/prefetch.h"
+#include "bindings/peek.h"
 #include "bindings/step.h"
 #include "bindings/sweep.h"
 #include "core/tiles.h"
@@ -12,7 +12,7 @@ namespace fo {
 namespace {
 
 void define_schemas(py::module_& module) {
-  py::class_<Schema>(module, "Schema")
+  py::class_<Schema>(module, "Schema", py::module_local())
       .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
                        std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
       .def_property_readonly("required_buffers", [](const Schema& s) { return s.plain.buffers; })
@@ -25,17 +25,17 @@ void define_schemas(py::module_& module) {
 }
 
 void define_calls(py::module_& module) {
-  py::class_<Call>(module, "Call")
+  py::class_<Call>(module, "Call", py::module_local())
       .def("devices", &Call::devices)
       .def("count", &Call::count)
       .def("origins", &Call::origins)
       .def("overlap", &Call::overlap, py::arg("with_inputs"))
       .def("norm", &Call::norm);
-  py::class_<Step, Call>(module, "Step")
+  py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, py::handle, int>())
       .def("params", &Step::params)
       .def("apply", &Step::apply);
-  py::class_<Sweep, Call>(module, "Sweep")
+  py::class_<Sweep, Call>(module, "Sweep", py::module_local())
       .def(py::init<const py::list&, const py::list&, py::handle, int>())
       .def("scale", &Sweep::scale);
 }
@@ -66,7 +66,7 @@ void define_facts(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
-  fo::calibrate_prefetch();
+  fo::probe_torch();
   fo::cuda::set_allocator(fo::allocate_on_gpu);
   fo::define_schemas(module);
   fo::define_calls(module);

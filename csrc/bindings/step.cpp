@@ -1,5 +1,6 @@
 #include "bindings/step.h"
 
+#include "bindings/peek.h"
 #include "engine/phases.h"
 
 namespace fo {

@@ -1,5 +1,6 @@
 #include "bindings/sweep.h"
 
+#include "bindings/peek.h"
 #include "engine/phases.h"
 
 namespace fo {

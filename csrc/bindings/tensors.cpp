@@ -10,7 +10,7 @@ struct Torch {
   const DLPackExchangeAPI* api;
   PyTypeObject* tensor;
   PyTypeObject* parameter;
-  py::handle default_dispatch, is_neg, storage_offset, empty, uint8, float64;
+  py::handle default_dispatch, storage_offset, empty, uint8, float64;
   py::handle dispatch_name, empty_keywords;
 } g_torch;
 
@@ -95,7 +95,6 @@ void connect_to_torch() {
       reinterpret_cast<PyTypeObject*>(keep(torch.attr("nn").attr("Parameter")).ptr());
   g_torch.dispatch_name = intern("__torch_dispatch__");
   g_torch.default_dispatch = keep(tensor.attr(g_torch.dispatch_name));
-  g_torch.is_neg = keep(tensor.attr("is_neg"));
   g_torch.storage_offset = keep(tensor.attr("storage_offset"));
   g_torch.empty = keep(torch.attr("empty"));
   g_torch.uint8 = keep(torch.attr("uint8"));
@@ -119,10 +118,6 @@ bool try_view(py::handle object, View& view) {
   DLTensor tensor;
   return describe(object, tensor, view) && read_dtype(tensor.dtype, view.dtype) &&
          !is_freed(object, view);
-}
-
-bool is_negated(py::handle tensor) {
-  return is_tensor(tensor) && call_method(g_torch.is_neg, tensor).ptr() == Py_True;
 }
 
 void* result_memory(py::handle object, Device device, i64 bytes) {

@@ -25,9 +25,6 @@ bool is_ordinary_tensor(py::handle object);
 // own. The view's shape and strides are good only until Python code next runs.
 bool try_view(py::handle object, View& view);
 
-// Whether torch holds the negatives of the tensor's values, which a View cannot tell.
-bool is_negated(py::handle tensor);
-
 // The memory of a tensor made to take a result. Throws unless it has that size and device.
 void* result_memory(py::handle tensor, Device device, i64 bytes);
 

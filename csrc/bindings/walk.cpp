@@ -1,6 +1,6 @@
 #include "bindings/walk.h"
 
-#include "bindings/prefetch.h"
+#include "bindings/peek.h"
 
 namespace fo {
 namespace {

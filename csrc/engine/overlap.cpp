@@ -50,7 +50,7 @@ std::atomic<u64> g_disjoint_fingerprints[kRemembered];
 std::optional<std::pair<u32, u32>> find_overlap(const Worklist& work, bool with_inputs) {
   u64 fingerprint = 1;
   for_each_region(work, with_inputs, [&](const Region& region) {
-    fingerprint = mix(mix(fingerprint, region.begin), 2 * region.end + region.written);
+    fingerprint += mix(mix(0, region.begin), 2 * region.end + region.written);
   });
   std::atomic<u64>& remembered = g_disjoint_fingerprints[fingerprint % kRemembered];
   if (remembered.load(std::memory_order_relaxed) == fingerprint) return std::nullopt;

@@ -1,7 +1,6 @@
 // The tensors of one call, sorted by device and then by the kernel that serves them.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <vector>
 
@@ -20,7 +19,7 @@ struct Worklist {
 
   Device device;
   std::unique_ptr<Backend> backend;
-  std::deque<Entry> entries;
+  std::vector<Entry> entries;
   std::vector<Options> options;
   std::vector<u32> origins;  // for each slot, the tensor's position in the caller's order
 

@@ -1,0 +1,101 @@
+#include "bindings/peek.h"
+
+#include <cstring>
+
+namespace fo {
+namespace {
+
+constexpr int kUnknown = -1;
+constexpr int kLinkWords = 4;
+constexpr int kTensorWords = 26;
+constexpr int kLineBytes = 64;
+
+// Positions in words: of the pointers from Python's tensor to torch's and from that to its storage,
+// and of the flags that hold the negative bit.
+int g_tensor_link = kUnknown;
+int g_storage_link = kUnknown;
+int g_flags_word = kUnknown;
+u64 g_negative_bit = 0;
+
+u64 word_of(u64 object, int position) {
+  u64 word;
+  std::memcpy(&word, reinterpret_cast<const char*>(object) + position * sizeof word, sizeof word);
+  return word;
+}
+
+u64 address_of(py::handle object) { return reinterpret_cast<u64>(object.ptr()); }
+
+u64 address_behind(py::handle object) {
+  return py::getattr(object, "_cdata", py::int_(0)).cast<u64>();
+}
+
+int find_link(u64 object, u64 target) {
+  for (int position = 0; position < kLinkWords; ++position) {
+    if (word_of(object, position) == target) return position;
+  }
+  return kUnknown;
+}
+
+// The first word in which setting the flag sets exactly one bit.
+void find_negative_bit(py::handle tensor, u64 impl, py::handle set_negative) {
+  for (int position = 0; position < kTensorWords && g_flags_word == kUnknown; ++position) {
+    set_negative(tensor, true);
+    const u64 on = word_of(impl, position);
+    set_negative(tensor, false);
+    const u64 change = on ^ word_of(impl, position);
+    if ((on & change) != 0 && __builtin_popcountll(change) == 1) {
+      g_flags_word = position;
+      g_negative_bit = change;
+    }
+  }
+}
+
+// 0 if it cannot be found.
+u64 impl_of(py::handle object) {
+  const bool is_known = g_tensor_link != kUnknown && object && is_ordinary_tensor(object);
+  return is_known ? word_of(address_of(object), g_tensor_link) : 0;
+}
+
+void prefetch_lines(u64 address, int lines) {
+  for (int line = 0; address != 0 && line < lines; ++line) {
+    __builtin_prefetch(reinterpret_cast<const char*>(address) + line * kLineBytes);
+  }
+}
+
+}  // namespace
+
+void probe_torch() {
+  const py::module_ torch = py::module_::import("torch");
+  const py::object tensor = torch.attr("empty")(1, py::arg("device") = "cpu");
+  const u64 impl = address_behind(tensor);
+  const u64 storage = address_behind(tensor.attr("untyped_storage")());
+  if (!is_ordinary_tensor(tensor) || !impl || !storage) return;
+  g_storage_link = find_link(impl, storage);
+  if (g_storage_link != kUnknown) g_tensor_link = find_link(address_of(tensor), impl);
+  const py::object set_negative = py::getattr(torch.attr("_C"), "_set_neg", py::none());
+  if (!set_negative.is_none()) find_negative_bit(tensor, impl, set_negative);
+}
+
+bool is_negated(py::handle tensor) {
+  const u64 impl = g_flags_word == kUnknown ? 0 : impl_of(tensor);
+  if (impl && !(word_of(impl, g_flags_word) & g_negative_bit)) return false;
+  return is_tensor(tensor) && tensor.attr("is_neg")().cast<bool>();
+}
+
+void prefetch_tensors(const std::vector<py::handle>& objects) {
+  for (const py::handle object : objects) prefetch_lines(address_of(object), 1);
+  for (const py::handle object : objects) prefetch_lines(impl_of(object), 4);
+  for (const py::handle object : objects) {
+    if (const u64 impl = impl_of(object)) prefetch_lines(word_of(impl, g_storage_link), 2);
+  }
+}
+
+void prefetch_dicts(const std::vector<py::handle>& objects) {
+  for (const py::handle object : objects) {
+    if (!object || !PyDict_Check(object.ptr())) continue;
+    const void* table = reinterpret_cast<PyDictObject*>(object.ptr())->ma_keys;
+    prefetch_lines(reinterpret_cast<u64>(table), 3);
+  }
+}
+
+}  // namespace fo
