@@ -25,9 +25,11 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/options.cpp
   csrc/bindings/peek.cpp
   csrc/bindings/schemas.cpp
+  csrc/bindings/state.cpp
   csrc/bindings/step.cpp
   csrc/bindings/sweep.cpp
   csrc/bindings/tensors.cpp
+  csrc/bindings/transcode.cpp
   csrc/bindings/walk.cpp
   csrc/core/tiles.cpp
   csrc/cpu/backend.cpp

@@ -74,7 +74,7 @@ def test_loading_holds_no_second_copy_on_the_gpu(source):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     optimizer.load_state_dict(checkpoint)
-    one_parameters_state = 2 * 4 << 18
+    one_parameters_state = 2 * 4 * 2**18
     assert torch.cuda.max_memory_allocated() - before < 1.1 * one_parameters_state
 
 

@@ -35,7 +35,7 @@ Number Call::number(py::handle value, Device device) {
   if (!is_tensor(value)) return Number::of(value.cast<double>());
   auto tensor = py::reinterpret_borrow<py::object>(value);
   View view;
-  if (is_negated(tensor) || !try_view(tensor, view) ||
+  if (is_negated(tensor) || !try_view_floats(tensor, view) ||
       (view.device != device && !view.device.is_cpu())) {
     tensor = copy_as_double(tensor, device);
     if (!try_view(tensor, view)) throw py::type_error("a scalar must be a float or a plain tensor");

@@ -4,6 +4,7 @@
 #include "bindings/peek.h"
 #include "bindings/step.h"
 #include "bindings/sweep.h"
+#include "bindings/transcode.h"
 #include "core/tiles.h"
 #include "cpu/dispatch.h"
 #include "cuda/backend.h"
@@ -15,10 +16,10 @@ void define_schemas(py::module_& module) {
   py::class_<Schema>(module, "Schema", py::module_local())
       .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
                        std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
-      .def_property_readonly("required_buffers", [](const Schema& s) { return s.plain.buffers; })
-      .def_property_readonly("buffers", [](const Schema& s) {
-        return s.extending_key ? s.extended.buffers : s.plain.buffers;
-      });
+      .def_property_readonly("required_buffers", [](const Schema& s) { return s.plain.names; })
+      .def_property_readonly("buffers", [](const Schema& s) { return s.widest().names; })
+      .def_property_readonly("signed_buffers",
+                             [](const Schema& s) { return s.widest().signed_names; });
   module.attr("ADAM") = adam_schema();
   module.attr("SGD") = sgd_schema();
   module.attr("LAMB") = lamb_schema();
@@ -32,17 +33,23 @@ void define_calls(py::module_& module) {
       .def("overlap", &Call::overlap, py::arg("with_inputs"))
       .def("norm", &Call::norm);
   py::class_<Step, Call>(module, "Step", py::module_local())
-      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, py::handle, int>())
+      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool, py::handle,
+                    int>())
       .def("params", &Step::params)
       .def("apply", &Step::apply);
   py::class_<Sweep, Call>(module, "Sweep", py::module_local())
       .def(py::init<const py::list&, const py::list&, py::handle, int>())
       .def("scale", &Sweep::scale);
+  module.def("encode_state", encode_state);
+  module.def("decode_state", decode_state);
+  module.def("decode_weights", decode_weights);
 }
 
 void define_facts(py::module_& module) {
   module.attr("CUDA_VERSION") = FO_CUDA_VERSION;
   module.attr("CUDA_ARCHITECTURES") = FO_CUDA_ARCHITECTURES;
+  module.attr("SCALE_BLOCK") = kScaleBlock;
+  module.attr("MIN_QUANTIZED_SIZE") = kMinQuantizedSize;
   module.def("active_isa", [] { return cpu::active_isa().name; });
   module.def("built_isas", [] {
     py::dict supported;
@@ -52,7 +59,7 @@ void define_facts(py::module_& module) {
   module.def("plan_launches",
              [](const std::vector<i64>& sizes, i64 tile, std::size_t max_tensors, i64 max_tiles) {
                std::vector<Operands> tensors;
-               for (const i64 size : sizes) tensors.push_back({{}, size, 0, 0, nullptr});
+               for (const i64 size : sizes) tensors.push_back({{}, size, 0, 0, nullptr, nullptr});
                py::list launches;
                for (const Launch& launch : plan_launches(tensors, {tile, max_tensors, max_tiles})) {
                  launches.append(py::make_tuple(launch.first, launch.count, launch.tiles));

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "rules/rule.h"
+
 namespace fo {
 namespace {
 
@@ -12,13 +14,15 @@ std::string name_of(const OptionSchema& option) {
 
 std::string shown(py::handle value) { return py::repr(value); }
 
-}  // namespace
-
-py::handle find_in(py::handle dict, py::handle key) {
-  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
-  if (!value && PyErr_Occurred()) throw py::error_already_set();
-  return value;
+// torch.bfloat16, "torch.bfloat16" and "bfloat16" are alike.
+bool read_state_dtype(py::handle value, DType& dtype) {
+  const std::string text = py::str(value);
+  const std::string name = text.rfind("torch.", 0) == 0 ? text.substr(6) : text;
+  dtype = name == "int8" ? DType::kUInt8 : name == "bfloat16" ? DType::kBFloat16 : DType::kFloat32;
+  return dtype != DType::kFloat32 || name == "float32";
 }
+
+}  // namespace
 
 GroupOptions::GroupOptions(const Schema& schema, py::handle group, py::handle defaults,
                            std::size_t index, bool may_wait)
@@ -33,6 +37,11 @@ GroupOptions::GroupOptions(const Schema& schema, py::handle group, py::handle de
   }
   const bool extended = schema.extending_key && is_on(schema.extending_key, false);
   form_ = extended ? &schema.extended : &schema.plain;
+  read_precision();
+}
+
+Precision GroupOptions::precision(bool master_by_default) const {
+  return {master_.value_or(master_by_default && !stochastic_), stochastic_, state_};
 }
 
 Options GroupOptions::for_device(Device device, Call& call) const {
@@ -41,13 +50,13 @@ Options GroupOptions::for_device(Device device, Call& call) const {
   return options;
 }
 
-py::handle GroupOptions::find(py::handle key) const {
-  const py::handle value = find_in(group_, key);
+py::object GroupOptions::find(py::handle key) const {
+  const py::object value = find_in(group_, key);
   return value ? value : find_in(defaults_, key);
 }
 
 py::object GroupOptions::value_of(const OptionSchema& option) const {
-  const auto value = py::reinterpret_borrow<py::object>(find(option.key));
+  const py::object value = find(option.key);
   if (!value) throw py::value_error(shown(option.key) + " is missing" + where());
   if (option.item < 0) return value;
   if (!PySequence_Check(value.ptr()) || py::len(value) != 2) {
@@ -84,8 +93,34 @@ void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
   options_[option.index] = Number::of(amount);
 }
 
+void GroupOptions::read_precision() {
+  static const py::handle master = intern("master_weights"),
+                          stochastic = intern("stochastic_rounding"), seed = intern("seed"),
+                          state = intern("state_dtype");
+  if (const py::object given = find(master); given && !given.is_none())
+    master_ = is_on(master, false);
+  stochastic_ = is_on(stochastic, false);
+  if (stochastic_ && master_.value_or(false)) {
+    throw py::value_error("master_weights and stochastic_rounding are both on" + where() +
+                          "; a weight with a master needs no rounding, so choose one");
+  }
+  if (const py::object given = find(state); given && !read_state_dtype(given, state_)) {
+    throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
+                          "; expected torch.float32, torch.bfloat16 or torch.int8");
+  }
+  if (const py::object given = find(seed)) {
+    const auto whole = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));
+    if (whole) options_[kSeed].bits = PyLong_AsUnsignedLongLong(whole.ptr());
+    if (PyErr_Occurred()) {
+      PyErr_Clear();
+      throw py::value_error("Invalid seed: " + shown(given) + where() +
+                            "; expected an integer from 0 to 2**64 - 1");
+    }
+  }
+}
+
 bool GroupOptions::is_on(py::handle key, bool if_absent) const {
-  const auto value = py::reinterpret_borrow<py::object>(find(key));
+  const py::object value = find(key);
   if (!value) return if_absent;
   if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
   // The text "false" from a configuration file would count as true.

@@ -6,9 +6,6 @@
 
 namespace fo {
 
-// dict[key], or a null handle.
-py::handle find_in(py::handle dict, py::handle key);
-
 class GroupOptions {
  public:
   // Throws ValueError or TypeError for a bad value. One that is on a GPU is checked only if
@@ -17,12 +14,14 @@ class GroupOptions {
                bool may_wait);
 
   const Form& form() const { return *form_; }
+  Precision precision(bool master_by_default) const;
   Options for_device(Device device, Call& call) const;
 
  private:
-  py::handle find(py::handle key) const;
+  py::object find(py::handle key) const;
   py::object value_of(const OptionSchema& option) const;
   void read_amount(const OptionSchema& option, bool may_wait);
+  void read_precision();
   bool is_on(py::handle key, bool if_absent) const;
   std::string where() const;
 
@@ -30,6 +29,9 @@ class GroupOptions {
   std::size_t index_;
   const Form* form_;
   Options options_{};
+  std::optional<bool> master_;
+  bool stochastic_ = false;
+  DType state_ = DType::kFloat32;
   std::vector<std::pair<int, py::object>> unread_;
 };
 

@@ -8,7 +8,15 @@ namespace {
 template <class Rule, class... Key>
 Form form(Key... buffers) {
   static_assert(sizeof...(Key) == Rule::kStates);
-  return {kRuleIndex<Rule>, py::make_tuple(intern(buffers)...).release()};
+  const py::tuple names = py::make_tuple(intern(buffers)...);
+  py::list signed_names;
+  for (int k = 0; k < Rule::kStates; ++k) {
+    if (Rule::is_signed(k)) signed_names.append(names[k]);
+  }
+  return {kRuleIndex<Rule>,
+          names.inc_ref(),
+          py::tuple(signed_names).release(),
+          {BufferKeys(buffers)...}};
 }
 
 OptionSchema amount(int index, const char* key, const char* label) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "bindings/tensors.h"
+#include "bindings/state.h"
 
 namespace fo {
 
@@ -19,10 +19,11 @@ struct OptionSchema {
   bool if_absent = false;  // a flag's value in a group that leaves it out
 };
 
-// A rule of the catalog, with the keys of its state arrays.
+// A rule of the catalog, with its arrays of state.
 struct Form {
   int rule;
-  py::handle buffers;  // a tuple
+  py::handle names, signed_names;  // tuples
+  std::vector<BufferKeys> buffers;
 };
 
 struct Schema {
@@ -31,6 +32,8 @@ struct Schema {
   // A group that has this option on, or not zero, takes `extended` instead.
   py::handle extending_key = {};
   Form extended = {};
+
+  const Form& widest() const { return extending_key ? extended : plain; }
 };
 
 Schema adam_schema();

@@ -6,61 +6,57 @@
 namespace fo {
 
 Step::Step(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-           py::handle resolve, int threads)
+           bool master_by_default, py::handle resolve, int threads)
     : Call(threads) {
-  Walk walk(schema, groups, defaults, state);
+  Walk walk(schema, groups, defaults, state, master_by_default);
   for (const auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
-    for (const auto& [group, index, tensors, entry] : *batch) {
-      if (tensors.grad.is_none()) continue;
-      if (!try_add(*group, tensors)) add_resolved(*group, index, resolve);
-      params_.append(tensors.param);
+    for (const Parameter& next : *batch) {
+      if (next.grad.is_none()) continue;
+      Group& group = *next.group;
+      if (!try_add(group, next.param, next.grad, next.state, group.precision)) {
+        add_resolved(group, next.index, resolve);
+      }
+      params_.append(next.param);
     }
   }
 }
 
 void Step::add_resolved(Group& group, std::size_t index, py::handle resolve) {
-  const py::handle keys = group.options.form().buffers;
-  const py::tuple resolved = resolve(group.index, index, keys);
-  StepTensors tensors{resolved[0], resolved[1], resolved[2], {}};
-  for (std::size_t k = 0; k < py::len(keys); ++k) tensors.buffers[k] = resolved[3 + k];
-  if (!try_add(group, tensors)) {
+  const Form& form = group.options.form();
+  const auto [param, grad, entry, is_complex] =
+      resolve(group.index, index, form.names)
+          .cast<std::tuple<py::object, py::object, py::dict, bool>>();
+  const Precision precision = is_complex ? Precision{} : group.precision;
+  StateTensors state;
+  state.read(entry, form.buffers, precision);
+  if (!try_add(group, param, grad, state, precision)) {
     throw py::type_error("the kernels cannot take parameter " + std::to_string(index) +
                          " of group " + std::to_string(group.index));
   }
 }
 
-bool Step::try_add(Group& group, const StepTensors& tensors) {
-  if (!tensors.step || is_negated(tensors.param) || is_negated(tensors.grad)) return false;
-  View param, grad, step;
-  if (!try_view(tensors.param, param) || !is_dense(param)) return false;
-  if (!try_view(tensors.grad, grad) || !is_laid_out_like(grad, param)) return false;
-  if (grad.dtype == DType::kFloat64 && param.dtype != DType::kFloat64) return false;
-  if (!try_view(tensors.step, step) || step.size != 1 || step.dtype != DType::kFloat32 ||
-      step.device != param.device) {
-    return false;
-  }
+bool Step::try_add(Group& group, py::handle param, py::handle grad, const StateTensors& state,
+                   Precision precision) {
+  if (!state.step || is_negated(param) || is_negated(grad)) return false;
+  View weights, gradient;
+  if (!try_view_floats(param, weights) || !is_dense(weights)) return false;
+  if (!try_view_floats(grad, gradient) || !is_laid_out_like(gradient, weights)) return false;
+  if (gradient.dtype == DType::kFloat64 && weights.dtype != DType::kFloat64) return false;
+  if (precision.stochastic && weights.dtype == DType::kFloat16) return false;
 
-  const Formats formats{grad.dtype, param.dtype};
-  const Form& form = group.options.form();
-  const Py_ssize_t buffers = PyTuple_GET_SIZE(form.buffers.ptr());
-  Operands operands{{grad.data, param.data}, param.size, 0, 0, static_cast<float*>(step.data)};
-  for (Py_ssize_t k = 0; k < buffers; ++k) {
-    View buffer;
-    if (!tensors.buffers[k] || !try_view(tensors.buffers[k], buffer) ||
-        buffer.dtype != formats.state() || !is_laid_out_like(buffer, param)) {
-      return false;
-    }
-    operands.arrays[kFirstState + k] = buffer.data;
-  }
+  const Formats formats = formats_for(weights, gradient.dtype, precision, state.buffer_count);
+  Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
+  if (!state.try_bind(weights, formats, operands)) return false;
 
-  if (!group.work || group.work->device != param.device) {
-    group.work = &work_on(param.device);
-    group.options_index = group.work->add_options(group.options.for_device(param.device, *this));
+  if (!group.work || group.work->device != weights.device) {
+    group.work = &work_on(weights.device);
+    group.options_index = group.work->add_options(group.options.for_device(weights.device, *this));
   }
   operands.options = group.options_index;
-  group.work->add(form.rule, formats, operands, static_cast<u32>(params_.size()));
-  for (const py::object* tensor : {&tensors.param, &tensors.grad, &tensors.step}) hold(*tensor);
-  for (Py_ssize_t k = 0; k < buffers; ++k) hold(tensors.buffers[k]);
+  group.work->add(group.options.form().rule, formats, operands, static_cast<u32>(params_.size()));
+  hold(param);
+  hold(grad);
+  state.for_each([&](py::handle tensor) { hold(tensor); });
   return true;
 }
 

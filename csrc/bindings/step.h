@@ -9,10 +9,10 @@ namespace fo {
 class Step : public Call {
  public:
   // Writes nothing. For a parameter that the kernels cannot take as it stands, calls
-  // resolve(group index, parameter index, buffer keys), which raises or returns tensors that they
-  // can take: (parameter, gradient, step, *buffers).
+  // resolve(group index, parameter index, buffer names), which raises or returns what they can
+  // take: (parameter, gradient, state entry, whether those stand for complex tensors).
   Step(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-       py::handle resolve, int threads);
+       bool master_by_default, py::handle resolve, int threads);
 
   // Those that have gradients, in the groups' order.
   const py::list& params() const { return params_; }
@@ -24,7 +24,8 @@ class Step : public Call {
              const py::list& ratios);
 
  private:
-  bool try_add(Group& group, const StepTensors& tensors);
+  bool try_add(Group& group, py::handle param, py::handle grad, const StateTensors& state,
+               Precision precision);
   void add_resolved(Group& group, std::size_t index, py::handle resolve);
 
   py::list params_;

@@ -22,13 +22,13 @@ bool Sweep::try_add(py::handle input, py::handle output, u32 index) {
   const bool in_place = input.is(output);
   if (!in_place && (is_negated(input) || is_negated(output))) return false;
   View from;
-  if (!try_view(input, from) || !is_dense(from)) return false;
+  if (!try_view_floats(input, from) || !is_dense(from)) return false;
   View to = from;
-  if (!in_place && !(try_view(output, to) && is_laid_out_like(to, from))) return false;
+  if (!in_place && !(try_view_floats(output, to) && is_laid_out_like(to, from))) return false;
 
   if (!latest_ || latest_->device != from.device) latest_ = &work_on(from.device);
-  latest_->add(kNoRule, {from.dtype, to.dtype}, {{from.data, to.data}, from.size, 0, 0, nullptr},
-               index);
+  latest_->add(kNoRule, {from.dtype, to.dtype},
+               {{from.data, to.data}, from.size, 0, 0, nullptr, nullptr}, index);
   hold(input);
   if (!in_place) hold(output);
   return true;

@@ -37,12 +37,16 @@ bool is_freed(py::handle tensor, const View& view) {
 }
 
 bool read_dtype(DLDataType type, DType& dtype) {
-  if (type.code == kDLBfloat) {
-    dtype = DType::kBFloat16;
-    return true;
+  switch (type.code << 8 | type.bits) {
+    case kDLFloat << 8 | 32: dtype = DType::kFloat32; return true;
+    case kDLBfloat << 8 | 16: dtype = DType::kBFloat16; return true;
+    case kDLFloat << 8 | 16: dtype = DType::kFloat16; return true;
+    case kDLFloat << 8 | 64: dtype = DType::kFloat64; return true;
+    case kDLUInt << 8 | 8: dtype = DType::kUInt8; return true;
+    case kDLInt << 8 | 16: dtype = DType::kInt16; return true;
+    case kDLInt << 8 | 32: dtype = DType::kInt32; return true;
+    default: return false;
   }
-  dtype = type.bits == 32 ? DType::kFloat32 : type.bits == 16 ? DType::kFloat16 : DType::kFloat64;
-  return type.code == kDLFloat && type.bits == 8 * size_of(dtype);
 }
 
 bool read_device(DLDevice given, Device& device) {
@@ -51,7 +55,7 @@ bool read_device(DLDevice given, Device& device) {
 }
 
 bool describe(py::handle object, DLTensor& tensor, View& view) {
-  if (!is_plain_tensor(object)) return false;
+  if (!object || !is_plain_tensor(object)) return false;
   if (g_torch.api->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return false;

@@ -16,14 +16,26 @@ void connect_to_torch();
 // A string for fast lookups, which lives as long as the process.
 py::handle intern(const char* text);
 
+// dict[key], or null.
+inline py::object find_in(py::handle dict, py::handle key) {
+  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (!value && PyErr_Occurred()) throw py::error_already_set();
+  return py::reinterpret_borrow<py::object>(value);
+}
+
 bool is_tensor(py::handle object);
 
 // Whether it is a torch.Tensor or a Parameter, and no other subclass.
 bool is_ordinary_tensor(py::handle object);
 
-// False unless `object` is a tensor of a dtype and device that the kernels know, with memory of its
-// own. The view's shape and strides are good only until Python code next runs.
+// False unless `object`, which may be null, is a tensor of a dtype and device that the kernels
+// know, with memory of its own. The view's shape and strides are good only until Python code next
+// runs.
 bool try_view(py::handle object, View& view);
+
+inline bool try_view_floats(py::handle object, View& view) {
+  return try_view(object, view) && is_float(view.dtype);
+}
 
 // The memory of a tensor made to take a result. Throws unless it has that size and device.
 void* result_memory(py::handle tensor, Device device, i64 bytes);

@@ -9,7 +9,7 @@ namespace {
 constexpr std::size_t kBatch = 16;
 
 struct Names {
-  py::handle params = intern("params"), grad = intern("grad"), step = intern("step");
+  py::handle params = intern("params"), grad = intern("grad");
 };
 
 const Names& names() {
@@ -21,11 +21,13 @@ py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>
 
 }  // namespace
 
-Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state)
+Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
+           bool master_by_default)
     : schema_(schema),
       dicts_(groups),
       defaults_(defaults),
-      state_(PyDict_Check(state.ptr()) ? state : nullptr) {}
+      state_(PyDict_Check(state.ptr()) ? state : nullptr),
+      master_by_default_(master_by_default) {}
 
 const std::vector<Parameter>& Walk::next() {
   batch_.clear();
@@ -35,21 +37,25 @@ const std::vector<Parameter>& Walk::next() {
   while (batch_.size() < kBatch && advance_group()) {
     Group& group = groups_.back();
     wanted_.push_back(PyTuple_GET_ITEM(group.params.ptr(), next_param_));
-    batch_.push_back({&group, next_param_++, {}, {}});
-    batch_.back().tensors.param = borrow(wanted_.back());
+    batch_.push_back({&group, next_param_++, borrow(wanted_.back()), {}, {}, {}});
   }
   prefetch_tensors(wanted_);
 
   wanted_.clear();
-  for (auto& [group, index, tensors, entry] : batch_) {
-    tensors.grad = tensors.param.attr(names().grad);
-    entry = entry_of(tensors.param, !tensors.grad.is_none());
+  for (auto& [group, index, param, grad, entry, state] : batch_) {
+    grad = param.attr(names().grad);
+    entry = entry_of(param, !grad.is_none());
     wanted_.push_back(entry);
   }
   prefetch_dicts(wanted_);
 
   wanted_.clear();
-  for (Parameter& parameter : batch_) read_entry(parameter);
+  for (auto& [group, index, param, grad, entry, state] : batch_) {
+    if (!entry || !PyDict_Check(entry.ptr())) continue;
+    state.read(entry, group->options.form().buffers, group->precision);
+    wanted_.push_back(grad);
+    state.for_each([&](py::handle tensor) { wanted_.push_back(tensor); });
+  }
   prefetch_tensors(wanted_);
   return batch_;
 }
@@ -59,7 +65,8 @@ bool Walk::advance_group() {
   while (groups_.empty() || next_param_ == groups_.back().params.size()) {
     if (next_group_ >= dicts_.size()) return false;
     const py::object dict = dicts_[next_group_];
-    groups_.push_back({next_group_, GroupOptions(schema_, dict, defaults_, next_group_, false),
+    const GroupOptions options(schema_, dict, defaults_, next_group_, false);
+    groups_.push_back({next_group_, options, options.precision(master_by_default_),
                        py::object(dict[names().params])});
     next_group_ += 1;
     next_param_ = 0;
@@ -86,17 +93,6 @@ py::object Walk::entry_of(py::handle param, bool needed) {
   }
   const auto found = state_by_address_.find(param.ptr());
   return found == state_by_address_.end() ? py::object() : found->second;
-}
-
-void Walk::read_entry(Parameter& parameter) {
-  auto& [group, index, tensors, entry] = parameter;
-  if (!entry || !PyDict_Check(entry.ptr())) return;
-  wanted_.push_back(tensors.grad);
-  wanted_.push_back(tensors.step = borrow(find_in(entry, names().step)));
-  PyObject* keys = group->options.form().buffers.ptr();
-  for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(keys); ++k) {
-    wanted_.push_back(tensors.buffers[k] = borrow(find_in(entry, PyTuple_GET_ITEM(keys, k))));
-  }
 }
 
 }  // namespace fo

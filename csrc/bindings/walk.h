@@ -12,28 +12,24 @@ namespace fo {
 struct Group {
   std::size_t index;
   GroupOptions options;
+  Precision precision;
   py::tuple params;
   // Where its previous parameter went, and the options' index there.
   Worklist* work = nullptr;
   u32 options_index = 0;
 };
 
-// Null where the state lacks one.
-struct StepTensors {
-  py::object param, grad, step;
-  py::object buffers[kMaxArrays - kFirstState];
-};
-
 struct Parameter {
   Group* group;
   std::size_t index;  // in the group
-  StepTensors tensors;
-  py::object entry;
+  py::object param, grad, entry;
+  StateTensors state;
 };
 
 class Walk {
  public:
-  Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state);
+  Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
+       bool master_by_default);
 
   // The next few parameters, whose tensors are then in the cache; none at the end. One that has no
   // gradient has None for it, and no state.
@@ -42,11 +38,11 @@ class Walk {
  private:
   bool advance_group();
   py::object entry_of(py::handle param, bool needed);
-  void read_entry(Parameter& parameter);
 
   const Schema& schema_;
   const py::list& dicts_;
   py::handle defaults_, state_;
+  bool master_by_default_;
   std::deque<Group> groups_;  // those of the batch
   std::size_t next_group_ = 0, next_param_ = 0;
   std::vector<Parameter> batch_;

@@ -20,7 +20,7 @@ struct Number {
   }
 };
 
-inline constexpr int kMaxOptions = 10;
+inline constexpr int kMaxOptions = 11;
 
 // One group's hyperparameters, in the order of its rule's Option enum. Flags are 0 or 1.
 using Options = Pack<Number, kMaxOptions>;
@@ -28,16 +28,27 @@ using Options = Pack<Number, kMaxOptions>;
 // Positions in Operands::arrays.
 inline constexpr int kInput = 0;
 inline constexpr int kOutput = 1;
-inline constexpr int kFirstState = 2;
-inline constexpr int kMaxArrays = 5;
+inline constexpr int kMaster = 2;
+inline constexpr int kMaxStates = 3;
+inline constexpr int kFirstState = 3;
+inline constexpr int kFirstScales = kFirstState + kMaxStates;
+inline constexpr int kMaxArrays = kFirstScales + kMaxStates;
 
 // One tensor's dense arrays, which hold their elements in the same order.
 struct Operands {
-  void* arrays[kMaxArrays];
+  void* arrays[kMaxArrays];  // null where it has none
   i64 size;
   u32 slot;     // where this tensor's scalars and results stand, among those of its device
   u32 options;  // index of its group's Options
   float* step;
+  const u32* id;  // of its stream of random numbers; null if it needs none
+
+  FO_INLINE i64 bytes_of(int array, Formats formats) const {
+    if (array >= kFirstScales) return 2 * ((size + kScaleBlock - 1) / kScaleBlock);
+    if (array >= kFirstState) return size * size_of(formats.state);
+    if (array == kMaster) return size * size_of(formats.master());
+    return size * size_of(array == kInput ? formats.input : formats.output);
+  }
 };
 
 // How a pass with sums combines them: one result for each tensor, or one for all.

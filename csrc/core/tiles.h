@@ -8,8 +8,10 @@
 
 namespace fo {
 
-// An empty tensor has one tile too, so that it still reports its sums.
-constexpr i64 tiles_in(i64 size, i64 tile) { return size == 0 ? 1 : (size + tile - 1) / tile; }
+// `tile` is a power of two. An empty tensor has one tile too, so that it still reports its sums.
+constexpr i64 tiles_in(i64 size, i64 tile) {
+  return size == 0 ? 1 : (size + tile - 1) >> __builtin_ctzll(tile);
+}
 
 struct LaunchLimits {
   i64 tile;  // elements

@@ -31,6 +31,14 @@ inline bool is_dense(const View& view) {
   return run >= view.size;
 }
 
+inline bool is_row_major(const View& view) {
+  i64 run = 1;
+  for (int dim = view.ndim - 1; dim >= 0; run *= view.shape[dim--]) {
+    if (view.shape[dim] > 1 && view.strides[dim] != run) return false;
+  }
+  return true;
+}
+
 // Whether both are on one device and hold each logical index at the same offset.
 inline bool is_laid_out_like(const View& view, const View& model) {
   if (view.device != model.device || view.ndim != model.ndim) return false;

@@ -20,7 +20,7 @@ template <class Rule>
 void prepare_batch(const void* args, const Batch& batch, const std::vector<Options>& options) {
   for (const Operands& tensor : batch.tensors) {
     prepare<Rule>(*static_cast<const StepArgs*>(args), options[tensor.options], batch.formats,
-                  tensor.step, tensor.slot);
+                  {tensor.step, tensor.id, tensor.slot});
   }
 }
 
@@ -80,7 +80,7 @@ struct Tiling {
 
   Tiling(const Jobs& jobs, const KernelTable& kernels) {
     for (const auto& [pass, batch] : jobs) {
-      const TileKernel kernel = kernels[pass][variant_of(batch->formats, Variants{})];
+      const TileKernel kernel = kernels[pass][variant_for(pass, batch->formats, Passes{})];
       for (const Operands& tensor : batch->tensors) {
         const i64 first = tiles;
         tiles += tiles_in(tensor.size, kTile);

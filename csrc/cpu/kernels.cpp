@@ -21,8 +21,9 @@ struct ValueOf<float> {
 template <class Pass, class Variant>
 void run_tile(const void* erased_args, const Tile& tile) {
   using Real = typename Variant::Real;
-  using Whole = Lanes<typename ValueOf<Real>::Type, true>;
-  using Tail = Lanes<typename ValueOf<Real>::Type, false>;
+  constexpr int kBlock = Variant::kMayHaveScales ? kScaleBlock : kLine;
+  using Whole = Lanes<typename ValueOf<Real>::Type, kBlock, true>;
+  using Tail = Lanes<typename ValueOf<Real>::Type, kBlock, false>;
 
   // Local copies, which the compiler knows that no store to an array can change.
   const auto& args = *static_cast<const typename Pass::Args*>(erased_args);
@@ -35,11 +36,12 @@ void run_tile(const void* erased_args, const Tile& tile) {
   if (!constants.idle) {
     i64 first = tile.begin;
     for (; first + kBlock <= end; first += kBlock) {
-      Pass::run(Whole{first, kBlock}, constants, formats, tensor.arrays, tallies.of);
+      Pass::template run<Variant>(Whole{first, kBlock}, constants, formats, tensor.arrays,
+                                  tallies.of);
     }
     if (first < end) {
       const Tail tail{first, static_cast<int>(end - first)};
-      Pass::run(tail, constants, formats, tensor.arrays, tallies.of);
+      Pass::template run<Variant>(tail, constants, formats, tensor.arrays, tallies.of);
     }
   }
   if constexpr (Pass::kSums > 0) {
@@ -48,13 +50,13 @@ void run_tile(const void* erased_args, const Tile& tile) {
 }
 
 template <class Pass, class... Variant>
-constexpr Pack<TileKernel, kVariants> variants_of(List<Variant...>) {
+constexpr Pack<TileKernel, kMaxVariants> variants_of(List<Variant...>) {
   return {{run_tile<Pass, Variant>...}};
 }
 
 template <class... Pass>
 constexpr KernelTable table_of(List<Pass...>) {
-  return {{variants_of<Pass>(Variants{})...}};
+  return {{variants_of<Pass>(typename Pass::Variants{})...}};
 }
 
 }  // namespace

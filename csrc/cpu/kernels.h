@@ -16,7 +16,7 @@ struct Tile {
 using TileKernel = void (*)(const void* args, const Tile& tile);
 
 // Indexed by pass, then by variant.
-using KernelTable = Pack<Pack<TileKernel, kVariants>, kPasses>;
+using KernelTable = Pack<Pack<TileKernel, kMaxVariants>, kPasses>;
 
 extern const KernelTable kernels_scalar, kernels_avx2, kernels_avx512, kernels_neon;
 

@@ -1,6 +1,7 @@
 // The CPU's lanes (see rules/storage.h): one block of consecutive elements.
 #pragma once
 
+#include "cpu/random.h"
 #include "cpu/tuning.h"
 #include "cpu/vector.h"
 #include "rules/storage.h"
@@ -17,14 +18,17 @@ FO_INLINE auto widen_value(V x) {
   }
 }
 
-template <class V, bool kWhole>
+template <class V, int kBlock, bool kWhole>
 struct Lanes {
   using Value = V;
+  using Bits = typename Math<V>::Bits;
   using Widened = decltype(widen_value(V{}));
   using Wide = decltype(+Widened{}[0]);
   static constexpr int kValues = kBlock / Math<V>::kLanes;
   static constexpr int kWides = kBlock / Math<Wide>::kLanes;
-  static constexpr int kTallies = kWides;
+  static constexpr int kTallies = kLine / Math<Wide>::kLanes;
+  static constexpr int kScales = 1;
+  static constexpr int kValuesPerScale = kValues;
 
   i64 first;
   int count;  // less than kBlock only if not kWhole
@@ -35,7 +39,10 @@ struct Lanes {
     const char* from = static_cast<const char*>(array) + first * kSize;
     Pack<T, kValues> pack{};
     if constexpr (kWhole) {
-      if constexpr (kPrefetchAhead > 0) __builtin_prefetch(from + kPrefetchAhead * kSize);
+      FO_UNROLL
+      for (int byte = 0; byte < kBlock * kSize; byte += 64) {
+        if (kPrefetchAhead > 0) __builtin_prefetch(from + kPrefetchAhead * kSize + byte);
+      }
       FO_UNROLL
       for (int i = 0; i < kValues; ++i) __builtin_memcpy(&pack[i], from + i * sizeof(T), sizeof(T));
     } else {
@@ -68,6 +75,26 @@ struct Lanes {
       }
     }
     return wide;
+  }
+
+  FO_INLINE Pack<Bits, kValues> random(const RandomStream& stream) const {
+    return random_words<kValues>(stream, first);
+  }
+
+  FO_INLINE Pack<u32, 1> block_max(const Pack<Bits, kValues>& bits) const {
+    static_assert(kBlock == kScaleBlock);
+    Bits most = bits[0];
+    FO_UNROLL
+    for (int i = 1; i < kValues; ++i) most = most > bits[i] ? most : bits[i];
+    return {{Math<V>::largest(most)}};
+  }
+
+  FO_INLINE Pack<u32, 1> read_scales(const void* array) const {
+    return {{static_cast<const u16*>(array)[static_cast<u64>(first) / kScaleBlock]}};
+  }
+
+  FO_INLINE void write_scales(void* array, const Pack<u32, 1>& scales) const {
+    static_cast<u16*>(array)[static_cast<u64>(first) / kScaleBlock] = static_cast<u16>(scales[0]);
   }
 
   FO_INLINE void raise(bool* flag) const { __atomic_store_n(flag, true, __ATOMIC_RELAXED); }

@@ -5,9 +5,9 @@
 
 namespace fo::cpu {
 
-// Elements handled at once: a cache line of floats. The same for every instruction set, so that
-// they all add up a norm in the same order.
-inline constexpr int kBlock = 16;
+// Elements handled at once, unless 8-bit state needs more: a cache line of floats. A norm has this
+// many running sums on every instruction set, so that they all add it up in the same order.
+inline constexpr int kLine = 16;
 
 // Elements in a tile, the unit of partial sums. Fixed, so that no sum depends on the thread count.
 inline constexpr i64 kTile = 16384;

@@ -9,6 +9,7 @@
 #pragma GCC diagnostic push
 #if !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
@@ -36,6 +37,8 @@ using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Doubles = double __attribute__((vector_size(kVectorBytes)));
 using Words = u32 __attribute__((vector_size(kVectorBytes)));
 using HalfWords = u16 __attribute__((vector_size(kVectorBytes / 2)));
+using Longs = u64 __attribute__((vector_size(kVectorBytes)));
+using Octets = u8 __attribute__((vector_size(kVectorBytes / 4)));
 using Mask = decltype(Floats{} != Floats{});
 
 namespace {
@@ -50,6 +53,15 @@ FO_INLINE Doubles low(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(
 FO_INLINE Doubles high(Floats x) { return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1)); }
 FO_INLINE Words extend(HalfWords h) { return Words(_mm512_cvtepu16_epi32(__m256i(h))); }
 FO_INLINE HalfWords truncate(Words w) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(w))); }
+FO_INLINE Words extend_bytes(Octets b) { return Words(_mm512_cvtepu8_epi32(__m128i(b))); }
+FO_INLINE Octets truncate_to_bytes(Words w) { return Octets(_mm512_cvtepi32_epi8(__m512i(w))); }
+FO_INLINE u32 largest(Words w) { return _mm512_reduce_max_epu32(__m512i(w)); }
+FO_INLINE Words multiply_even(Words a, Words b) {
+  return Words(_mm512_mul_epu32(__m512i(a), __m512i(b)));
+}
+FO_INLINE Words reverse_fours(Words w) {
+  return Words(_mm512_shuffle_epi32(__m512i(w), _MM_PERM_ABCD));
+}
 FO_INLINE Floats from_float16(HalfWords h) { return _mm512_cvtph_ps(__m256i(h)); }
 FO_INLINE HalfWords to_float16(Floats x) {
   return HalfWords(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -67,6 +79,23 @@ FO_INLINE HalfWords truncate(Words w) {
   const __m256i all = __m256i(w & 0xffffu);
   return HalfWords(_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
 }
+FO_INLINE Words extend_bytes(Octets b) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<i64>(b))));
+}
+FO_INLINE Octets truncate_to_bytes(Words w) {
+  const __m128i halves = __m128i(truncate(w & 0xffu));
+  return bit_cast<Octets>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+FO_INLINE u32 largest(Words w) {
+  __m128i x =
+      _mm_max_epu32(_mm256_castsi256_si128(__m256i(w)), _mm256_extracti128_si256(__m256i(w), 1));
+  x = _mm_max_epu32(x, _mm_shuffle_epi32(x, 0x4e));
+  return _mm_cvtsi128_si32(_mm_max_epu32(x, _mm_shuffle_epi32(x, 0xb1)));
+}
+FO_INLINE Words multiply_even(Words a, Words b) {
+  return Words(_mm256_mul_epu32(__m256i(a), __m256i(b)));
+}
+FO_INLINE Words reverse_fours(Words w) { return Words(_mm256_shuffle_epi32(__m256i(w), 0x1b)); }
 FO_INLINE Floats from_float16(HalfWords h) { return _mm256_cvtph_ps(__m128i(h)); }
 FO_INLINE HalfWords to_float16(Floats x) {
   return HalfWords(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -81,6 +110,13 @@ FO_INLINE Doubles low(Floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
 FO_INLINE Doubles high(Floats x) { return vcvt_high_f64_f32(x); }
 FO_INLINE Words extend(HalfWords h) { return vmovl_u16(h); }
 FO_INLINE HalfWords truncate(Words w) { return vmovn_u32(w); }
+FO_INLINE Words extend_bytes(Octets b) { return __builtin_convertvector(b, Words); }
+FO_INLINE Octets truncate_to_bytes(Words w) { return __builtin_convertvector(w, Octets); }
+FO_INLINE u32 largest(Words w) { return vmaxvq_u32(w); }
+FO_INLINE Words multiply_even(Words a, Words b) {
+  return Words(vmull_u32(vmovn_u64(uint64x2_t(a)), vmovn_u64(uint64x2_t(b))));
+}
+FO_INLINE Words reverse_fours(Words w) { return vrev64q_u32(vextq_u32(w, w, 2)); }
 FO_INLINE Floats from_float16(HalfWords h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
 FO_INLINE HalfWords to_float16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 
@@ -104,6 +140,7 @@ struct Math<Floats> : VectorMath<Floats, float> {
   using Bits = Words;
   static FO_INLINE Floats fma(Floats a, Floats b, Floats c) { return isa::fma(a, b, c); }
   static FO_INLINE Floats sqrt(Floats x) { return isa::sqrt(x); }
+  static FO_INLINE u32 largest(Words bits) { return isa::largest(bits); }
   static FO_INLINE bool any(Mask mask) { return isa::any(mask); }
   static FO_INLINE Pack<Doubles, 2> widen(Floats x) { return {{isa::low(x), isa::high(x)}}; }
 };
@@ -114,8 +151,11 @@ struct Math<Doubles> : VectorMath<Doubles, double> {};
 template <>
 struct Narrow<Floats> {
   using Halves = HalfWords;
+  using Bytes = Octets;
   static FO_INLINE Words extend(Halves halves) { return isa::extend(halves); }
   static FO_INLINE Halves truncate(Words bits) { return isa::truncate(bits); }
+  static FO_INLINE Words extend_bytes(Bytes bytes) { return isa::extend_bytes(bytes); }
+  static FO_INLINE Bytes truncate_to_bytes(Words bits) { return isa::truncate_to_bytes(bits); }
   static FO_INLINE Floats from_float16(Halves halves) { return isa::from_float16(halves); }
   static FO_INLINE Halves to_float16(Floats x) { return isa::to_float16(x); }
 };

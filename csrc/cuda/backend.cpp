@@ -12,6 +12,10 @@ namespace {
 constexpr i64 kMaxBlocks = 0x7fffffff;
 constexpr int kWarp = 32;
 
+const Kernel& kernel_for(const Job& job) {
+  return pass_kernels(job.kernel).by_variant[variant_for(job.kernel, job.batch->formats, Passes{})];
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int gpu, cudaStream_t stream) : gpu_(gpu), stream_(stream) {
@@ -38,7 +42,7 @@ class CudaBackend final : public Backend {
             if (sets == kPrepareOptions) break;
             table.options[sets++] = options[tensor->options];
           }
-          table.tensors[table.count++] = {tensor->step, tensor->slot, sets - 1};
+          table.tensors[table.count++] = {tensor->step, tensor->id, tensor->slot, sets - 1};
         }
         launch(rule_prepare_kernel(rule), (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
       }
@@ -72,9 +76,9 @@ class CudaBackend final : public Backend {
     Scratch scratch;
     for (const Job& job : jobs) {
       scratch.tensors += job.batch->tensors.size();
-      for (const Operands& tensor : job.batch->tensors) {
-        scratch.tiles += tiles_in(tensor.size, kernels.tile);
-      }
+      const int tile = kernel_for(job).tile;
+      for (const Operands& tensor : job.batch->tensors)
+        scratch.tiles += tiles_in(tensor.size, tile);
     }
     const std::size_t bytes =
         scratch.tensors * sizeof(Span) + scratch.tiles * kernels.sums * sizeof(double);
@@ -92,32 +96,32 @@ class CudaBackend final : public Backend {
     table.first_tile = 0;
     table.partials = scratch.partials;
     table.spans = scratch.spans;
-    for (const auto& [pass, batch] : jobs) {
-      const PassKernels& kernels = pass_kernels(pass);
-      const std::size_t capacity = TensorTable::capacity(kernels.arrays);
-      table.formats = batch->formats;
-      for (const Launch& part :
-           plan_launches(batch->tensors, {kernels.tile, capacity, kMaxBlocks})) {
-        fill(table, &batch->tensors[part.first], static_cast<int>(part.count), kernels);
-        launch(kernels.by_variant[variant_of(batch->formats, Variants{})], part.tiles, kThreads,
-               args, &table);
+    for (const Job& job : jobs) {
+      const Kernel& kernel = kernel_for(job);
+      const std::vector<Operands>& tensors = job.batch->tensors;
+      const std::size_t capacity = TensorTable::capacity(count_bits(kernel.arrays));
+      table.formats = job.batch->formats;
+      for (const Launch& part : plan_launches(tensors, {kernel.tile, capacity, kMaxBlocks})) {
+        fill(table, &tensors[part.first], static_cast<int>(part.count), kernel);
+        launch(kernel.address, part.tiles, kThreads, args, &table);
         table.first_tile += part.tiles;
         if (table.spans) table.spans += part.count;
       }
     }
   }
 
-  static void fill(TensorTable& table, const Operands* tensors, int count,
-                   const PassKernels& kernels) {
+  static void fill(TensorTable& table, const Operands* tensors, int count, const Kernel& kernel) {
     table.count = count;
+    TensorTable::Word* word = &table.words[table.record(0, count_bits(kernel.arrays))];
     u32 tile = 0;
     for (int index = 0; index < count; ++index) {
       const Operands& tensor = tensors[index];
       table.words[index].head = {tile, tensor.slot};
-      tile += static_cast<u32>(tiles_in(tensor.size, kernels.tile));
-      TensorTable::Word* record = &table.words[table.record(index, kernels.arrays)];
-      record[0].size = tensor.size;
-      for (int k = 0; k < kernels.arrays; ++k) record[1 + k].array = tensor.arrays[k];
+      tile += static_cast<u32>(tiles_in(tensor.size, kernel.tile));
+      (word++)->size = tensor.size;
+      for (u32 rest = kernel.arrays; rest != 0; rest &= rest - 1) {
+        (word++)->array = tensor.arrays[__builtin_ctz(rest)];
+      }
     }
   }
 

@@ -9,16 +9,15 @@ template <class Pass, class... Variant>
 PassKernels kernels_of(List<Variant...>) {
   const void* fold = nullptr;
   if constexpr (Pass::kSums > 0) fold = reinterpret_cast<const void*>(fold_kernel<Pass>);
-  return {Pass::kArrays,
-          Pass::kSums,
-          kTile<Pass>,
-          {reinterpret_cast<const void*>(pass_kernel<Pass, Variant>)...},
+  return {Pass::kSums,
+          {{reinterpret_cast<const void*>(pass_kernel<Pass, Variant>), arrays_used<Pass, Variant>(),
+            kTile<Pass, Variant>}...},
           fold};
 }
 
 template <class... Pass>
 const PassKernels& find_pass(int index, List<Pass...>) {
-  static const PassKernels table[] = {kernels_of<Pass>(Variants{})...};
+  static const PassKernels table[] = {kernels_of<Pass>(typename Pass::Variants{})...};
   return table[index];
 }
 

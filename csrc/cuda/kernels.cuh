@@ -49,32 +49,36 @@ __global__ void __launch_bounds__(kThreads)
     pass_kernel(const __grid_constant__ typename Pass::Args args,
                 const __grid_constant__ TensorTable table) {
   using Real = typename Variant::Real;
-  using Plain = Lanes<Real, kChunks<Pass>, true>;
-  using Ragged = Lanes<Real, kChunks<Pass>, false>;
+  constexpr u32 kUsed = arrays_used<Pass, Variant>();
+  constexpr int kSize = kTile<Pass, Variant>;
+  using Plain = Lanes<Real, chunks_for<Pass, Variant>(), true>;
+  using Ragged = Lanes<Real, chunks_for<Pass, Variant>(), false>;
 
   const int tensor = find_tensor(table, blockIdx.x);
   const TensorTable::Head head = table.words[tensor].head;
-  const int record = table.record(tensor, Pass::kArrays);
+  int record = table.record(tensor, count_bits(kUsed));
   const i64 size = table.words[record].size;
-  void* arrays[Pass::kArrays];
+  void* arrays[kMaxArrays] = {};
   u64 address_bits = 0;
   FO_UNROLL
-  for (int k = 0; k < Pass::kArrays; ++k) {
-    arrays[k] = table.words[record + 1 + k].array;
+  for (int k = 0; k < kMaxArrays; ++k) {
+    if (kUsed >> k & 1) arrays[k] = table.words[++record].array;
     address_bits |= reinterpret_cast<u64>(arrays[k]);
   }
 
-  const i64 begin = i64{blockIdx.x - head.first_tile} * kTile<Pass>;
-  const int count = size - begin < kTile<Pass> ? static_cast<int>(size - begin) : kTile<Pass>;
+  const i64 begin = i64{blockIdx.x - head.first_tile} * kSize;
+  const int count = size - begin < kSize ? static_cast<int>(size - begin) : kSize;
   const int mine = threadIdx.x * kChunk;
   const Formats formats = Variant::formats(table.formats);
   const auto constants = Pass::template begin<Real>(args, head.slot);
   Tallies<Pass, Plain> tallies(args);
   if (!constants.idle) {
-    if (count == kTile<Pass> && address_bits % 16 == 0) {
-      Pass::run(Plain{begin + mine, count - mine}, constants, formats, arrays, tallies.of);
-    } else if (mine < count) {
-      Pass::run(Ragged{begin + mine, count - mine}, constants, formats, arrays, tallies.of);
+    if (count == kSize && address_bits % 16 == 0) {
+      Pass::template run<Variant>(Plain{begin + mine, count - mine}, constants, formats, arrays,
+                                  tallies.of);
+    } else if (mine - mine % (32 * kChunk) < count) {  // whole warps, for block_max
+      Pass::template run<Variant>(Ragged{begin + mine, count - mine}, constants, formats, arrays,
+                                  tallies.of);
     }
   }
 
@@ -121,7 +125,8 @@ __global__ void prepare_kernel(const __grid_constant__ StepArgs args,
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= table.count) return;
   const PrepareTable::Tensor tensor = table.tensors[index];
-  prepare<Rule>(args, table.options[tensor.options], table.formats, tensor.step, tensor.slot);
+  prepare<Rule>(args, table.options[tensor.options], table.formats,
+                {tensor.step, tensor.id, tensor.slot});
 }
 
 }  // namespace fo::cuda

@@ -5,11 +5,15 @@
 
 namespace fo::cuda {
 
-struct PassKernels {
-  int arrays;
-  int sums;
+struct Kernel {
+  const void* address;
+  u32 arrays;  // a bit for each of Operands::arrays that its table holds
   int tile;
-  const void* by_variant[kVariants];
+};
+
+struct PassKernels {
+  int sums;
+  Kernel by_variant[kMaxVariants];
   const void* fold;
 };
 

@@ -17,10 +17,13 @@ struct alignas(sizeof(T) * kChunk > 16 ? 16 : sizeof(T) * kChunk) Chunk {
 template <class Real, int kChunkCount, bool kPlain>
 struct Lanes {
   using Value = Real;
+  using Bits = u32;
   using Wide = double;
   static constexpr int kValues = kChunk * kChunkCount;
   static constexpr int kWides = kValues;
   static constexpr int kTallies = 1;
+  static constexpr int kScales = kChunkCount;
+  static constexpr int kValuesPerScale = kChunk;
 
   i64 first;
   int count;  // elements from `first` to the end of the tile; may be negative
@@ -71,11 +74,57 @@ struct Lanes {
     return wide;
   }
 
+  FO_INLINE Pack<u32, kValues> random(const RandomStream& stream) const {
+    static_assert(kChunk == 4);
+    Pack<u32, kValues> words;
+    FO_UNROLL
+    for (int i = 0; i < kValues; i += kChunk) {
+      const Pack<u32, 4> quad = Philox::words(stream, static_cast<u64>(first + offset(i)) / 4);
+      FO_UNROLL
+      for (int j = 0; j < kChunk; ++j) words[i + j] = quad[j];
+    }
+    return words;
+  }
+
+  // The whole warp must call this.
+  FO_INLINE Pack<u32, kScales> block_max(const Pack<u32, kValues>& bits) const {
+    Pack<u32, kScales> most{};
+#if defined(__CUDA_ARCH__)
+    FO_UNROLL
+    for (int i = 0; i < kValues; ++i) most[i / kChunk] = max(most[i / kChunk], bits[i]);
+    FO_UNROLL
+    for (int distance = kScaleBlock / kChunk / 2; distance > 0; distance /= 2) {
+      FO_UNROLL
+      for (u32& x : most.items) x = max(x, __shfl_xor_sync(0xffffffff, x, distance));
+    }
+#endif
+    return most;
+  }
+
+  FO_INLINE Pack<u32, kScales> read_scales(const void* array) const {
+    Pack<u32, kScales> scales;
+    FO_UNROLL
+    for (int i = 0; i < kScales; ++i) scales[i] = has(i * kChunk) ? *scale_of(array, i) : 0;
+    return scales;
+  }
+
+  FO_INLINE void write_scales(void* array, const Pack<u32, kScales>& scales) const {
+    FO_UNROLL
+    for (int i = 0; i < kScales; ++i) {
+      if (has(i * kChunk) && first % kScaleBlock == 0) *scale_of(array, i) = scales[i];
+    }
+  }
+
   FO_INLINE void raise(bool* flag) const { *flag = true; }
 
  private:
   static FO_INLINE constexpr int offset(int lane) {
     return lane / kChunk * (kThreads * kChunk) + lane % kChunk;
+  }
+
+  FO_INLINE u16* scale_of(const void* array, int chunk) const {
+    return global<u16>(array) + static_cast<u64>(first) / kScaleBlock +
+           offset(chunk * kChunk) / kScaleBlock;
   }
 
   FO_INLINE bool has(int lane) const { return kPlain || offset(lane) < count; }

@@ -43,6 +43,7 @@ struct TensorTable {
 struct PrepareTable {
   struct Tensor {
     float* step;
+    const u32* id;
     u32 slot;
     u32 options;
   };

@@ -20,25 +20,31 @@ inline constexpr int kChunk = 4;
 #ifndef FO_CS
 #define FO_CS 2
 #endif
+#ifndef FO_CH
+#define FO_CH 2
+#endif
 #ifndef FO_TABLE
 #define FO_TABLE 16000
 #endif
 
-// Accesses per thread and array. A pass over few arrays needs more to keep memory busy, and a pass
-// with sums more to pay for its block's reduction.
-template <class Pass>
-inline constexpr int kChunks = Pass::kArrays == 1   ? FO_C1
-                               : Pass::kArrays == 2 ? FO_C2
-                               : Pass::kSums > 0    ? FO_CS
-                                                    : 1;
+// Accesses per thread and array. A pass needs more of them to keep memory busy if it has few arrays
+// or narrow ones, and to pay for its block's reduction if it has sums. With sums, all variants have
+// the same, so that a bfloat16 parameter's master adds up as a float32 parameter does.
+template <class Pass, class Variant>
+FO_INLINE constexpr int chunks_for() {
+  if (!Pass::kWrites) return FO_C1;
+  if (Pass::kSums > 0) return FO_CS;
+  if (Pass::kStates == 0) return FO_C2;
+  return Variant::kHalves ? FO_CH : 1;
+}
 
-template <class Pass>
-inline constexpr int kTile = kThreads * kChunk * kChunks<Pass>;
+template <class Pass, class Variant>
+inline constexpr int kTile = kThreads * kChunk * chunks_for<Pass, Variant>();
 
 // Tables travel as kernel arguments, which hold at most 32,764 bytes. A launch copies the whole
 // table, however little of it is in use.
 inline constexpr int kTableBytes = FO_TABLE;
-inline constexpr int kPrepareTensors = 512;
-inline constexpr int kPrepareOptions = 32;
+inline constexpr int kPrepareTensors = 448;
+inline constexpr int kPrepareOptions = 24;
 
 }  // namespace fo::cuda

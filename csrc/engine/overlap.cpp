@@ -24,12 +24,8 @@ void for_each_region(const Worklist& work, bool with_inputs, Visit visit) {
       };
       const bool in_place = tensor.arrays[kInput] == tensor.arrays[kOutput] &&
                             size_of(formats.input) == size_of(formats.output);
-      if (with_inputs && !in_place) {
-        region(tensor.arrays[kInput], tensor.size * size_of(formats.input), false);
-      }
-      region(tensor.arrays[kOutput], tensor.size * size_of(formats.output), true);
-      for (int k = kFirstState; k < kMaxArrays; ++k) {
-        region(tensor.arrays[k], tensor.size * size_of(formats.state()), true);
+      for (int k = with_inputs && !in_place ? kInput : kOutput; k < kMaxArrays; ++k) {
+        if (tensor.arrays[k]) region(tensor.arrays[k], tensor.bytes_of(k, formats), k != kInput);
       }
       region(tensor.step, sizeof(float), true);
     }

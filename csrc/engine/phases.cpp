@@ -45,6 +45,10 @@ void scale(Worklist& work, const Scale::Args& args) {
   work.backend->run(everything(work, kPassIndex<Scale>), &args);
 }
 
+void transcode(Worklist& work, const Transcode::Args& args) {
+  work.backend->run(everything(work, kPassIndex<Transcode>), &args);
+}
+
 Updater::Updater(Worklist& work, const Guard& guard, float* ratios)
     : work_(work), args_{guard, work.backend->workspace(work.origins.size() * kSlotBytes), ratios} {
   for (const auto& [rule, batch] : work.entries) {

@@ -11,6 +11,8 @@ void take_norm(Worklist& work, const NormArgs& args, Scope scope);
 
 void scale(Worklist& work, const Scale::Args& args);
 
+void transcode(Worklist& work, const Transcode::Args& args);
+
 // Construction allocates and run() writes, so that a step on several devices can do all of the
 // first before any of the second.
 class Updater {

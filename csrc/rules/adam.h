@@ -64,6 +64,7 @@ template <bool kAmsgrad>
 struct Adam {
   static constexpr int kStates = kAmsgrad ? 3 : 2;
   static constexpr bool kMeasures = false;
+  static FO_INLINE constexpr bool is_signed(int k) { return k == 0; }
 
   template <class Real>
   using Scalars = Moments::Scalars<Real>;

@@ -10,6 +10,7 @@ struct Lamb {
 
   static constexpr int kStates = 2;
   static constexpr bool kMeasures = true;
+  static FO_INLINE constexpr bool is_signed(int k) { return k == 0; }
 
   template <class Real>
   struct Scalars {

@@ -29,12 +29,14 @@ struct ScalarMath {
 template <>
 struct Math<float> : ScalarMath<float> {
   using Bits = u32;
+  static FO_INLINE u32 largest(u32 bits) { return bits; }
   static FO_INLINE float fma(float a, float b, float c) { return FO_LIBM(fmaf)(a, b, c); }
   static FO_INLINE float sqrt(float x) { return FO_LIBM(sqrtf)(x); }
 };
 
 template <>
 struct Math<double> : ScalarMath<double> {
+  using Bits = u32;  // never used: only float has narrower formats
   static FO_INLINE double fma(double a, double b, double c) { return FO_LIBM(fma)(a, b, c); }
   static FO_INLINE double sqrt(double x) { return FO_LIBM(sqrt)(x); }
   static FO_INLINE double pow(double x, double y) { return FO_LIBM(pow)(x, y); }
@@ -84,6 +86,14 @@ FO_INLINE bool any_nonfinite(V x) {
 }
 
 FO_INLINE double infinity() { return bit_cast<double>(0x7ffull << 52); }
+
+FO_INLINE int bit_length(u32 x) {
+#if defined(__CUDA_ARCH__)
+  return 32 - __clz(x);
+#else
+  return x == 0 ? 0 : 32 - __builtin_clz(x);
+#endif
+}
 
 // By squaring, because pow() rounds differently from one device to the next.
 FO_INLINE double integer_power(double base, u64 exponent) {

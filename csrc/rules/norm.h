@@ -13,7 +13,9 @@ struct NormArgs {
 
 struct NormPass {
   using Args = NormArgs;
-  static constexpr int kArrays = 1;
+  using Variants = OpVariants;
+  static constexpr bool kWrites = false;
+  static constexpr int kStates = 0;
   static constexpr int kSums = 1;
 
   struct Constants {
@@ -36,7 +38,7 @@ struct NormPass {
 };
 
 struct L2Norm : NormPass, PlainSums {
-  template <class Lanes>
+  template <class, class Lanes>
   static FO_INLINE void run(const Lanes& lanes, const Constants&, Formats formats,
                             void* const* arrays, Tally<Lanes>* tallies) {
     add_squares(lanes, load(lanes, formats.input, arrays[kInput]), tallies[0]);
@@ -59,7 +61,7 @@ struct AnyNorm : NormPass {
     return args.order == -infinity() ? minimum(a, b) : a + b;
   }
 
-  template <class Lanes>
+  template <class, class Lanes>
   static FO_INLINE void run(const Lanes& lanes, const Constants& constants, Formats formats,
                             void* const* arrays, Tally<Lanes>* tallies) {
     const double order = constants.args.order;

@@ -1,4 +1,4 @@
-// Conversions between float and the 16-bit formats. They round to nearest, ties to even.
+// Conversions between float and the 16-bit formats. The to_ functions round to nearest even.
 #pragma once
 
 #include "core/operands.h"
@@ -6,16 +6,19 @@
 
 namespace fo {
 
-// The value type's view of 16-bit storage. Specialised for vectors in cpu/vector.h.
+// The value type's view of 16-bit and 8-bit storage. Specialised for vectors in cpu/vector.h.
 template <class V>
 struct Narrow;
 
 template <>
 struct Narrow<float> {
   using Halves = u16;
+  using Bytes = u8;
 
   static FO_INLINE u32 extend(u16 halves) { return halves; }
   static FO_INLINE u16 truncate(u32 bits) { return static_cast<u16>(bits); }
+  static FO_INLINE u32 extend_bytes(u8 bytes) { return bytes; }
+  static FO_INLINE u8 truncate_to_bytes(u32 bits) { return static_cast<u8>(bits); }
 
   static FO_INLINE float from_float16(u16 half) {
 #if defined(__CUDA_ARCH__)
@@ -56,12 +59,28 @@ FO_INLINE V from_bfloat16(typename Narrow<V>::Halves halves) {
   return bit_cast<V>(Narrow<V>::extend(halves) << 16);
 }
 
+// With every NaN made one that no rounding can carry out of.
+template <class V>
+FO_INLINE typename Math<V>::Bits canonical_bits(V x) {
+  using Bits = typename Math<V>::Bits;
+  return x != x ? Bits{} + 0x7fc00000u : bit_cast<Bits>(x);
+}
+
+// `bias`, below 2^16, is added to the bits that are cut off. A random one rounds stochastically.
+template <class V>
+FO_INLINE typename Narrow<V>::Halves truncate_to_bfloat16(V x, typename Math<V>::Bits bias) {
+  return Narrow<V>::truncate((canonical_bits(x) + bias) >> 16);
+}
+
 template <class V>
 FO_INLINE typename Narrow<V>::Halves to_bfloat16(V x) {
-  using Bits = typename Math<V>::Bits;
-  const Bits bits = bit_cast<Bits>(x);
-  const Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-  return Narrow<V>::truncate(x != x ? Bits{} + 0x7fc0u : rounded);
+#if __CUDA_ARCH__ >= 800
+  u16 half;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+#else
+  return truncate_to_bfloat16(x, 0x7fffu + (bit_cast<typename Math<V>::Bits>(x) >> 16 & 1u));
+#endif
 }
 
 template <class V>

@@ -1,10 +1,11 @@
 // The contract of a pass: one sweep over the elements of many tensors. A pass is a struct with:
 //
 //   Args                           plain data, the same for all tensors
-//   kArrays                        how many of Operands::arrays it uses
+//   Variants                       see rules/variants.h
+//   kWrites, kStates               whether it has an output, and how many arrays of state
 //   kSums                          how many doubles it sums over each tensor
 //   begin<Real>(args, slot)        a tensor's constants; if their `idle` is set, nothing is run
-//   run(lanes, constants, formats, arrays, tallies)   see rules/storage.h for lanes
+//   run<Variant>(lanes, constants, formats, arrays, tallies)   see rules/storage.h for lanes
 //
 // and, if it has sums:
 //
@@ -13,11 +14,27 @@
 #pragma once
 
 #include "rules/storage.h"
+#include "rules/variants.h"
 
 namespace fo {
 
 // A length for an array that may have no use: C++ has no empty ones.
 FO_INLINE constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
+
+// A bit for each of Operands::arrays that a kernel may touch.
+template <class Pass, class Variant>
+FO_INLINE constexpr u32 arrays_used() {
+  const u32 states = (1u << Pass::kStates) - 1;
+  return 1u << kInput | (Pass::kWrites ? 1u << kOutput : 0) |
+         (Variant::kMayHaveMaster ? 1u << kMaster : 0) | states << kFirstState |
+         (Variant::kMayHaveScales ? states << kFirstScales : 0);
+}
+
+FO_INLINE constexpr int count_bits(u32 bits) {
+  int count = 0;
+  for (; bits != 0; bits &= bits - 1) ++count;
+  return count;
+}
 
 struct PlainSums {
   template <class Args>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/numbers.h"
+#include "rules/philox.h"
 #include "rules/rule.h"
 
 namespace fo {
@@ -32,6 +33,7 @@ struct alignas(16) Slot {
   bool moves;  // false at lr = 0, when the weights keep their very bits
   bool is_double;
   Real grad_factor;
+  RandomStream stream;
   typename Rule::template Scalars<Real> scalars;
 
   static FO_INLINE Slot& at(const StepArgs& args, u32 slot) {
@@ -40,8 +42,16 @@ struct alignas(16) Slot {
   }
 };
 
+// The part of Operands that preparing needs.
+struct Counters {
+  float* step;
+  const u32* id;
+  u32 slot;
+};
+
 template <class Rule, class Real>
-FO_INLINE void prepare_as(const StepArgs& args, const Options& options, float* step, u32 index) {
+FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& tensor) {
+  const auto [step, id, index] = tensor;
   const Guard& guard = args.guard;
   const double unscale = 1 / read(guard.loss_scale);
   const double norm = read(guard.norm) * unscale;
@@ -62,16 +72,20 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, float* s
   slot.moves = option[kLr] != 0;
   slot.is_double = kSame<Real, double>;
   slot.grad_factor = (option[kMaximize] != 0 ? -unscale : unscale) * clip;
+  const u64 seed = options[kSeed].bits;
+  slot.stream = {{static_cast<u32>(seed), static_cast<u32>(seed >> 32)},
+                 static_cast<u32>(static_cast<u64>(count)),
+                 id ? *id : 0};
   slot.scalars = Rule::template derive<Real>(option, static_cast<u64>(count));
 }
 
 template <class Rule>
-FO_INLINE void prepare(const StepArgs& args, const Options& options, Formats formats, float* step,
-                       u32 slot) {
+FO_INLINE void prepare(const StepArgs& args, const Options& options, Formats formats,
+                       const Counters& tensor) {
   if (formats.is_double()) {
-    prepare_as<Rule, double>(args, options, step, slot);
+    prepare_as<Rule, double>(args, options, tensor);
   } else {
-    prepare_as<Rule, float>(args, options, step, slot);
+    prepare_as<Rule, float>(args, options, tensor);
   }
 }
 

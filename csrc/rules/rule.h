@@ -2,6 +2,7 @@
 //
 //   enum Option               its hyperparameters, numbered from kFirstOwnOption
 //   kStates                   how many arrays of state a parameter has
+//   is_signed(k)              whether array k can hold negative values
 //   Scalars<Real>             what is the same for all elements of a tensor in one step
 //   derive<Real>(option, t)   computes them, in double, for step count t (1 on the first step)
 //   apply(scalars, p, g, s)   updates one value of the parameter and of each state array
@@ -15,7 +16,8 @@
 
 namespace fo {
 
-enum CommonOption { kLr, kMaximize, kFirstOwnOption };
+// kSeed's Number holds a 64-bit integer in place of a double.
+enum CommonOption { kLr, kMaximize, kSeed, kFirstOwnOption };
 
 // term + decay * p. Where the decay is off, skipping the product keeps an infinite weight from
 // making NaN.

@@ -11,7 +11,9 @@ struct Scale {
     bool* saw_nonfinite;  // raised for an inf or NaN input. Null: in place, and nobody asks
   };
 
-  static constexpr int kArrays = 2;
+  using Variants = OpVariants;
+  static constexpr bool kWrites = true;
+  static constexpr int kStates = 0;
   static constexpr int kSums = 0;
 
   template <class Real>
@@ -27,7 +29,7 @@ struct Scale {
     return {factor == 1 && !args.saw_nonfinite, factor, args.saw_nonfinite};
   }
 
-  template <class Lanes, class Real>
+  template <class, class Lanes, class Real>
   static FO_INLINE void run(const Lanes& lanes, const Constants<Real>& constants, Formats formats,
                             void* const* arrays, Tally<Lanes>*) {
     Values<Lanes> values = load(lanes, formats.input, arrays[kInput]);

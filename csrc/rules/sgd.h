@@ -19,6 +19,7 @@ template <bool kHasBuffer>
 struct Sgd : SgdOptions {
   static constexpr int kStates = kHasBuffer ? 1 : 0;
   static constexpr bool kMeasures = false;
+  static FO_INLINE constexpr bool is_signed(int) { return true; }
 
   template <class Real>
   struct Scalars {

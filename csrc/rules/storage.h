@@ -7,15 +7,23 @@
 //                             past the end read as zero
 //   Wide, kWides, widen()     the same elements as doubles
 //   kTallies                  how many Wide accumulators a running sum is spread over
+//   random(stream)            each element's random word, as Pack<Bits, kValues>
+//   kScales, kValuesPerScale  how the values fall into the blocks of 8-bit state
+//   block_max(bits)           the unsigned maximum of each block, across threads if it spans them
+//   read_scales(array), write_scales(array, scales)   one u16 for each block
 //   raise(flag)               sets a flag that other threads may be setting too
 #pragma once
 
 #include "rules/numbers.h"
+#include "rules/philox.h"
 
 namespace fo {
 
 template <class Lanes>
 using Values = Pack<typename Lanes::Value, Lanes::kValues>;
+
+template <class Lanes>
+using BitsOf = Pack<typename Lanes::Bits, Lanes::kValues>;
 
 template <class Lanes>
 using Tally = Pack<typename Lanes::Wide, Lanes::kTallies>;

@@ -3,35 +3,42 @@
 
 #include "rules/pass.h"
 #include "rules/prepare.h"
+#include "rules/state.h"
+#include "rules/weights.h"
 
 namespace fo {
 
 // One thread's share of a parameter, its gradient and its state.
-template <class Rule, class Lanes>
+template <class Rule, class Variant, class Lanes>
 struct Elements {
   using Value = typename Lanes::Value;
 
   Values<Lanes> p, g;
   Value state[Lanes::kValues][at_least_one(Rule::kStates)];
+  BitsOf<Lanes> random{};
 
-  FO_INLINE Elements(const Lanes& lanes, Formats formats, void* const* arrays) {
+  FO_INLINE Elements(const Lanes& lanes, Formats formats, void* const* arrays,
+                     [[maybe_unused]] const RandomStream& stream) {
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) {
-      const Values<Lanes> values = load(lanes, formats.state(), arrays[kFirstState + k]);
+      const auto values = load_state<Variant>(lanes, formats, arrays, k, Rule::is_signed(k));
       FO_UNROLL
       for (int i = 0; i < Lanes::kValues; ++i) state[i][k] = values[i];
     }
-    p = load(lanes, formats.output, arrays[kOutput]);
+    p = load_weights<Variant>(lanes, formats, arrays);
     g = load(lanes, formats.input, arrays[kInput]);
+    if constexpr (kSame<typename Variant::Real, float>) {
+      if (formats.is_random()) random = lanes.random(stream);
+    }
   }
 
-  FO_INLINE void store_state(const Lanes& lanes, Formats formats, void* const* arrays) const {
+  FO_INLINE void store_states(const Lanes& lanes, Formats formats, void* const* arrays) const {
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) {
       Values<Lanes> values;
       FO_UNROLL
       for (int i = 0; i < Lanes::kValues; ++i) values[i] = state[i][k];
-      store(lanes, formats.state(), arrays[kFirstState + k], values);
+      store_state<Variant>(lanes, formats, arrays, k, Rule::is_signed(k), values, random);
     }
   }
 };
@@ -39,7 +46,9 @@ struct Elements {
 template <class Rule>
 struct RulePass {
   using Args = StepArgs;
-  static constexpr int kArrays = kFirstState + Rule::kStates;
+  using Variants = StepVariants;
+  static constexpr int kStates = Rule::kStates;
+  static constexpr bool kWrites = true;
 
   template <class Real>
   static FO_INLINE Slot<Rule, Real> begin(const Args& args, u32 slot) {
@@ -51,16 +60,16 @@ template <class Rule>
 struct Update : RulePass<Rule> {
   static constexpr int kSums = 0;
 
-  template <class Lanes, class Real>
+  template <class Variant, class Lanes, class Real>
   static FO_INLINE void run(const Lanes& lanes, const Slot<Rule, Real>& slot, Formats formats,
                             void* const* arrays, Tally<Lanes>*) {
-    Elements<Rule, Lanes> e(lanes, formats, arrays);
+    Elements<Rule, Variant, Lanes> e(lanes, formats, arrays, slot.stream);
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       Rule::apply(slot.scalars, e.p[i], slot.grad_factor * e.g[i], e.state[i]);
     }
-    if constexpr (!Rule::kMeasures) e.store_state(lanes, formats, arrays);
-    if (slot.moves) store(lanes, formats.output, arrays[kOutput], e.p);
+    if constexpr (!Rule::kMeasures) e.store_states(lanes, formats, arrays);
+    if (slot.moves) store_weights<Variant>(lanes, formats, arrays, e.p, e.random);
   }
 };
 
@@ -69,16 +78,16 @@ template <class Rule>
 struct Measure : RulePass<Rule>, PlainSums {
   static constexpr int kSums = 2;
 
-  template <class Lanes, class Real>
+  template <class Variant, class Lanes, class Real>
   static FO_INLINE void run(const Lanes& lanes, const Slot<Rule, Real>& slot, Formats formats,
                             void* const* arrays, Tally<Lanes>* tallies) {
-    Elements<Rule, Lanes> e(lanes, formats, arrays);
+    Elements<Rule, Variant, Lanes> e(lanes, formats, arrays, slot.stream);
     Values<Lanes> change;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       change[i] = Rule::measure(slot.scalars, e.p[i], slot.grad_factor * e.g[i], e.state[i]);
     }
-    e.store_state(lanes, formats, arrays);
+    e.store_states(lanes, formats, arrays);
     add_squares(lanes, e.p, tallies[0]);
     add_squares(lanes, change, tallies[1]);
   }

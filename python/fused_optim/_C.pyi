@@ -5,18 +5,29 @@ from torch import Tensor
 
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
+SCALE_BLOCK: int
+MIN_QUANTIZED_SIZE: int
 
 def active_isa() -> str: ...
 def built_isas() -> dict[str, bool]: ...
 def plan_launches(
     sizes: list[int], tile: int, max_tensors: int, max_tiles: int, /
 ) -> list[tuple[int, int, int]]: ...
+def encode_state(
+    plain: Tensor, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
+) -> None: ...
+def decode_state(
+    plain: Tensor, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
+) -> None: ...
+def decode_weights(plain: Tensor, param: Tensor, master: Tensor, threads: int, /) -> None: ...
 
 class Schema:
     @property
     def buffers(self) -> tuple[str, ...]: ...
     @property
     def required_buffers(self) -> tuple[str, ...]: ...
+    @property
+    def signed_buffers(self) -> tuple[str, ...]: ...
     def check(self, group: dict[str, Any], defaults: dict[str, Any], index: int, /) -> None: ...
 
 ADAM: Schema
@@ -37,7 +48,10 @@ class Step(Call):
         groups: list[dict[str, Any]],
         defaults: dict[str, Any],
         state: Mapping[Tensor, Any],
-        resolve: Callable[[int, int, tuple[str, ...]], tuple[Tensor, ...]],
+        master_by_default: bool,
+        resolve: Callable[
+            [int, int, tuple[str, ...]], tuple[Tensor, Tensor, dict[str, Tensor], bool]
+        ],
         threads: int,
         /,
     ) -> None: ...

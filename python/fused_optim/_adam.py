@@ -1,8 +1,9 @@
 """Adam and AdamW."""
 
+import torch
 from torch import Tensor
 
-from . import _C, _groups, _tensors
+from . import _C, _groups, _precision, _tensors
 from ._optimizer import Betas, FusedOptimizer, Params
 from ._settings import Settings
 from ._signatures import with_defaults
@@ -17,7 +18,6 @@ class FusedAdam(FusedOptimizer):
 
     Unlike in torch.optim.Adam, weight decay is decoupled by default.
 
-    >>> import torch
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = FusedAdam([weight], lr=0.25)
     >>> weight.grad = torch.tensor([3.0, -0.1])
@@ -31,6 +31,11 @@ class FusedAdam(FusedOptimizer):
             does. `adamw_mode` and `adam_w_mode` are other names for it.
         bias_correction: if False, leave out the divisions by 1 - beta**t.
         maximize: negate g.
+        master_weights: let 16-bit parameters follow an exact float32 trajectory. None is off, with
+            a warning for bfloat16 parameters.
+        stochastic_rounding: round bfloat16 parameters without bias, in place of a master.
+        seed: of all stochastic rounding, which torch's own seed does not touch.
+        state_dtype: torch.float32, torch.bfloat16 or torch.int8, or the name of one.
         max_grad_norm: clip the gradients, in the step, to this global L2 norm. None or 0 is off;
             inf only measures `grad_norm`.
         skip_nonfinite: let a step with an inf or NaN gradient change nothing.
@@ -55,6 +60,10 @@ class FusedAdam(FusedOptimizer):
         decoupled_weight_decay: bool = True,
         bias_correction: bool = True,
         maximize: bool = False,
+        master_weights: bool | None = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
@@ -80,6 +89,7 @@ class FusedAdam(FusedOptimizer):
             "fused": fused,
             "capturable": capturable,
             "differentiable": differentiable,
+            **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
             **_groups.unless_default(bias_correction=(bias_correction, True)),
         }
         settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
@@ -94,7 +104,12 @@ class FusedAdamW(FusedAdam):
 
 
 class CPUAdam(FusedAdam):
-    """FusedAdam with its state in host memory. It takes only CPU parameters."""
+    """FusedAdam with its state in host memory. It takes only CPU parameters.
+
+    master_weights=None means on, unless stochastic_rounding is.
+    """
+
+    _master_by_default = True
 
     def _check_new_group(self, group: _groups.Group) -> None:
         self._refuse_cuda(group, len(self.param_groups))

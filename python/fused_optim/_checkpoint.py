@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from . import _groups, _settings, _state, _tensors
+from . import _formats, _groups, _precision, _settings, _state, _state_checks, _tensors
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -34,7 +34,7 @@ class Loader:
 
     def __init__(self, optimizer: "FusedOptimizer") -> None:
         self._optimizer = optimizer
-        self._entries: list[tuple[Tensor, _groups.Group, Mapping[str, Any]]] = []
+        self._entries: list[tuple[Tensor, _groups.Group, _formats.Format, _state.Entry]] = []
         self._others: dict[Any, Any] = {}
         self._old_state: dict[Any, Any] = {}
 
@@ -44,7 +44,6 @@ class Loader:
         saved_groups, saved_state = _parts_of(state_dict, groups)
         merged = [self._merge(index, saved) for index, saved in enumerate(saved_groups)]
 
-        schema = self._optimizer._schema
         others = dict(saved_state)
         for group_index, group in enumerate(merged):
             for index, key in enumerate(group["params"]):
@@ -55,20 +54,25 @@ class Loader:
                 what = (
                     f"{_groups.describe(groups[group_index], group_index, index)} in the checkpoint"
                 )
-                _state.check_entry(entry, param, schema.buffers, schema.required_buffers, what)
-                if entry.get("step") is not None:
-                    _state.check_count(entry["step"], what)
-                self._entries.append((param, group, dict(entry)))
+                self._take_entry(param, group, entry, what)
         self._others = copy.deepcopy(others)
         self._old_state = dict(self._optimizer.state)
         return {**state_dict, "state": {}, "param_groups": merged}
 
     def install(self, _: object) -> None:
         """Copies parameter by parameter, each replacing its old state, to need little memory."""
-        for param, group, saved in self._entries:
-            old = self._old_state.pop(param, {})
-            self._optimizer.state[param] = self._own_entry(param, group, saved, old)
+        ids = [int(saved.get(_formats.RANDOM_ID, -1)) for *_, saved in self._entries]
+        self._optimizer._next_random_id = 1 + max(ids, default=-1)
+        for param, group, format, saved in self._entries:
+            self._optimizer.state[param] = self._own_entry(param, group, format, saved)
         self._optimizer.state.update(self._others)
+
+    def _take_entry(self, param: Tensor, group: _groups.Group, entry: Any, what: str) -> None:
+        _state_checks.check_entry(entry, param, self._optimizer._schema, what)
+        if entry.get("step") is not None:
+            _state_checks.check_count(entry["step"], what)
+        format = _formats.format_for(param, self._optimizer._precision_of(group), what)
+        self._entries.append((param, group, format, dict(entry)))
 
     def _merge(self, index: int, saved: Mapping[str, Any]) -> _groups.Group:
         optimizer = self._optimizer
@@ -83,7 +87,7 @@ class Loader:
         _settings.drop_from(given)
         given.pop("differentiable", None)
         _groups.normalize(given, optimizer.defaults)
-        for key in optimizer._kept_on_load:
+        for key in (*_precision.KEYS, *optimizer._kept_on_load):
             given.pop(key, None)
         # A CUDA graph follows a learning rate only while that is on the GPU.
         if isinstance(given.get("lr"), Tensor) and isinstance(current["lr"], Tensor):
@@ -93,21 +97,20 @@ class Loader:
         return merged
 
     def _own_entry(
-        self, param: Tensor, group: _groups.Group, saved: Mapping[str, Any], old: Mapping[str, Any]
+        self, param: Tensor, group: _groups.Group, format: _formats.Format, saved: _state.Entry
     ) -> _state.Entry:
-        buffers = self._optimizer._schema.buffers
-        count = self._optimizer._loaded_step_count(saved, group)
-        entry: _state.Entry = {"step": _state.new_step(param, count)}
+        optimizer, schema = self._optimizer, self._optimizer._schema
+        old = self._old_state.pop(param, {})
+        builder = _state.Builder(param, saved, schema, lambda key: saved[key] is old.get(key))
+        names = tuple(name for name in schema.buffers if _formats.stored(saved, name) is not None)
+        count = optimizer._loaded_step_count(saved, group)
+        entry = builder.build(format, names, count, optimizer._new_random_id)
+
+        ours, device = _formats.keys_of(schema.buffers), _tensors.local_part(param).device
         for key, value in saved.items():
-            if key == "step" or (key in buffers and value is None):
-                continue
-            if value is old.get(key):
-                entry[key] = value
-            elif key in buffers:
-                entry[key] = _state.copy_of_buffer(value, param)
-            elif isinstance(value, Tensor):
-                entry[key] = value.detach().to(_tensors.local_part(param).device, copy=True)
-            else:
+            if key not in ours and isinstance(value, Tensor):
+                entry[key] = value.detach().to(device, copy=True)
+            elif key not in ours:
                 entry[key] = copy.deepcopy(value)
         return entry
 

@@ -1,8 +1,9 @@
 """LAMB."""
 
+import torch
 from torch import Tensor
 
-from . import _C, _groups
+from . import _C, _groups, _precision
 from ._optimizer import Betas, FusedOptimizer, Params
 from ._settings import Settings
 
@@ -18,7 +19,6 @@ class FusedLAMB(FusedOptimizer):
     The norms are each tensor's own. Unlike in the paper, their ratio is not clamped, and it is 1
     where weight_decay is 0. It is also 1 where either norm is 0.
 
-    >>> import torch
     >>> weight = torch.full((4,), 2.0, requires_grad=True)
     >>> optimizer = FusedLAMB([weight], lr=0.1, weight_decay=0.5)
     >>> weight.grad = torch.ones(4)
@@ -48,6 +48,10 @@ class FusedLAMB(FusedOptimizer):
         bias_correction: bool = True,
         grad_averaging: bool = True,
         use_nvlamb: bool = False,
+        master_weights: bool | None = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = 1.0,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
@@ -68,6 +72,7 @@ class FusedLAMB(FusedOptimizer):
             "weight_decay": weight_decay,
             # Always there, as in apex's groups: it tells a checkpoint from one of Adam's.
             "grad_averaging": grad_averaging,
+            **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
             **_groups.unless_default(
                 decoupled_weight_decay=(decoupled, True),
                 bias_correction=(bias_correction, True),

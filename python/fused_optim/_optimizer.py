@@ -1,13 +1,14 @@
 """The torch.optim.Optimizer behaviour that every optimizer here shares."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _results, _settings, _threads
+from . import _C, _export, _formats, _groups, _precision, _results, _settings, _state, _threads
 from ._checkpoint import Loader
 from ._entry import entry_point
 from ._resolver import Resolver
@@ -33,6 +34,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     _schema: ClassVar[_C.Schema]
     # Whether the rule takes norms of each tensor, and so reports a ratio for each.
     _measures: ClassVar[bool] = False
+    # What master_weights=None means.
+    _master_by_default: ClassVar[bool] = False
     # Group keys that a checkpoint does not overrule.
     _kept_on_load: ClassVar[tuple[str, ...]] = ()
 
@@ -42,6 +45,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     _skipped: Tensor | None = None
     _ratios: tuple[list[Tensor], Tensor] | None = None
     _scaling: Scaling | None = None
+    _next_random_id = 0
+    _has_warned = False
     # While the constructor runs, the parameters so far.
     _seen: set[int] | None = None
 
@@ -104,8 +109,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    @entry_point
+    def torch_state_dict(self, device: torch.device | str | None = None) -> dict[str, Any]:
+        """A state dict for torch.optim: a copy with plain float32 buffers, and no masters.
+
+        The buffers stay on their parameters' devices, or go one by one to `device`.
+        """
+        return _export.torch_state_dict(self, device)
+
+    @entry_point
+    def master_weight(self, param: Tensor) -> Tensor:
+        """A float32 copy of the weights that the next step starts from; wider if `param` is."""
+        entry = self.state.get(param, {})
+        if not entry and not any(param is p for g in self.param_groups for p in g["params"]):
+            raise ValueError("master_weight was given a tensor that this optimizer does not have")
+        return _state.Builder(param, entry, self._schema, lambda _: True).master_weight()
+
+    def memory_report(self) -> _export.MemoryReport:
+        """The bytes of state that this process holds: in all, per element, by device and by key."""
+        return _export.memory_report(self)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_settings": self._settings}
+        ours = ("_settings", "_next_random_id", "_has_warned")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -122,6 +148,23 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _loaded_step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         return self._step_count(entry, group)
 
+    def _as_torch_keeps_it(self, entry: _state.Entry) -> _state.Entry:
+        return entry
+
+    def _new_random_id(self) -> int:
+        self._next_random_id += 1
+        return self._next_random_id - 1
+
+    def _precision_of(self, group: _groups.Group) -> _precision.Precision:
+        return _precision.of_group(group, self.defaults, self._master_by_default)
+
+    def _warn_if_updates_are_lost(
+        self, precision: _precision.Precision, dtype: torch.dtype
+    ) -> None:
+        if not self._has_warned and precision.loses_updates_unasked(dtype):
+            warnings.warn(f"{type(self).__name__}: {_precision.LOST_UPDATES}", stacklevel=1)
+            self._has_warned = True
+
     def _check_new_group(self, group: _groups.Group) -> None:
         groups, seen = self.param_groups, self._seen
         self._schema.check(group, self.defaults, len(groups))
@@ -137,6 +180,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not seen.isdisjoint(map(id, group["params"])):
             raise ValueError("some parameters appear in more than one parameter group")
         seen.update(map(id, group["params"]))
+
+        precision = self._precision_of(group)
+        for index, param in enumerate(group["params"]):
+            if param.requires_grad:
+                _formats.format_for(param, precision, _groups.describe(group, len(groups), index))
+                self._warn_if_updates_are_lost(precision, param.dtype)
 
     def _check_placement(self) -> None:
         """Raises if parameters are where this class cannot update them."""
@@ -164,7 +213,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         resolver = Resolver(self, takes_norm or self._measures)
         threads = _threads.thread_count(settings.num_threads)
         plan = _C.Step(
-            self._schema, self.param_groups, self.defaults, self.state, resolver, threads
+            self._schema,
+            self.param_groups,
+            self.defaults,
+            self.state,
+            self._master_by_default,
+            resolver,
+            threads,
         )
         devices = _results.devices_of(plan)
         if (pair := plan.overlap(with_inputs=False)) is not None:

@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from . import _groups, _state, _tensors
+from . import _formats, _groups, _state, _state_checks, _tensors
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -20,10 +19,12 @@ class Resolver:
     def __init__(self, optimizer: "FusedOptimizer", takes_norms: bool) -> None:
         self._optimizer = optimizer
         self._takes_norms = takes_norms
-        self._staged: list[tuple[Tensor, _state.Entry]] = []
+        self._staged: list[tuple[Tensor, tuple[str, ...], _state.Entry]] = []
         self.stand_ins = _tensors.StandIns()
 
-    def __call__(self, group_index: int, index: int, keys: tuple[str, ...]) -> tuple[Tensor, ...]:
+    def __call__(
+        self, group_index: int, index: int, names: tuple[str, ...]
+    ) -> tuple[Tensor, Tensor, _state.Entry, bool]:
         group = self._optimizer.param_groups[group_index]
         param = group["params"][index]
         what = _groups.describe(group, group_index, index)
@@ -34,13 +35,16 @@ class Resolver:
         _tensors.check_writable(local, what)
         weights = self.stand_ins.of(local)
         grad = _gradient_for(weights, _tensors.local_part(param.grad), f"the gradient of {what}")
-        entry = self._state_for(param, weights, group, keys, what)
-        tensors = (weights, grad, entry["step"], *(entry[key] for key in keys))
-        return tuple(_tensors.as_real(_tensors.local_part(tensor)) for tensor in tensors)
+        entry = self._state_for(param, group, names, what)
+        state = {key: _tensors.as_real(_tensors.local_part(value)) for key, value in entry.items()}
+        return _tensors.as_real(weights), _tensors.as_real(grad), state, param.is_complex()
 
     def commit(self) -> None:
-        for param, changes in self._staged:
-            self._optimizer.state.setdefault(param, {}).update(changes)
+        for param, names, built in self._staged:
+            entry = self._optimizer.state.setdefault(param, {})
+            for key in _formats.keys_of(names) & entry.keys():
+                del entry[key]
+            entry.update(built)
 
     def _check_sharded(self, param: Any, what: str) -> None:
         if self._takes_norms:
@@ -55,37 +59,28 @@ class Resolver:
             )
 
     def _state_for(
-        self, param: Tensor, weights: Tensor, group: _groups.Group, keys: tuple[str, ...], what: str
+        self, param: Tensor, group: _groups.Group, names: tuple[str, ...], what: str
     ) -> _state.Entry:
-        entry = self._optimizer.state.get(param, {})
-        _state.check_entry(entry, param, keys, self._optimizer._schema.required_buffers, what)
-
-        dtype = _state.buffer_dtype(param)
-        unready = [key for key in keys if not _is_ready(entry.get(key), weights, dtype)]
-        if not unready and _state.is_ready_step(entry.get("step"), param):
-            return dict(entry)
-        if _tensors.is_capturing():
-            raise RuntimeError(
-                f"{what} has no state on its device yet, and a CUDA graph would reset it on every "
-                "replay: take one step before capturing"
-            )
-
-        count = self._optimizer._step_count(entry, group)
+        optimizer = self._optimizer
+        entry = optimizer.state.get(param, {})
+        _state_checks.check_entry(entry, param, optimizer._schema, what)
+        count = optimizer._step_count(entry, group)
         if not isinstance(count, Tensor) or count.is_cpu:
-            _state.check_count(count, what)
-        changes = {"step": _state.new_step(param, count)}
-        for key in unready:
-            if entry.get(key) is None:
-                changes[key] = _state.new_buffer(param)
-            else:
-                changes[key] = _state.copy_of_buffer(entry[key], param)
-        self._staged.append((param, changes))
-        return {**entry, **changes}
+            _state_checks.check_count(count, what)
+        precision = optimizer._precision_of(group)
+        optimizer._warn_if_updates_are_lost(precision, param.dtype)
+        format = _formats.format_for(param, precision, what)
 
-
-def _is_ready(buffer: Tensor | None, weights: Tensor, dtype: torch.dtype) -> bool:
-    local = _tensors.local_part(buffer)
-    return local is not None and local.dtype == dtype and _tensors.is_laid_out_like(local, weights)
+        builder = _state.Builder(param, entry, optimizer._schema, may_share=lambda _: True)
+        built = builder.build(format, names, count, optimizer._new_random_id)
+        if any(value is not entry.get(key) for key, value in built.items()):
+            if _tensors.is_capturing():
+                raise RuntimeError(
+                    f"{what} has no state on its device yet, and a CUDA graph would reset it on "
+                    "every replay: take one step before capturing"
+                )
+            self._staged.append((param, names, built))
+        return built
 
 
 def _gradient_for(weights: Tensor, grad: Tensor, what: str) -> Tensor:
@@ -99,5 +94,5 @@ def _gradient_for(weights: Tensor, grad: Tensor, what: str) -> Tensor:
             raise ValueError(f"{what} has {name} {given}, but the parameter has {expected}")
     if grad.is_complex() != weights.is_complex():
         raise TypeError(f"{what} has dtype {grad.dtype}, but the parameter has {weights.dtype}")
-    dtype, widest = _tensors.readable_dtype(grad), _state.buffer_dtype(weights)
+    dtype, widest = _tensors.readable_dtype(grad), _formats.Encoding.PLAIN.dtype(weights)
     return _tensors.conform(grad, weights, widest if dtype.itemsize > widest.itemsize else dtype)

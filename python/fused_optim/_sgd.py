@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import _C, _groups, _state
+from . import _C, _formats, _groups, _precision, _state, _state_checks
 from ._optimizer import FusedOptimizer, Params
 from ._settings import Settings
 
@@ -19,7 +20,6 @@ class FusedSGD(FusedOptimizer):
 
     With momentum 0 there is no buffer b, and p -= lr * g.
 
-    >>> import torch
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = FusedSGD([weight], lr=0.25, momentum=0.9)
     >>> weight.grad = torch.tensor([2.0, -1.0])
@@ -46,6 +46,10 @@ class FusedSGD(FusedOptimizer):
         *,
         wd_after_momentum: bool = False,
         maximize: bool = False,
+        master_weights: bool | None = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
@@ -65,6 +69,7 @@ class FusedSGD(FusedOptimizer):
             "foreach": foreach,
             "fused": fused,
             "differentiable": differentiable,
+            **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
             **_groups.unless_default(wd_after_momentum=(wd_after_momentum, False)),
         }
         if nesterov and (momentum == 0 or dampening != 0):
@@ -74,7 +79,7 @@ class FusedSGD(FusedOptimizer):
 
     def _step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         # The kernel starts a buffer afresh at count 0. Without dampening, zeros do the same.
-        if entry.get("momentum_buffer") is None:
+        if _formats.stored(entry, "momentum_buffer") is None:
             if group["momentum"] != 0 and group["dampening"] != 0:
                 return 0.0
         elif entry.get("step") is None:
@@ -83,5 +88,12 @@ class FusedSGD(FusedOptimizer):
 
     def _loaded_step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         # torch.optim.SGD carries our count along without advancing it.
-        count, buffer = self._step_count(entry, group), entry.get("momentum_buffer")
-        return 1.0 if buffer is not None and count == 0 and _state.has_started(buffer) else count
+        count, buffer = self._step_count(entry, group), _formats.stored(entry, "momentum_buffer")
+        is_behind = buffer is not None and count == 0 and _state_checks.has_started(buffer)
+        return 1.0 if is_behind else count
+
+    def _as_torch_keeps_it(self, entry: _state.Entry) -> _state.Entry:
+        # torch has no count: there, having no buffer is what marks the first step.
+        if entry.pop("step", None) == 0:
+            entry.pop("momentum_buffer", None)
+        return entry

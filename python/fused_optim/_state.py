@@ -1,95 +1,128 @@
-"""What one parameter's state must be: checking it, making it, and bringing it into that form."""
+"""Making a parameter's state, and bringing it into a format, a layout and a device."""
 
-import numbers
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _tensors
+from . import _C, _formats, _tensors, _threads
+from ._formats import Encoding
 
 Entry = dict[str, Any]
 
 
-def buffer_dtype(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
+@dataclasses.dataclass
+class Builder:
+    """Builds the state of `param` from a checked entry, which it leaves as it is."""
 
+    param: Tensor
+    source: Mapping[str, Any]
+    schema: _C.Schema
+    # Whether a tensor of the source that needs no change may be used without a copy.
+    may_share: Callable[[str], bool]
 
-def new_buffer(param: Tensor) -> Tensor:
-    """Zeros in the parameter's layout; sharded as it is."""
-    return torch.zeros_like(param.detach(), dtype=buffer_dtype(param))
+    def build(
+        self,
+        format: _formats.Format,
+        names: tuple[str, ...],
+        count: Tensor | float,
+        new_id: Callable[[], int],
+    ) -> Entry:
+        """The step count, these buffers, and what else the format needs."""
+        entry = {"step": self._flat("step", count, (), torch.float32)}
+        for name in names:
+            entry.update(self.buffer(name, format.encoding))
+        if format.has_master:
+            # Zeros agree with no weight but zero, so a new master starts from its parameter.
+            key, dtype = _formats.MASTERS[self.param.dtype]
+            entry[key] = self._like_param(key, dtype)
+        if format.stochastic or (names and format.encoding is not Encoding.PLAIN):
+            given = self.source.get(_formats.RANDOM_ID)
+            value = new_id() if given is None else given
+            entry[_formats.RANDOM_ID] = self._flat(_formats.RANDOM_ID, value, (), torch.int32)
+        return entry
 
+    def buffer(self, name: str, encoding: Encoding) -> dict[str, Tensor]:
+        [found] = _formats.encodings_in(self.source, name) or [encoding]
+        key, *scales_key = encoding.keys(name)
+        dtype = encoding.dtype(self.param)
+        if found is encoding:
+            return {key: self._like_param(key, dtype), **{k: self._scales(k) for k in scales_key}}
+        if found is Encoding.BLOCKS:
+            return {key: self._filled(dtype, self._decoded(name))}
+        values = self.source[found.keys(name)[0]]
+        if encoding is not Encoding.BLOCKS:
+            return {key: self._filled(dtype, values)}
 
-def new_step(param: Tensor, count: Tensor | float = 0.0) -> Tensor:
-    step = torch.empty((), dtype=torch.float32, device=_tensors.local_part(param).device)
-    if isinstance(count, Tensor):
-        return step.copy_(_tensors.local_part(count).detach().reshape(()))
-    return step.fill_(count)
+        codes, scales = self._filled(dtype, None), self._scales(scales_key[0])
+        plain = _tensors.conform(values, codes, torch.float32)
+        _C.encode_state(plain, codes, scales, self._is_signed(name), _threads.thread_count())
+        return {key: codes, scales_key[0]: scales}
 
+    def master_weight(self) -> Tensor:
+        """A new tensor with the weights that the next step starts from."""
+        weights = self._filled(Encoding.PLAIN.dtype(self.param), self.param)
+        key, dtype = _formats.MASTERS.get(self.param.dtype, ("", torch.float32))
+        if key in self.source:
+            plain = _tensors.local_part(weights)
+            param = _tensors.conform(self._local, plain, self.param.dtype)
+            master = _tensors.conform(_tensors.local_part(self.source[key]), plain, dtype)
+            _C.decode_weights(plain, param, master, _threads.thread_count())
+        return weights
 
-def copy_of_buffer(value: Tensor, param: Tensor) -> Tensor:
-    buffer = new_buffer(param)
-    _tensors.local_part(buffer).copy_(_tensors.local_part(value).detach())
-    return buffer
+    @property
+    def _local(self) -> Tensor:
+        local: Tensor = _tensors.local_part(self.param)
+        return local
 
+    def _is_signed(self, name: str) -> bool:
+        return name in self.schema.signed_buffers
 
-def is_ready_step(value: object, param: Tensor) -> bool:
-    return (
-        type(value) is Tensor
-        and (value.dtype, value.device) == (torch.float32, _tensors.local_part(param).device)
-        and value.numel() == 1
-    )
+    def _decoded(self, name: str) -> Tensor:
+        codes_key, scales_key = Encoding.BLOCKS.keys(name)
+        plain = torch.empty(self.param.shape, dtype=torch.float32, device=self._local.device)
+        codes = _tensors.conform(self.source[codes_key], plain, torch.uint8)
+        scales, signed = self._scales(scales_key), self._is_signed(name)
+        _C.decode_state(plain, codes, scales, signed, _threads.thread_count())
+        return plain
 
+    def _filled(self, dtype: torch.dtype, values: Tensor | None) -> Tensor:
+        """A new dense tensor in the parameter's layout, sharded as it is. None gives zeros."""
+        if values is None:
+            return torch.zeros_like(self.param.detach(), dtype=dtype)
+        tensor = torch.empty_like(self.param.detach(), dtype=dtype)
+        _tensors.local_part(tensor).copy_(_tensors.local_part(values).detach())
+        return tensor
 
-def check_entry(
-    entry: object, param: Tensor, buffers: tuple[str, ...], required: tuple[str, ...], what: str
-) -> None:
-    """Raises unless the entry's step and buffers, once cast and moved, can serve `param`."""
-    if not isinstance(entry, Mapping):
-        raise TypeError(f"the state of {what} must be a dict, not {type(entry).__name__}")
-    present = [key for key in buffers if entry.get(key) is not None]
-    for key in present:
-        _check_buffer(entry[key], param, f"{key!r} of {what}")
-    step = entry.get("step")
-    if step is not None:
-        _check_step(step, f"'step' of {what}")
+    def _like_param(self, key: str, dtype: torch.dtype) -> Tensor:
+        given: Tensor | None = self.source.get(key)
+        if given is not None and given.dtype == dtype and self.may_share(key):
+            dense = self._local
+            if not _tensors.is_direct(dense):  # then it is updated through a copy of this layout
+                dense = torch.empty_like(dense.detach(), dtype=torch.uint8)
+            if _tensors.is_laid_out_like(_tensors.local_part(given), dense):
+                return given
+        return self._filled(dtype, given)
 
-    missing = [key for key in required if key not in present]
-    if missing and (present or (step is not None and float(step) != 0)):
-        raise ValueError(f"the state of {what} has {list(entry)} but lacks {missing}")
-    # A mean without its count cannot be corrected for bias.
-    if step is None and not missing and any(has_started(entry[key]) for key in required):
-        raise ValueError(f"the state of {what} has moments but no 'step'")
+    def _scales(self, key: str) -> Tensor:
+        shape = (_formats.count_of_scales(self.param),)
+        return self._flat(key, self.source.get(key, 0), shape, torch.int16)
 
-
-def has_started(buffer: Tensor) -> bool:
-    return bool(_tensors.local_part(buffer).any())
-
-
-def _check_buffer(value: Any, param: Tensor, what: str) -> None:
-    local, local_param = _tensors.local_part(value), _tensors.local_part(param)
-    _tensors.check_readable(local, what)
-    _tensors.check_floating(local, what)
-    if value.is_complex() != param.is_complex():
-        raise TypeError(f"{what} has dtype {value.dtype}, but the parameter has {param.dtype}")
-    for given, expected in ((value.shape, param.shape), (local.shape, local_param.shape)):
-        if given != expected:
-            raise ValueError(
-                f"{what} has shape {tuple(given)}, but the parameter has {tuple(expected)}"
-            )
-
-
-def _check_step(value: Any, what: str) -> None:
-    if not isinstance(value, numbers.Real):
-        value = _tensors.local_part(value)
-        _tensors.check_readable(value, what)
-        if value.numel() != 1 or value.is_complex():
-            raise ValueError(f"{what} must be one real number, not {value!r}")
-
-
-def check_count(step: Tensor | float, what: str) -> None:
-    """Waits for the GPU if the count is there."""
-    count = float(_tensors.local_part(step))
-    if not (count >= 0 and count.is_integer()):
-        raise ValueError(f"'step' of {what} is {count}; expected a whole number from 0")
+    def _flat(
+        self, key: str, value: Tensor | float, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        device = self._local.device
+        if not isinstance(value, Tensor):
+            return torch.full(shape, value, dtype=dtype, device=device)
+        is_ready = (type(value), value.shape, value.dtype, value.device) == (
+            Tensor,
+            shape,
+            dtype,
+            device,
+        )
+        if is_ready and value.is_contiguous() and self.may_share(key):
+            return value
+        values = _tensors.local_part(value).detach().reshape(shape)
+        return torch.empty(shape, dtype=dtype, device=device).copy_(values)

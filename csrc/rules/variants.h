@@ -1,0 +1,73 @@
+// The combinations of formats that get a kernel of their own. A kernel is built once per variant of
+// its pass, and one that ignores the formats it is given lets the compiler drop every branch on
+// them. Each list ends with variants that take anything.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace fo {
+
+template <DType kDType, DType kState = DType::kFloat32, Rounding kRounding = Rounding::kNearest>
+struct Fixed {
+  using Real = float;
+  static constexpr bool kHalves = size_of(kDType) == 2;
+  static constexpr bool kMayHaveMaster = kRounding == Rounding::kWithMaster;
+  static constexpr bool kMayHaveScales = kState == DType::kUInt8;
+
+  static FO_INLINE constexpr Formats formats(Formats) {
+    return {kDType, kDType, kState, kRounding};
+  }
+  static constexpr bool takes(Formats given) { return given == formats(given); }
+};
+
+// For a pass that never looks at state.
+template <DType kDType>
+struct Uniform : Fixed<kDType> {
+  static constexpr bool takes(Formats given) {
+    return given.input == kDType && given.output == kDType;
+  }
+};
+
+template <class R, bool kEncoded>
+struct AnyFormats {
+  using Real = R;
+  static constexpr bool kHalves = false;
+  static constexpr bool kMayHaveMaster = kEncoded;
+  static constexpr bool kMayHaveScales = kEncoded;
+
+  static FO_INLINE constexpr Formats formats(Formats given) {
+    constexpr DType kWide = kSame<R, double> ? DType::kFloat64 : DType::kFloat32;
+    return kEncoded ? given : Formats{given.input, given.output, kWide};
+  }
+  static constexpr bool takes(Formats given) { return given.is_double() == kSame<R, double>; }
+};
+
+using OpVariants =
+    List<Uniform<DType::kFloat32>, Uniform<DType::kBFloat16>, Uniform<DType::kFloat16>,
+         AnyFormats<float, false>, AnyFormats<double, false>>;
+
+using StepVariants = List<Fixed<DType::kFloat32>,                                            //
+                          Fixed<DType::kFloat32, DType::kUInt8>,                             //
+                          Fixed<DType::kFloat16>,                                            //
+                          Fixed<DType::kBFloat16>,                                           //
+                          Fixed<DType::kBFloat16, DType::kBFloat16>,                         //
+                          Fixed<DType::kBFloat16, DType::kFloat32, Rounding::kWithMaster>,   //
+                          Fixed<DType::kBFloat16, DType::kBFloat16, Rounding::kWithMaster>,  //
+                          Fixed<DType::kBFloat16, DType::kUInt8, Rounding::kWithMaster>,     //
+                          Fixed<DType::kBFloat16, DType::kBFloat16, Rounding::kStochastic>,  //
+                          Fixed<DType::kBFloat16, DType::kUInt8, Rounding::kStochastic>,     //
+                          AnyFormats<float, true>, AnyFormats<double, false>>;
+
+inline constexpr int kMaxVariants = count_of(StepVariants{});
+
+// The index of the first variant that takes `formats`.
+template <class First, class... Rest>
+constexpr int variant_of(Formats formats, List<First, Rest...>) {
+  if constexpr (sizeof...(Rest) == 0) {
+    return 0;
+  } else {
+    return First::takes(formats) ? 0 : 1 + variant_of(formats, List<Rest...>{});
+  }
+}
+
+}  // namespace fo

@@ -1,0 +1,76 @@
+"""Views of an optimizer's state for people, and for torch.optim."""
+
+import copy
+from collections import Counter
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from . import _formats, _precision, _tensors
+from ._state import Builder
+
+if TYPE_CHECKING:
+    from ._optimizer import FusedOptimizer
+
+
+class MemoryReport(TypedDict):
+    elements: int  # of the parameters that have state
+    bytes: int
+    bytes_per_element: float
+    by_device: dict[str, int]
+    by_key: dict[str, int]
+
+
+def memory_report(optimizer: "FusedOptimizer") -> MemoryReport:
+    elements = 0
+    by_device: Counter[str] = Counter()
+    by_key: Counter[str] = Counter()
+    for param, entry in optimizer.state.items():
+        if not (isinstance(param, Tensor) and entry):
+            continue
+        elements += _tensors.local_part(param).numel()
+        for key, value in entry.items():
+            if isinstance(local := _tensors.local_part(value), Tensor):
+                by_device[str(local.device)] += local.nbytes
+                by_key[key] += local.nbytes
+    return {
+        "elements": elements,
+        "bytes": by_key.total(),
+        "bytes_per_element": by_key.total() / max(elements, 1),
+        "by_device": dict(by_device),
+        "by_key": dict(by_key),
+    }
+
+
+def torch_state_dict(
+    optimizer: "FusedOptimizer", device: torch.device | str | None
+) -> dict[str, Any]:
+    saved = optimizer.state_dict()
+    state, groups = dict(saved["state"]), copy.deepcopy(saved["param_groups"])
+    for group, live in zip(groups, optimizer.param_groups, strict=True):
+        for key in (*_precision.KEYS, "seed"):
+            group.pop(key, None)
+        for key, param in zip(group["params"], live["params"], strict=True):
+            if key in state:
+                state[key] = _plain_entry(optimizer, param, state[key], device)
+    return {**saved, "state": state, "param_groups": groups}
+
+
+def _plain_entry(
+    optimizer: "FusedOptimizer",
+    param: Tensor,
+    entry: dict[str, Any],
+    device: torch.device | str | None,
+) -> dict[str, Any]:
+    schema = optimizer._schema
+    ours = _formats.keys_of(schema.buffers)
+    plain = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
+    if "step" in entry:
+        plain["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
+    builder = Builder(param, entry, schema, may_share=lambda _: False)
+    for name in schema.buffers:
+        if _formats.stored(entry, name) is not None:
+            [buffer] = builder.buffer(name, _formats.Encoding.PLAIN).values()
+            plain[name] = buffer if device is None else buffer.to(device)
+    return optimizer._as_torch_keeps_it(plain)

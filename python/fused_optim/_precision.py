@@ -1,0 +1,49 @@
+"""A group's choice of master weights, stochastic rounding and state dtype."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _groups
+
+# These stay the constructor's when a checkpoint is loaded.
+KEYS = ("master_weights", "stochastic_rounding", "state_dtype")
+
+LOST_UPDATES = (
+    "Updates under 1/256 of a bfloat16 weight are lost to rounding. Pass master_weights=True or "
+    "stochastic_rounding=True to keep them, or master_weights=False to silence this warning."
+)
+
+
+class Precision(NamedTuple):
+    master: bool | None  # None: nobody chose, and the class has none by default
+    stochastic: bool
+    state_dtype: torch.dtype
+
+    def loses_updates_unasked(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16 and self.master is None and not self.stochastic
+
+
+def options(
+    master_weights: bool | None, stochastic_rounding: bool, seed: int, state_dtype: Any
+) -> _groups.Group:
+    return _groups.unless_default(
+        master_weights=(master_weights, None),
+        stochastic_rounding=(stochastic_rounding, False),
+        seed=(seed, 0),
+        state_dtype=(_as_dtype(state_dtype), torch.float32),
+    )
+
+
+def of_group(group: _groups.Group, defaults: _groups.Group, master_by_default: bool) -> Precision:
+    """The schema has checked the values."""
+    master, stochastic, state_dtype = (group.get(key, defaults.get(key)) for key in KEYS)
+    if master is None and master_by_default:
+        master = not stochastic
+    return Precision(master, bool(stochastic), _as_dtype(state_dtype or torch.float32))
+
+
+def _as_dtype(value: Any) -> Any:
+    """Anything but the name of a dtype is left for the schema to refuse."""
+    named = vars(torch).get(value.removeprefix("torch.")) if isinstance(value, str) else None
+    return named if isinstance(named, torch.dtype) else value
