@@ -1,5 +1,7 @@
 """Text as bytes, so that any file in any encoding will do."""
 
+import random
+import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -12,8 +14,13 @@ def python_reference() -> bytes:
     return "\n".join(dict.fromkeys(topics.values())).encode()
 
 
-def read(path: Path | None) -> bytes:
-    return python_reference() if path is None else path.read_bytes()
+def python_source() -> bytes:
+    """The standard library without its tests: over 10 MB, mixed so that its end is typical."""
+    root = Path(sysconfig.get_path("stdlib"))
+    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+    files = sorted(f for f in root.rglob("*.py") if skipped.isdisjoint(f.relative_to(root).parts))
+    random.Random(0).shuffle(files)
+    return b"\n".join(file.read_bytes() for file in files)
 
 
 class Corpus:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
-from corpus import Corpus, read
+from corpus import Corpus, python_reference
 from gpt import GPT
 from tqdm import trange
 
@@ -82,7 +82,11 @@ def main() -> None:
     device = torch.device("cuda" if on_gpu else "cpu")
     layers, width, context, batch = (6, 384, 128, 32) if on_gpu else (4, 128, 64, 16)
     try:
-        corpus = Corpus(read(arguments.text), context, device)
+        corpus = Corpus(
+            python_reference() if arguments.text is None else arguments.text.read_bytes(),
+            context,
+            device,
+        )
     except (OSError, ValueError) as error:
         parser.error(f"cannot train on {arguments.text}: {error}")
 

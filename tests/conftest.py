@@ -2,7 +2,7 @@ import hypothesis
 import pytest
 import torch
 
-from harness import ISAS, KINDS
+from harness import ISAS, KINDS, MODES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -36,6 +36,11 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=KINDS, ids=str)
 def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
     return request.param
 
 

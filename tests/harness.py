@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import io
 import os
 import subprocess
 import sys
@@ -58,6 +59,22 @@ STATEFUL = [kind for kind in KINDS if kind.buffers]
 ELEMENTWISE = [kind for kind in KINDS if kind is not LAMB]
 
 
+# A parameter dtype and precision options for each kernel with an encoding; then some for the
+# kernel that takes the rest.
+_MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True, "seed": 2**63 + 5}
+MODES = {
+    "int8": (torch.float32, {"state_dtype": torch.int8}),
+    "all-bf16": (torch.bfloat16, {"state_dtype": torch.bfloat16}),
+    "master": (torch.bfloat16, _MASTER),
+    "master-bf16": (torch.bfloat16, {**_MASTER, "state_dtype": torch.bfloat16}),
+    "master-int8": (torch.bfloat16, {**_MASTER, "state_dtype": torch.int8}),
+    "stochastic-bf16": (torch.bfloat16, {**_STOCHASTIC, "state_dtype": torch.bfloat16}),
+    "stochastic-int8": (torch.bfloat16, {**_STOCHASTIC, "state_dtype": torch.int8}),
+    "stochastic": (torch.bfloat16, _STOCHASTIC),
+    "fp16-master-int8": (torch.float16, {**_MASTER, "state_dtype": torch.int8}),
+}
+
+
 def random(shape, device="cpu", dtype=torch.float32):
     """Drawn on the CPU, so that a seed gives the same values on every device."""
     wide = torch.complex128 if dtype.is_complex else torch.float64
@@ -95,6 +112,23 @@ def step_together(*optimizers, steps=1):
                 param.grad = model.grad.to(param, copy=True)
         for optimizer in optimizers:
             optimizer.step()
+
+
+def in_mode(kind, mode, device="cpu", shapes=((65, 67), (5, 7)), **options):
+    """An optimizer over new parameters, the first large enough for 8-bit state."""
+    dtype, precision = MODES[mode]
+    return kind(parameters(device, dtype, shapes), **precision, **options)
+
+
+def twin_of(optimizer, kind, mode, device=None, **options):
+    return kind(clones(params_of(optimizer), device), **MODES[mode][1], **options)
+
+
+def through_a_file(state_dict, map_location=None):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, map_location=map_location, weights_only=True)
 
 
 def snapshot(optimizer):
@@ -149,13 +183,18 @@ class Trial:
 
     def check_step(self, step=None, loss_scale=1.0):
         grads = {param: exact(param.grad) for param in self.params if param.grad is not None}
-        unscaled = [grad / loss_scale for grad in grads.values()]
+        # Only a float64 parameter reads its gradient in more than float32.
+        read = {
+            p: g if torch.finfo(p.dtype).bits == 64 else g.float().double()
+            for p, g in grads.items()
+        }
+        unscaled = [grad / loss_scale for grad in read.values()]
         factor = reference.clip_factor(unscaled, self.options.get("max_grad_norm")) / loss_scale
         before = {param: exact(param) for param in self.params}
         after = dict(before)
         for group in self.groups:
             for param in (param for param in group["params"] if param in grads):
-                grad, state = factor * grads[param], self.state[param]
+                grad, state = factor * read[param], self.state[param]
                 after[param] = reference.step(self.kind.rule, before[param], grad, state, group)
 
         (step or self.optimizer.step)()

@@ -42,6 +42,18 @@ def main():
                 assert buffer.placements == param.placements
                 assert_same(buffer.full_tensor(), plain.state[model][key])
 
+    narrow = [torch.nn.Parameter(shard(param.bfloat16())) for param in whole]
+    wide = [param.full_tensor().detach().float() for param in narrow]
+    with_master, plain = kind(narrow, master_weights=True), kind(wide)
+    for param, model in zip(narrow, wide, strict=True):
+        param.grad, model.grad = torch.ones_like(param), torch.ones_like(model)
+    with_master.step()
+    plain.step()
+    assert_same([with_master.master_weight(param).full_tensor() for param in narrow], wide)
+    assert isinstance(with_master.state[narrow[0]]["master_low16v1"], DTensor)
+    with pytest.raises(NotImplementedError, match="cannot be resharded"):
+        kind(narrow, state_dtype=torch.int8)
+
     for optimizer in (LAMB(sharded, max_grad_norm=None), kind(sharded, max_grad_norm=1.0)):
         with pytest.raises(NotImplementedError, match="DTensor"):
             optimizer.step()

@@ -1,5 +1,4 @@
 import copy
-import io
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from harness import (
     params_of,
     snapshot,
     step_together,
+    through_a_file,
 )
 
 
@@ -25,13 +25,6 @@ def trained(kind, params, **options):
     optimizer = kind(params, **options)
     step_together(optimizer, steps=3)
     return optimizer
-
-
-def through_a_file(state_dict, map_location=None):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, map_location=map_location, weights_only=True)
 
 
 @pytest.mark.parametrize("map_location", [None, "cpu"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fused_optim import clip_grad_norm_, ops
-from harness import INF, assert_same
+from harness import ADAMW, INF, assert_same
 
 pytestmark = pytest.mark.huge
 
@@ -49,6 +49,23 @@ def test_steps(kind, device, size):
     assert_all_equal(param, small[0])
     for key in kind.buffers:
         assert_all_equal(optimizer.state[param][key], optimizer.state[small][key][0])
+
+
+@each_size
+@pytest.mark.parametrize("rounding", ["master_weights", "stochastic_rounding"])
+def test_steps_with_8_bit_state(device, size, rounding):
+    require_memory(device, size * 8.2)
+    param = filled(size, 1.0, device)
+    param.grad = filled(size, 0.5, device)
+    optimizer = ADAMW(
+        [param], state_dtype=torch.int8, weight_decay=0.0, lr=0.25, **{rounding: True}
+    )
+    optimizer.step()
+    assert float(param.min()) == pytest.approx(0.75, abs=2**-8)
+    assert float(param.max()) == pytest.approx(0.75, abs=2**-8)
+    state = optimizer.state[param]
+    assert_all_equal(state["exp_avg_q8v1_scales"], state["exp_avg_q8v1_scales"][0])
+    assert state["exp_avg_q8v1"].min() > 0
 
 
 @each_size

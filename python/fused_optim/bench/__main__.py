@@ -1,4 +1,4 @@
-"""Times fused-optim beside torch, and beside DeepSpeed and apex where they are installed."""
+"""Times fused-optim beside torch, and beside DeepSpeed, apex, flashoptim and torchao if installed."""
 
 import argparse
 import dataclasses

@@ -26,7 +26,7 @@ Maker = Callable[[list[Any], bool], torch.optim.Optimizer]
 @dataclasses.dataclass(frozen=True)
 class Case:
     title: str
-    bytes_per_element: int
+    bytes_per_element: float
     contenders: dict[str, Contender]
     # What the first call must give, from the parameters as they are before it.
     expected: Callable[[list[Tensor]], Iterable[Tensor]]
@@ -143,6 +143,18 @@ def _adamw_result(limit: float = math.inf) -> Callable[[list[Tensor]], Iterable[
     return lambda params: _expected.adamw(params, limit, **_ADAMW)
 
 
+def _bfloat16_case(
+    title: str, traffic: float, peers: dict[str, Contender], **precision: Any
+) -> Case:
+    def ours(params: list[Tensor]) -> Call:
+        return _our_adamw(params, params[0].is_cuda, **precision).step
+
+    # Half of what a step moves a weight by, and above half an ulp of the largest.
+    return Case(
+        title, traffic, {**peers, OURS: ours}, _adamw_result(), dtype=torch.bfloat16, tolerance=5e-3
+    )
+
+
 CASES = {
     "adamw": Case("AdamW", 28, _steps(_ADAMW_MAKERS), _adamw_result()),
     "clip-adamw": Case(
@@ -208,6 +220,40 @@ CASES = {
         },
         lambda params: _expected.clipped(params, 1.0),
         outcome=lambda params, _: grads_of(params),
+    ),
+    "bf16": _bfloat16_case(
+        "AdamW, all bf16",
+        14,
+        _steps({"torch fused": _ADAMW_MAKERS["torch fused"]}),
+        master_weights=False,
+        state_dtype=torch.bfloat16,
+    ),
+    "master": _bfloat16_case(
+        "AdamW, bf16 + master",
+        26,
+        {"torch fused": lambda params: _peers.torch_adamw_on_copies(params, **_ADAMW)},
+        master_weights=True,
+    ),
+    "master-bf16": _bfloat16_case(
+        "AdamW, bf16 + master, bf16 moments",
+        18,
+        {
+            "flashoptim": lambda p: (
+                _peers.flashoptim_adamw(p, quantize=False, master_weight_bits=32, **_ADAMW).step
+            )
+        },
+        master_weights=True,
+        state_dtype=torch.bfloat16,
+    ),
+    "master-int8": _bfloat16_case(
+        "AdamW, bf16 + master, 8-bit moments",
+        14.25,
+        {
+            "flashoptim": lambda params: _peers.flashoptim_adamw(params, **_ADAMW).step,
+            "torchao": lambda params: _peers.torchao_adamw_8bit(params, **_ADAMW).step,
+        },
+        master_weights=True,
+        state_dtype=torch.int8,
     ),
     "adamw-misaligned": Case(
         "AdamW, gradients 4-byte aligned",

@@ -17,6 +17,40 @@ def deepspeed_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.op
     return optimizer
 
 
+def flashoptim_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    from flashoptim import FlashAdamW
+
+    optimizer: torch.optim.Optimizer = FlashAdamW(params, **options)
+    return optimizer
+
+
+def torchao_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """It has no master weights, so it moves fewer bytes than those it is timed beside."""
+    from torchao.optim import AdamW8bit
+
+    shapes = {param.shape for param in params}
+    if len(shapes) > 100:
+        raise RuntimeError(f"it would compile a kernel for each of {len(shapes)} shapes")
+    optimizer: torch.optim.Optimizer = AdamW8bit(params, **options)
+    return optimizer
+
+
+def torch_adamw_on_copies(params: list[Tensor], **options: Any) -> Callable[[], None]:
+    """Master weights as trainers keep them: float32 copies of the weights and the gradients."""
+    weights, grads = [param.detach() for param in params], grads_of(params)
+    masters = [weight.float() for weight in weights]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    optimizer, master_grads = torch.optim.AdamW(masters, fused=True, **options), grads_of(masters)
+
+    def step() -> None:
+        torch._foreach_copy_(master_grads, grads)
+        optimizer.step()
+        torch._foreach_copy_(weights, masters)
+
+    return step
+
+
 def apex_optimizer(name: str, params: list[Any], **options: Any) -> torch.optim.Optimizer:
     import apex.optimizers
 

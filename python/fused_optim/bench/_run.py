@@ -58,8 +58,8 @@ class Runner:
     def _free_bytes(self) -> int:
         gc.collect()
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info(self.device)[0]
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            return torch.cuda.mem_get_info()[0] + cached
         fields = Path("/proc/meminfo").read_text().split()
         return 1024 * int(fields[fields.index("MemAvailable:") + 1])
 
