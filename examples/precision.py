@@ -85,9 +85,8 @@ def print_table(results: Results) -> None:
     for mode, runs in results.items():
         losses = [run["curve"][-1][1] for run in runs]
         mean, span = statistics.mean(losses), f"{min(losses):.4f} to {max(losses):.4f}"
-        print(
-            f"| {mode} | {runs[0]['bytes']:.2f} | {mean:.4f} | {span} | {mean / baseline - 1:+.2%} |"
-        )
+        cells = mode, f"{runs[0]['bytes']:.2f}", f"{mean:.4f}", span, f"{mean / baseline - 1:+.2%}"
+        print("|", " | ".join(cells), "|")
 
 
 def plot(results: Results, file: Path) -> None:

@@ -45,14 +45,16 @@ __device__ __forceinline__ int find_tensor(const TensorTable& table, u32 tile) {
 
 // One block per tile.
 template <class Pass, class Variant>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Variant::kStateBytes <= 2 ? FO_MINB : 0)
     pass_kernel(const __grid_constant__ typename Pass::Args args,
                 const __grid_constant__ TensorTable table) {
   using Real = typename Variant::Real;
   constexpr u32 kUsed = arrays_used<Pass, Variant>();
   constexpr int kSize = kTile<Pass, Variant>;
-  using Plain = Lanes<Real, chunks_for<Pass, Variant>(), true>;
-  using Ragged = Lanes<Real, chunks_for<Pass, Variant>(), false>;
+  constexpr int kChunk = share_of<Pass, Variant>().chunk,
+                kChunks = share_of<Pass, Variant>().chunks;
+  using Plain = Lanes<Real, kChunk, kChunks, true>;
+  using Ragged = Lanes<Real, kChunk, kChunks, false>;
 
   const int tensor = find_tensor(table, blockIdx.x);
   const TensorTable::Head head = table.words[tensor].head;

@@ -7,14 +7,9 @@
 
 namespace fo::cuda {
 
-template <class T>
-struct alignas(sizeof(T) * kChunk > 16 ? 16 : sizeof(T) * kChunk) Chunk {
-  T items[kChunk];
-};
-
 // kPlain promises a whole tile and 16-byte aligned arrays, which leaves no branch between loads.
 // Otherwise each array decides for itself, so a misaligned gradient does not slow the state down.
-template <class Real, int kChunkCount, bool kPlain>
+template <class Real, int kChunk, int kChunkCount, bool kPlain>
 struct Lanes {
   using Value = Real;
   using Bits = u32;
@@ -24,6 +19,11 @@ struct Lanes {
   static constexpr int kTallies = 1;
   static constexpr int kScales = kChunkCount;
   static constexpr int kValuesPerScale = kChunk;
+
+  template <class T>
+  struct alignas(sizeof(T) * kChunk > 16 ? 16 : sizeof(T) * kChunk) Chunk {
+    T items[kChunk];
+  };
 
   i64 first;
   int count;  // elements from `first` to the end of the tile; may be negative
@@ -75,13 +75,12 @@ struct Lanes {
   }
 
   FO_INLINE Pack<u32, kValues> random(const RandomStream& stream) const {
-    static_assert(kChunk == 4);
     Pack<u32, kValues> words;
     FO_UNROLL
-    for (int i = 0; i < kValues; i += kChunk) {
+    for (int i = 0; i < kValues; i += 4) {
       const Pack<u32, 4> quad = Philox::words(stream, static_cast<u64>(first + offset(i)) / 4);
       FO_UNROLL
-      for (int j = 0; j < kChunk; ++j) words[i + j] = quad[j];
+      for (int j = 0; j < 4; ++j) words[i + j] = quad[j];
     }
     return words;
   }

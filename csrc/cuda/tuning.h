@@ -8,9 +8,6 @@ namespace fo::cuda {
 inline constexpr int kThreads = 256;
 inline constexpr int kFoldThreads = 1024;
 
-// Consecutive elements in one access by one thread: 16 bytes of floats.
-inline constexpr int kChunk = 4;
-
 #ifndef FO_C1
 #define FO_C1 8
 #endif
@@ -27,19 +24,34 @@ inline constexpr int kChunk = 4;
 #define FO_TABLE 16000
 #endif
 
-// Accesses per thread and array. A pass needs more of them to keep memory busy if it has few arrays
-// or narrow ones, and to pay for its block's reduction if it has sums. With sums, all variants have
-// the same, so that a bfloat16 parameter's master adds up as a float32 parameter does.
+#ifndef FO_CN
+#define FO_CN 1
+#endif
+#ifndef FO_MINB
+#define FO_MINB 0
+#endif
+
+// A thread's share of each array: some chunks of consecutive elements, one access each.
+struct Share {
+  int chunk;
+  int chunks;
+};
+
+// A pass needs a larger share to keep memory busy if it has few arrays or narrow ones, and to pay
+// for its block's reduction if it has sums. With sums, all variants have the same, so that a
+// bfloat16 parameter's master adds up exactly as a float32 parameter does.
 template <class Pass, class Variant>
-FO_INLINE constexpr int chunks_for() {
-  if (!Pass::kWrites) return FO_C1;
-  if (Pass::kSums > 0) return FO_CS;
-  if (Pass::kStates == 0) return FO_C2;
-  return Variant::kHalves ? FO_CH : 1;
+FO_INLINE constexpr Share share_of() {
+  if (!Pass::kWrites) return {4, FO_C1};
+  if (Pass::kSums > 0) return {4, FO_CS};
+  if (Pass::kStates == 0) return {4, FO_C2};
+  if (Variant::kParamBytes == 2 && Variant::kStateBytes <= 2) return {8, FO_CN};
+  return {4, Variant::kParamBytes == 2 || Variant::kStateBytes <= 2 ? FO_CH : 1};
 }
 
 template <class Pass, class Variant>
-inline constexpr int kTile = kThreads * kChunk * chunks_for<Pass, Variant>();
+inline constexpr int kTile =
+    kThreads * share_of<Pass, Variant>().chunk * share_of<Pass, Variant>().chunks;
 
 // Tables travel as kernel arguments, which hold at most 32,764 bytes. A launch copies the whole
 // table, however little of it is in use.

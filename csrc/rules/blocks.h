@@ -21,6 +21,7 @@ struct BlockCode {
     u32 shift;  // from 16 to 23, so that powers of two lie on the grid
 
     static FO_INLINE Grid from_scale(u32 scale) { return {scale >> 3 << 18, 16 + (scale & 7)}; }
+    FO_INLINE u32 origin() const { return base - (1u << shift); }
     FO_INLINE u32 scale() const { return base >> 18 << 3 | (shift - 16); }
 
     static FO_INLINE Grid spanning(u32 low, u32 high) {
@@ -35,6 +36,19 @@ struct BlockCode {
     }
   };
 
+  // NaN and denormals count as zero. Infinity saturates at 2^127, from where nothing rounds up.
+  template <class V>
+  static FO_INLINE auto magnitude_of(V x) {
+    using Bits = typename Math<V>::Bits;
+#if defined(__CUDA_ARCH__)
+    return bit_cast<Bits>(fminf(fmaxf(fabsf(x), 0), 0x1p127f));
+#else
+    const Bits bits = bit_cast<Bits>(x) & 0x7fffffffu;
+    const Bits capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
+    return bit_cast<V>(bits) >= 0x1p-126f ? capped : Bits{};
+#endif
+  }
+
   template <class Lanes>
   static FO_INLINE Values<Lanes> load(const Lanes& lanes, const void* array, const void* scales) {
     using V = typename Lanes::Value;
@@ -46,7 +60,7 @@ struct BlockCode {
     for (int i = 0; i < Lanes::kValues; ++i) {
       const Grid grid = Grid::from_scale(scale[i / Lanes::kValuesPerScale]);
       const Bits byte = Narrow<V>::extend_bytes(bytes[i]), code = byte & kNaN;
-      Bits bits = code == 0 ? Bits{} : (code << grid.shift) + (grid.base - (1u << grid.shift));
+      Bits bits = code == 0 ? Bits{} : code * (1u << grid.shift) + grid.origin();
       bits = code == kNaN ? Bits{} + 0x7fc00000u : bits;
       values[i] = bit_cast<V>(kSigned ? bits | (byte << 24 & 0x80000000u) : bits);
     }
@@ -62,10 +76,7 @@ struct BlockCode {
     BitsOf<Lanes> magnitude, negated;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
-      // NaN counts as zero here. Infinity saturates at 2^127, from where nothing rounds up.
-      const Bits bits = bit_cast<Bits>(values[i]) & 0x7fffffffu;
-      const Bits capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
-      magnitude[i] = bit_cast<V>(bits) >= 0x1p-126f ? capped : Bits{};
+      magnitude[i] = magnitude_of(values[i]);
       negated[i] = 0u - magnitude[i];  // its maximum is the smallest that is not zero
     }
     const auto high = lanes.block_max(magnitude), negated_low = lanes.block_max(negated);
@@ -76,13 +87,12 @@ struct BlockCode {
     for (int block = 0; block < Lanes::kScales; ++block) {
       const Grid grid = Grid::spanning(0u - negated_low[block], high[block]);
       scale[block] = grid.scale();
-      const u32 least = grid.base > 0 ? grid.base : 1;
+      const u32 origin = grid.base > 0 ? grid.origin() : 0;  // a block of zeros has base 0
       FO_UNROLL
       for (int j = 0; j < Lanes::kValuesPerScale; ++j) {
         const int i = block * Lanes::kValuesPerScale + j;
         const Bits dithered = magnitude[i] + (random[i] >> (32 - grid.shift));
-        Bits code = (dithered - (grid.base - (1u << grid.shift))) >> grid.shift;
-        code = magnitude[i] < least ? Bits{} : code;
+        Bits code = ((dithered > origin ? dithered : Bits{} + origin) - origin) >> grid.shift;
         if (kSigned) code |= bit_cast<Bits>(values[i]) >> 24 & 0x80u;
         bytes[i] = Narrow<V>::truncate_to_bytes(values[i] != values[i] ? Bits{} + kNaN : code);
       }

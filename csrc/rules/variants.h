@@ -10,7 +10,7 @@ namespace fo {
 template <DType kDType, DType kState = DType::kFloat32, Rounding kRounding = Rounding::kNearest>
 struct Fixed {
   using Real = float;
-  static constexpr bool kHalves = size_of(kDType) == 2;
+  static constexpr int kParamBytes = size_of(kDType), kStateBytes = size_of(kState);
   static constexpr bool kMayHaveMaster = kRounding == Rounding::kWithMaster;
   static constexpr bool kMayHaveScales = kState == DType::kUInt8;
 
@@ -31,7 +31,7 @@ struct Uniform : Fixed<kDType> {
 template <class R, bool kEncoded>
 struct AnyFormats {
   using Real = R;
-  static constexpr bool kHalves = false;
+  static constexpr int kParamBytes = sizeof(R), kStateBytes = sizeof(R);
   static constexpr bool kMayHaveMaster = kEncoded;
   static constexpr bool kMayHaveScales = kEncoded;
 

@@ -1,4 +1,4 @@
-"""Times fused-optim beside torch, and beside DeepSpeed, apex, flashoptim and torchao if installed."""
+"""Times fused-optim beside torch, and DeepSpeed, apex, flashoptim and torchao if installed."""
 
 import argparse
 import dataclasses
