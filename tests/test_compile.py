@@ -42,6 +42,7 @@ def torch_log():
 
 # Dynamo raises this one for itself at any graph break, and hides it.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # in torch 2.11
 def test_same_results_with_no_warning_and_no_recompiling(kind, device, torch_log):
     torch.compiler.reset()
     params = parameters(device)

@@ -41,7 +41,7 @@ struct Lanes {
     if constexpr (kWhole) {
       FO_UNROLL
       for (int byte = 0; byte < kBlock * kSize; byte += 64) {
-        if (kPrefetchAhead > 0) __builtin_prefetch(from + kPrefetchAhead * kSize + byte);
+        __builtin_prefetch(from + kPrefetchAhead * kSize + byte);
       }
       FO_UNROLL
       for (int i = 0; i < kValues; ++i) __builtin_memcpy(&pack[i], from + i * sizeof(T), sizeof(T));

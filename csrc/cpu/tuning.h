@@ -18,10 +18,8 @@ inline constexpr i64 kMaxTilesPerClaim = 16;
 // With fewer elements than this, waking the other threads costs more than it saves.
 inline constexpr i64 kParallelElements = 65536;
 
-// How many elements ahead each array is prefetched.
-#ifndef FO_PREFETCH
-#define FO_PREFETCH 256
-#endif
-inline constexpr i64 kPrefetchAhead = FO_PREFETCH;
+// How many elements ahead each array is prefetched. On 16 Xeon cores Adam is 13% slower with none,
+// and much the same from 256 to 1024.
+inline constexpr i64 kPrefetchAhead = 512;
 
 }  // namespace fo::cpu

@@ -45,7 +45,7 @@ __device__ __forceinline__ int find_tensor(const TensorTable& table, u32 tile) {
 
 // One block per tile.
 template <class Pass, class Variant>
-__global__ void __launch_bounds__(kThreads, Variant::kStateBytes <= 2 ? FO_MINB : 0)
+__global__ void __launch_bounds__(kThreads, kMinBlocks<Variant>)
     pass_kernel(const __grid_constant__ typename Pass::Args args,
                 const __grid_constant__ TensorTable table) {
   using Real = typename Variant::Real;
