@@ -34,6 +34,7 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+set_target_properties(_C PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
 add_library(kernels_cuda OBJECT csrc/cuda/kernels.cu)
 # The CPU's arithmetic exactly: nothing fused unasked, IEEE division and root, denormals flushed.

@@ -128,7 +128,7 @@ def test_work_goes_on_the_current_stream_and_the_host_runs_ahead(kind):
     torch.cuda.synchronize()
 
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        side.grad_norm = ops.l2norm(params)  # so that the stream has memory of its own
+        ops.l2norm(params)  # so that the stream has memory of its own
         torch.cuda._sleep(2_000_000_000)
         for param, model in zip(params_of(side), params, strict=True):
             param.grad.copy_(model.grad)

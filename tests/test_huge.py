@@ -11,13 +11,12 @@ from harness import ADAMW, INF, assert_same
 
 pytestmark = pytest.mark.huge
 
-each_size = pytest.mark.parametrize("size", [2**31 + 5, 2**32 + 5])
+each_size = pytest.mark.parametrize("size", [2**32 + 5, 2**31 + 5])
 
 
 def require_memory(device, needed):
     if device == "cuda":
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0]
+        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
     else:
         fields = Path("/proc/meminfo").read_text().split()
         free = 1024 * int(fields[fields.index("MemAvailable:") + 1])

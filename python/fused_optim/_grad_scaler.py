@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 
-from ._optimizer import FusedOptimizer, Scaling
+from ._entry import never_compiled
+from ._optimizer import FusedOptimizer
+from ._step import Scaling
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -19,6 +21,10 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         if not (self._enabled and isinstance(optimizer, FusedOptimizer)):
             return super().step(optimizer, *args, **kwargs)
+        return self._step_fused(optimizer, *args, **kwargs)
+
+    @never_compiled
+    def _step_fused(self, optimizer: FusedOptimizer, *args: Any, **kwargs: Any) -> float | None:
         if "closure" in kwargs:
             raise RuntimeError("Closure use is not currently supported if GradScaler is enabled.")
         scale, _ = self._check_scale_growth_tracker("step")

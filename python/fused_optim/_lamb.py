@@ -85,7 +85,7 @@ class FusedLAMB(FusedOptimizer):
 
     def trust_ratios(self) -> dict[Tensor, Tensor]:
         """norm(p) / norm(u) of each parameter in the last step, as 0-d tensors; 1 if skipped."""
-        if self._ratios is None:
+        if self._outcome is None or self._outcome.ratios is None:
             return {}
-        params, ratios = self._ratios
+        params, ratios = self._outcome.ratios
         return dict(zip(params, ratios.unbind(), strict=True))

@@ -1,31 +1,22 @@
 """The torch.optim.Optimizer behaviour that every optimizer here shares."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from . import _C, _export, _formats, _groups, _precision, _results, _settings, _state, _threads
+from . import _C, _export, _formats, _groups, _precision, _settings, _state
 from ._checkpoint import Loader
-from ._entry import entry_point
-from ._resolver import Resolver
+from ._entry import entry_point, never_compiled
+from ._step import Outcome, Scaling, take_step
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 Betas = tuple[float, float] | tuple[Tensor, Tensor]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-class Scaling(NamedTuple):
-    """What a GradScaler asks of a step."""
-
-    loss_scale: Tensor | float = 1.0
-    overflow: Tensor | float = 0.0
-    find_overflow: bool = False
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -39,11 +30,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Group keys that a checkpoint does not overrule.
     _kept_on_load: ClassVar[tuple[str, ...]] = ()
 
-    #: The L2 norm of the last step's gradients, unscaled and before clipping; None if not taken.
-    grad_norm: Tensor | None = None
-
-    _skipped: Tensor | None = None
-    _ratios: tuple[list[Tensor], Tensor] | None = None
+    _outcome: Outcome | None = None
     _scaling: Scaling | None = None
     _next_random_id = 0
     _has_warned = False
@@ -62,9 +49,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._settings = settings.adopt_from(self.param_groups)
 
     @property
+    def grad_norm(self) -> Tensor | None:
+        """The L2 norm of the last step's gradients, unscaled and unclipped; None if not taken."""
+        return self._outcome.grad_norm if self._outcome else None
+
+    @property
     def step_skipped(self) -> Tensor:
         """A 0-d bool tensor: whether the last step changed nothing because of an overflow."""
-        return torch.zeros((), dtype=torch.bool) if self._skipped is None else self._skipped
+        return self._outcome.skipped if self._outcome else torch.zeros((), dtype=torch.bool)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -83,10 +75,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @staticmethod
     def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
         # torch.compile would warn about the profiler's range, and finds nothing to compile here.
-        step: Callable[_P, _R] = torch.compiler.disable(
-            torch.optim.Optimizer.profile_hook_step(func)
-        )
-        return step
+        return never_compiled(torch.optim.Optimizer.profile_hook_step(func))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch compares a new group with each earlier one, which is quadratic: show it none.
@@ -195,7 +184,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         try:
             self._settings = self._settings.adopt_from(self.param_groups)
             self._check_placement()
-            self._run(self._scaling or self._scaling_from_torch())
+            self._outcome = take_step(self, self._scaling or self._scaling_from_torch())
         except BaseException:
             # torch's GradScaler would leave these behind, and multiply the next scale by this one.
             for name in ("grad_scale", "found_inf"):
@@ -205,54 +194,3 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _scaling_from_torch(self) -> Scaling:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         return Scaling(1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf)
-
-    def _run(self, scaling: Scaling) -> None:
-        settings = self._settings
-        skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
-        takes_norm = bool(settings.max_grad_norm) or skip_nonfinite
-        resolver = Resolver(self, takes_norm or self._measures)
-        threads = _threads.thread_count(settings.num_threads)
-        plan = _C.Step(
-            self._schema,
-            self.param_groups,
-            self.defaults,
-            self.state,
-            self._master_by_default,
-            resolver,
-            threads,
-        )
-        devices = _results.devices_of(plan)
-        if (pair := plan.overlap(with_inputs=False)) is not None:
-            first, second = (_groups.describe_updated(self.param_groups, at) for at in pair)
-            raise ValueError(
-                f"{first} and {second}, or their state, share memory; give each weight to the "
-                "optimizer once"
-            )
-        if not devices:
-            self._skipped, self._ratios = torch.as_tensor(scaling.overflow) != 0, None
-            self.grad_norm = torch.zeros((), dtype=torch.float32) if takes_norm else None
-            return
-
-        norm = _results.total_norm(plan, devices, 2.0, torch.float64) if takes_norm else 0.0
-        grad_norm = torch.empty((), dtype=torch.float32, device=devices[0]) if takes_norm else None
-        skipped = torch.empty((), dtype=torch.bool, device=devices[0])
-        ratios = [
-            torch.empty(plan.count(part), dtype=torch.float32, device=device)
-            for part, device in enumerate(devices if self._measures else ())
-        ]
-        plan.apply(
-            norm,
-            scaling.loss_scale,
-            scaling.overflow,
-            settings.max_grad_norm or math.inf,
-            skip_nonfinite,
-            grad_norm,
-            skipped,
-            ratios,
-        )
-        resolver.commit()
-        resolver.stand_ins.write_back()
-        torch.autograd.graph.increment_version(plan.params())
-        self.grad_norm, self._skipped = grad_norm, skipped
-        if ratios:
-            self._ratios = (plan.params(), _results.in_callers_order(plan, ratios))

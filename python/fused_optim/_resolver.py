@@ -20,7 +20,7 @@ class Resolver:
         self._optimizer = optimizer
         self._takes_norms = takes_norms
         self._staged: list[tuple[Tensor, tuple[str, ...], _state.Entry]] = []
-        self.stand_ins = _tensors.StandIns()
+        self._stand_ins = _tensors.StandIns()
 
     def __call__(
         self, group_index: int, index: int, names: tuple[str, ...]
@@ -33,13 +33,14 @@ class Resolver:
 
         local = _tensors.local_part(param)
         _tensors.check_writable(local, what)
-        weights = self.stand_ins.of(local)
+        weights = self._stand_ins.of(local)
         grad = _gradient_for(weights, _tensors.local_part(param.grad), f"the gradient of {what}")
         entry = self._state_for(param, group, names, what)
         state = {key: _tensors.as_real(_tensors.local_part(value)) for key, value in entry.items()}
         return _tensors.as_real(weights), _tensors.as_real(grad), state, param.is_complex()
 
     def commit(self) -> None:
+        self._stand_ins.write_back()
         for param, names, built in self._staged:
             entry = self._optimizer.state.setdefault(param, {})
             for key in _formats.keys_of(names) & entry.keys():

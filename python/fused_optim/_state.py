@@ -116,13 +116,8 @@ class Builder:
         device = self._local.device
         if not isinstance(value, Tensor):
             return torch.full(shape, value, dtype=dtype, device=device)
-        is_ready = (type(value), value.shape, value.dtype, value.device) == (
-            Tensor,
-            shape,
-            dtype,
-            device,
-        )
-        if is_ready and value.is_contiguous() and self.may_share(key):
+        fits = (value.shape, value.dtype, value.device) == (shape, dtype, device)
+        if fits and type(value) is Tensor and value.is_contiguous() and self.may_share(key):
             return value
         values = _tensors.local_part(value).detach().reshape(shape)
         return torch.empty(shape, dtype=dtype, device=device).copy_(values)
