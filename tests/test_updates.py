@@ -83,6 +83,13 @@ def test_more_distinct_groups_than_a_launch_holds(kind, device):
     Trial(kind, [{"params": [p], "lr": 1e-3 * (1 + i // 2)} for i, p in enumerate(params)]).run()
 
 
+def test_alike_groups_in_a_row_and_one_that_is_edited(kind, device):
+    trial = Trial(kind, [{"params": [param]} for param in parameters(device, shapes=[(3,)] * 40)])
+    trial.run(steps=1)
+    trial.optimizer.param_groups[17]["lr"] = trial.groups[17]["lr"] = 0.5
+    trial.run(steps=1)
+
+
 def test_empty_groups_and_no_gradients(kind, device):
     groups = [{"params": []}, {"params": parameters(device)}, {"params": []}]
     trial = Trial(kind, groups, max_grad_norm=1.0)

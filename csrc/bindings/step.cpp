@@ -14,24 +14,25 @@ Step::Step(const Schema& schema, const py::list& groups, const py::dict& default
       if (next.grad.is_none()) continue;
       Group& group = *next.group;
       if (!try_add(group, next.param, next.grad, next.state, group.precision)) {
-        add_resolved(group, next.index, resolve);
+        add_resolved(next, resolve);
       }
       params_.append(next.param);
     }
   }
 }
 
-void Step::add_resolved(Group& group, std::size_t index, py::handle resolve) {
+void Step::add_resolved(const Parameter& parameter, py::handle resolve) {
+  Group& group = *parameter.group;
   const Form& form = group.options.form();
   const auto [param, grad, entry, is_complex] =
-      resolve(group.index, index, form.names)
+      resolve(parameter.group_index, parameter.index, form.names)
           .cast<std::tuple<py::object, py::object, py::dict, bool>>();
   const Precision precision = is_complex ? Precision{} : group.precision;
   StateTensors state;
   state.read(entry, form.buffers, precision);
   if (!try_add(group, param, grad, state, precision)) {
-    throw py::type_error("the kernels cannot take parameter " + std::to_string(index) +
-                         " of group " + std::to_string(group.index));
+    throw py::type_error("the kernels cannot take parameter " + std::to_string(parameter.index) +
+                         " of group " + std::to_string(parameter.group_index));
   }
 }
 

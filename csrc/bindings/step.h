@@ -26,7 +26,7 @@ class Step : public Call {
  private:
   bool try_add(Group& group, py::handle param, py::handle grad, const StateTensors& state,
                Precision precision);
-  void add_resolved(Group& group, std::size_t index, py::handle resolve);
+  void add_resolved(const Parameter& parameter, py::handle resolve);
 
   py::list params_;
 };

@@ -9,7 +9,7 @@ namespace {
 constexpr std::size_t kBatch = 16;
 
 struct Names {
-  py::handle params = intern("params"), grad = intern("grad");
+  py::handle params = intern("params"), grad = intern("grad"), param_names = intern("param_names");
 };
 
 const Names& names() {
@@ -18,6 +18,21 @@ const Names& names() {
 }
 
 py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+
+// Whether both are dicts of the same objects in the same order, their parameters aside.
+bool have_same_options(py::handle a, py::handle b) {
+  if (!a || !PyDict_Check(b.ptr()) || PyDict_GET_SIZE(a.ptr()) != PyDict_GET_SIZE(b.ptr()))
+    return false;
+  PyObject *key, *value, *other_key, *other_value;
+  for (Py_ssize_t at = 0, other_at = 0;
+       PyDict_Next(a.ptr(), &at, &key, &value) &&
+       PyDict_Next(b.ptr(), &other_at, &other_key, &other_value);) {
+    if (key != other_key) return false;
+    if (value != other_value && key != names().params.ptr() && key != names().param_names.ptr())
+      return false;
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -35,14 +50,14 @@ const std::vector<Parameter>& Walk::next() {
 
   wanted_.clear();
   while (batch_.size() < kBatch && advance_group()) {
-    Group& group = groups_.back();
-    wanted_.push_back(PyTuple_GET_ITEM(group.params.ptr(), next_param_));
-    batch_.push_back({&group, next_param_++, borrow(wanted_.back()), {}, {}, {}});
+    wanted_.push_back(PyTuple_GET_ITEM(params_.ptr(), next_param_));
+    batch_.push_back(
+        {&groups_.back(), next_group_ - 1, next_param_++, borrow(wanted_.back()), {}, {}, {}});
   }
   prefetch_tensors(wanted_);
 
   wanted_.clear();
-  for (auto& [group, index, param, grad, entry, state] : batch_) {
+  for (auto& [group, group_index, index, param, grad, entry, state] : batch_) {
     grad = param.attr(names().grad);
     entry = entry_of(param, !grad.is_none());
     wanted_.push_back(entry);
@@ -50,7 +65,7 @@ const std::vector<Parameter>& Walk::next() {
   prefetch_dicts(wanted_);
 
   wanted_.clear();
-  for (auto& [group, index, param, grad, entry, state] : batch_) {
+  for (auto& [group, group_index, index, param, grad, entry, state] : batch_) {
     if (!entry || !PyDict_Check(entry.ptr())) continue;
     state.read(entry, group->options.form().buffers, group->precision);
     wanted_.push_back(grad);
@@ -60,14 +75,17 @@ const std::vector<Parameter>& Walk::next() {
   return batch_;
 }
 
-// Moves on until the last of groups_ has a parameter left. False if no group has.
+// Moves on until params_ has one left. False if no group has.
 bool Walk::advance_group() {
-  while (groups_.empty() || next_param_ == groups_.back().params.size()) {
+  while (next_param_ == params_.size()) {
     if (next_group_ >= dicts_.size()) return false;
     const py::object dict = dicts_[next_group_];
-    const GroupOptions options(schema_, dict, defaults_, next_group_, false);
-    groups_.push_back({next_group_, options, options.precision(master_by_default_),
-                       py::object(dict[names().params])});
+    if (!have_same_options(dict_, dict)) {
+      const GroupOptions options(schema_, dict, defaults_, next_group_, false);
+      groups_.push_back({options, options.precision(master_by_default_)});
+      dict_ = dict;
+    }
+    params_ = py::object(dict[names().params]);
     next_group_ += 1;
     next_param_ = 0;
   }

@@ -9,11 +9,10 @@
 
 namespace fo {
 
+// The options of one group, or of several in a row that have the very same.
 struct Group {
-  std::size_t index;
   GroupOptions options;
   Precision precision;
-  py::tuple params;
   // Where its previous parameter went, and the options' index there.
   Worklist* work = nullptr;
   u32 options_index = 0;
@@ -21,7 +20,7 @@ struct Group {
 
 struct Parameter {
   Group* group;
-  std::size_t index;  // in the group
+  std::size_t group_index, index;
   py::object param, grad, entry;
   StateTensors state;
 };
@@ -44,6 +43,8 @@ class Walk {
   py::handle defaults_, state_;
   bool master_by_default_;
   std::deque<Group> groups_;  // those of the batch
+  py::object dict_;
+  py::tuple params_;
   std::size_t next_group_ = 0, next_param_ = 0;
   std::vector<Parameter> batch_;
   std::vector<py::handle> wanted_;

@@ -1,7 +1,9 @@
 """The options that belong to a whole optimizer, not to a group."""
 
 import dataclasses
+import itertools
 import numbers
+import operator
 from typing import Any
 
 
@@ -26,7 +28,8 @@ class Settings:
 
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
         """These settings, changed by any that all the groups give, which then leave the groups."""
-        if all(map(_has_no_settings, groups)):
+        # Each step comes here, perhaps with thousands of groups.
+        if not any(any(map(operator.contains, groups, itertools.repeat(key))) for key in KEYS):
             return self
         changes = {}
         for key in KEYS:
@@ -58,7 +61,3 @@ KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 def drop_from(group: dict[str, Any]) -> None:
     for key in KEYS:
         group.pop(key, None)
-
-
-def _has_no_settings(group: dict[str, Any]) -> bool:
-    return group.keys().isdisjoint(KEYS)

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import importlib.util
-import itertools
 import json
 import sys
 from pathlib import Path
@@ -61,26 +60,22 @@ def main() -> None:
     bandwidth = _timing.bandwidth(device, arguments.seconds)
 
     runner = Runner(device, arguments.seconds, bandwidth, wanted)
-    rows = []
-    with tqdm(list(itertools.product(arguments.cases, arguments.workloads)), leave=False) as work:
-        for case, workload in work:
-            work.set_description(f"{case} on {workload}")
-            try:
-                rows.append(runner.run(CASES[case], workload))
-            except WrongResult as error:
-                sys.exit(f"The benchmark stopped: {error}")
-
     hardware = _machine.describe(device)
-    print(f"{hardware}, torch {torch.__version__}, roof {bandwidth / 1e9:.0f} GB/s\n")
-    print(_report.tables(rows))
-    if arguments.json:
-        results = {
-            "hardware": hardware,
-            "torch": torch.__version__,
-            "roof_bytes_per_second": bandwidth,
-            "rows": [dataclasses.asdict(row) for row in rows],
-        }
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    print(f"{hardware}, torch {torch.__version__}, roof {bandwidth / 1e9:.0f} GB/s", flush=True)
+
+    # Each case is reported as it ends, so that stopping early loses little.
+    results = {"hardware": hardware, "torch": torch.__version__, "roof_bytes_per_second": bandwidth}
+    records: list[dict[str, object]] = []
+    for name in arguments.cases:
+        workloads = tqdm(arguments.workloads, desc=name, leave=False)
+        try:
+            rows = [runner.run(CASES[name], workload) for workload in workloads]
+        except WrongResult as error:
+            sys.exit(f"The benchmark stopped: {error}")
+        print(f"\n{_report.table(rows)}", flush=True)
+        records += map(dataclasses.asdict, rows)
+        if arguments.json:
+            arguments.json.write_text(json.dumps({**results, "rows": records}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,16 @@ def deepspeed_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.op
     return optimizer
 
 
+def _refuse_many_shapes(params: list[Tensor]) -> None:
+    """For peers that compile kernels at run time, which on thousands of shapes takes minutes."""
+    if (count := len({param.shape for param in params})) > 100:
+        raise RuntimeError(f"left out for the time that it takes to start on {count} shapes")
+
+
 def flashoptim_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
     from flashoptim import FlashAdamW
 
+    _refuse_many_shapes(params)
     optimizer: torch.optim.Optimizer = FlashAdamW(params, **options)
     return optimizer
 
@@ -28,9 +35,7 @@ def torchao_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimiz
     """It has no master weights, so it moves fewer bytes than those it is timed beside."""
     from torchao.optim import AdamW8bit
 
-    shapes = {param.shape for param in params}
-    if len(shapes) > 100:
-        raise RuntimeError(f"it would compile a kernel for each of {len(shapes)} shapes")
+    _refuse_many_shapes(params)
     optimizer: torch.optim.Optimizer = AdamW8bit(params, **options)
     return optimizer
 

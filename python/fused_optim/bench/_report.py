@@ -1,21 +1,18 @@
 """The results as Markdown tables."""
 
-import itertools
-
 from ._cases import OURS
 from ._run import Row
 
 
-def tables(rows: list[Row]) -> str:
-    by_case = itertools.groupby(rows, key=lambda row: row.case)
-    parts = [_table(title, list(group)) for title, group in by_case]
-    notes = dict.fromkeys(note for row in rows for note in row.notes)
-    return "\n\n".join([*parts, "\n".join(f"Note: {note}" for note in notes)]).rstrip()
+def table(rows: list[Row]) -> str:
+    """Of one case, with its notes below."""
+    notes = dict.fromkeys(f"Note: {note}" for row in rows for note in row.notes)
+    return "\n".join([_grid(rows), *([""] if notes else []), *notes])
 
 
-def _table(title: str, rows: list[Row]) -> str:
+def _grid(rows: list[Row]) -> str:
     names = dict.fromkeys(name for row in rows for name in row.ms)
-    lines = [[f"{title}, ms", *(row.workload for row in rows)]]
+    lines = [[f"{rows[0].case}, ms", *(row.workload for row in rows)]]
     for name in names:
         lines.append([name, *(_figure(row.ms[name]) if name in row.ms else "" for row in rows)])
     lines.append(["speed-up over the fastest peer", *map(_speedup, rows)])
