@@ -15,7 +15,7 @@ def python_reference() -> bytes:
 
 
 def python_source() -> bytes:
-    """The standard library without its tests: over 10 MB, mixed so that its end is typical."""
+    """The standard library without its tests: about 10 MB, mixed so that its end is typical."""
     root = Path(sysconfig.get_path("stdlib"))
     skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
     files = sorted(f for f in root.rglob("*.py") if skipped.isdisjoint(f.relative_to(root).parts))
