@@ -198,6 +198,22 @@ def test_clipping_one_tensor_an_iterator_or_tied_weights(device, pick):
     assert_clips_as_torch_does(params, 0.5, pick=pick)
 
 
+def test_clipping_many_strided_gradients_reads_each_parameter_a_few_times():
+    reads = []
+
+    class Watched:
+        def __init__(self):
+            self.strided = torch.ones(4)[::2]
+
+        @property
+        def grad(self):
+            reads.append(self)
+            return self.strided
+
+    assert clip_grad_norm_([Watched() for _ in range(50)], 1.0) == 10
+    assert len(reads) <= 2 * 50
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("norm_type", [2, 0, INF])
 def test_clipping_across_devices(norm_type):

@@ -44,8 +44,11 @@ def clip_grad_norm_(
     if _tensors.is_sharded(grads[0]):
         return torch.nn.utils.clip_grad_norm_(params, limit, order, error_if_nonfinite, foreach)
 
+    places: list[int] = []  # filled on first use: only the slow path names gradients
+
     def describe(index: int) -> str:
-        places = [place for place, param in enumerate(params) if param.grad is not None]
+        if not places:
+            places.extend(place for place, param in enumerate(params) if param.grad is not None)
         return f"the gradient of parameter {places[index]}"
 
     norm = _total_norm(grads, order, describe)
