@@ -102,7 +102,7 @@ class Loader:
         optimizer, schema = self._optimizer, self._optimizer._schema
         old = self._old_state.pop(param, {})
         builder = _state.Builder(param, saved, schema, lambda key: saved[key] is old.get(key))
-        names = tuple(name for name in schema.buffers if _formats.stored(saved, name) is not None)
+        names = _formats.buffers_in(saved, schema.buffers)
         count = optimizer._loaded_step_count(saved, group)
         entry = builder.build(format, names, count, optimizer._new_random_id)
 

@@ -69,8 +69,7 @@ def _plain_entry(
     if "step" in entry:
         plain["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
     builder = Builder(param, entry, schema, may_share=lambda _: False)
-    for name in schema.buffers:
-        if _formats.stored(entry, name) is not None:
-            [buffer] = builder.buffer(name, _formats.Encoding.PLAIN).values()
-            plain[name] = buffer if device is None else buffer.to(device)
+    for name in _formats.buffers_in(entry, schema.buffers):
+        [buffer] = builder.buffer(name, _formats.Encoding.PLAIN).values()
+        plain[name] = buffer if device is None else buffer.to(device)
     return optimizer._as_torch_keeps_it(plain)

@@ -92,6 +92,10 @@ def stored(entry: Mapping[str, Any], name: str) -> Tensor | None:
     return entry[encodings[0].keys(name)[0]] if encodings else None
 
 
+def buffers_in(entry: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if encodings_in(entry, name))
+
+
 def keys_of(names: tuple[str, ...]) -> set[str]:
     """Every key that state with these buffers may use."""
     buffers = (key for name in names for encoding in Encoding for key in encoding.keys(name))
