@@ -23,6 +23,7 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/call.cpp
   csrc/bindings/module.cpp
   csrc/bindings/options.cpp
+  csrc/bindings/pages.cpp
   csrc/bindings/peek.cpp
   csrc/bindings/schemas.cpp
   csrc/bindings/state.cpp
@@ -31,11 +32,13 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/tensors.cpp
   csrc/bindings/transcode.cpp
   csrc/bindings/walk.cpp
+  csrc/core/chunks.cpp
   csrc/core/tiles.cpp
   csrc/cpu/backend.cpp
   csrc/cpu/dispatch.cpp
   csrc/engine/overlap.cpp
   csrc/engine/phases.cpp
+  csrc/engine/pipeline.cpp
 )
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 # Keeps our static CUDA runtime from standing in for torch's, or torch's for ours.

@@ -2,6 +2,7 @@ import hypothesis
 import pytest
 import torch
 
+from fused_optim import _buckets, _staging
 from harness import ISAS, KINDS, MODES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -37,6 +38,19 @@ def backend(request, monkeypatch):
 @pytest.fixture(params=KINDS, ids=str)
 def kind(request):
     return request.param
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.cuda) for name in ("cpu", "gpu")])
+def compute(request, monkeypatch):
+    """A value of offload_compute, with chunks so small that a test's tensors need many."""
+    monkeypatch.setattr(_staging, "CHUNK_BYTES", dict.fromkeys(_staging.CHUNK_BYTES, 1 << 15))
+    monkeypatch.setattr(_staging, "_host_rings", type(_staging._host_rings)())
+    return request.param
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(_buckets, "SMALLEST_BYTES", 1)
 
 
 @pytest.fixture(params=MODES)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fused_optim import CPUAdam, CPUAdamW, clip_grad_norm_, ops
+from fused_optim import clip_grad_norm_, ops
 from harness import (
     ADAMW,
     INF,
@@ -205,19 +205,6 @@ def test_refused_keywords(kind):
 def test_nesterov_needs_undampened_momentum():
     with pytest.raises(ValueError, match="Nesterov"):
         MOMENTUM(parameters(), nesterov=True)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("cls", [CPUAdam, CPUAdamW])
-def test_cpu_adam_refuses_cuda_parameters(cls):
-    message = f"parameter 0 of group 0 is on cuda:0, but {cls.__name__} takes only CPU parameters"
-    with pytest.raises(ValueError, match=message):
-        cls(parameters("cuda"))
-    model = torch.nn.Linear(2, 2)
-    optimizer = cls(model.parameters())
-    model.cuda()
-    with pytest.raises(ValueError, match=message):
-        step_together(optimizer)
 
 
 def test_an_instruction_set_that_cannot_run(kind, monkeypatch):

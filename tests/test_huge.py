@@ -1,12 +1,12 @@
 """Sizes at which 32-bit indices and float32 sums go wrong."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
 
-from fused_optim import clip_grad_norm_, ops
+from fused_optim import CPUAdamW, clip_grad_norm_, ops
+from fused_optim.bench._memory import free_host_bytes
 from harness import ADAMW, INF, assert_same
 
 pytestmark = pytest.mark.huge
@@ -18,11 +18,7 @@ def require_memory(device, needed):
     if device == "cuda":
         free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
     else:
-        fields = Path("/proc/meminfo").read_text().split()
-        free = 1024 * int(fields[fields.index("MemAvailable:") + 1])
-        limit = Path("/sys/fs/cgroup/memory.max")
-        if limit.exists() and limit.read_text().strip().isdecimal():
-            free = min(free, int(limit.read_text()))
+        free = free_host_bytes()
     if needed > 0.95 * free - 2e9:
         pytest.skip(f"needs {needed / 1e9:.0f} GB of {device} memory")
 
@@ -86,3 +82,16 @@ def test_the_norm_of_a_billion_elements(device):
     pattern = torch.randn(10**6, device=device)
     expected = math.sqrt(1000) * float(pattern.double().norm())
     assert float(ops.l2norm([pattern.repeat(1000)])) == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compute", ["cpu", "gpu"])
+def test_offload(compute):
+    size, options = 2**32 + 5, {"stochastic_rounding": True, "state_dtype": torch.int8}
+    require_memory("cuda", 13 * size)
+    require_memory("cpu", 3 * size)
+    resident, offloaded = filled(size, 1.0, "cuda"), filled(size, 1.0, "cuda")
+    resident.grad = offloaded.grad = torch.empty_like(resident).uniform_()
+    ADAMW([resident], **options).step()
+    CPUAdamW([offloaded], offload_compute=compute, **ADAMW.options, **options).step()
+    assert torch.equal(offloaded, resident)

@@ -15,10 +15,7 @@ std::vector<int> Call::devices() const {
 }
 
 std::optional<std::pair<u32, u32>> Call::overlap(bool with_inputs) const {
-  for (const Worklist& work : parts_) {
-    if (const auto pair = find_overlap(work, with_inputs)) return pair;
-  }
-  return std::nullopt;
+  return find_overlap(parts_, with_inputs);
 }
 
 void Call::norm(std::size_t part, double order, bool per_tensor, py::handle out) {
@@ -47,13 +44,14 @@ Number Call::number(py::handle value, Device device) {
   return number;
 }
 
-Worklist& Call::work_on(Device device) {
+Worklist& Call::work_on(Device device, Route route) {
   for (Worklist& work : parts_) {
-    if (work.device == device) return work;
+    if (work.device == device && work.route == route) return work;
   }
-  return parts_.emplace_back(
-      device, device.is_cpu() ? cpu::make_backend(threads_)
-                              : cuda::make_backend(device.gpu, current_stream(device.gpu)));
+  return parts_.emplace_back(device, route,
+                             device.is_cpu()
+                                 ? cpu::make_backend(threads_)
+                                 : cuda::make_backend(device.gpu, current_stream(device.gpu)));
 }
 
 }  // namespace fo

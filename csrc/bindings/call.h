@@ -14,7 +14,8 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  // CUDA ordinals, and -1 for the CPU. A `part` is a position in this list.
+  // CUDA ordinals, and -1 for the CPU. A `part` is a position in this list. A GPU stands in it once
+  // for each route.
   std::vector<int> devices() const;
 
   std::size_t count(std::size_t part) const { return origins(part).size(); }
@@ -33,7 +34,7 @@ class Call {
  protected:
   explicit Call(int threads) : threads_(threads) {}
 
-  Worklist& work_on(Device device);
+  Worklist& work_on(Device device, Route route = Route::kResident);
   void hold(py::handle object) { held_.push_back(py::reinterpret_borrow<py::object>(object)); }
 
   // Calls `run` on each part with the GIL released, the CPU's last so that GPUs work beside it.
@@ -48,9 +49,9 @@ class Call {
   }
 
   std::deque<Worklist> parts_;
+  int threads_;
 
  private:
-  int threads_;
   std::vector<py::object> held_;
 };
 

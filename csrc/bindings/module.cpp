@@ -1,6 +1,7 @@
 // fused_optim._C. Its Python signatures are in python/fused_optim/_C.pyi.
 #include <pybind11/stl.h>
 
+#include "bindings/pages.h"
 #include "bindings/peek.h"
 #include "bindings/step.h"
 #include "bindings/sweep.h"
@@ -16,6 +17,10 @@ void define_schemas(py::module_& module) {
   py::class_<Schema>(module, "Schema", py::module_local())
       .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
                        std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
+      .def("buffers_for",
+           [](const Schema& schema, const py::dict& group, const py::dict& defaults) {
+             return GroupOptions(schema, group, defaults, 0, false).form().names;
+           })
       .def_property_readonly("required_buffers", [](const Schema& s) { return s.plain.names; })
       .def_property_readonly("buffers", [](const Schema& s) { return s.widest().names; })
       .def_property_readonly("signed_buffers",
@@ -23,6 +28,34 @@ void define_schemas(py::module_& module) {
   module.attr("ADAM") = adam_schema();
   module.attr("SGD") = sgd_schema();
   module.attr("LAMB") = lamb_schema();
+}
+
+void define_offload(py::module_& module) {
+  py::enum_<Route>(module, "Route", py::module_local())
+      .value("RESIDENT", Route::kResident)
+      .value("ON_CPU", Route::kOnCpu)
+      .value("ON_GPU", Route::kOnGpu);
+  py::class_<Homes>(module, "Homes", py::module_local())
+      .def(py::init<bool>())
+      .def("set", &Homes::set);
+  py::class_<Pages>(module, "Pages", py::module_local(), py::buffer_protocol())
+      .def(py::init<std::size_t, int>())
+      .def("pin", &Pages::pin, py::call_guard<py::gil_scoped_release>())
+      .def_buffer(&Pages::buffer);
+  module.attr("RING_SLOTS") = kRingSlots;
+  module.attr("GRANULE") = kGranule;
+  module.def("plan_chunks", [](const std::vector<std::pair<i64, i64>>& tensors, i64 chunk_bytes) {
+    std::vector<Cargo> cargo;
+    for (const auto& [size, granule_bytes] : tensors) cargo.push_back({size, granule_bytes});
+    py::list chunks;
+    for (const Chunk& chunk : plan_chunks(cargo, chunk_bytes)) {
+      py::list pieces;
+      for (const Piece& p : chunk)
+        pieces.append(py::make_tuple(p.tensor, p.begin, p.size, p.offset));
+      chunks.append(pieces);
+    }
+    return chunks;
+  });
 }
 
 void define_calls(py::module_& module) {
@@ -33,10 +66,14 @@ void define_calls(py::module_& module) {
       .def("overlap", &Call::overlap, py::arg("with_inputs"))
       .def("norm", &Call::norm);
   py::class_<Step, Call>(module, "Step", py::module_local())
-      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool, py::handle,
-                    int>())
+      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool, const Homes*,
+                    py::handle, int>())
       .def("params", &Step::params)
-      .def("apply", &Step::apply);
+      .def("routes", &Step::routes)
+      .def("apply", &Step::apply)
+      .def("has_started", &Step::has_started)
+      .def("offload", &Step::offload, py::call_guard<py::gil_scoped_release>())
+      .def("wait", &Step::wait, py::call_guard<py::gil_scoped_release>());
   py::class_<Sweep, Call>(module, "Sweep", py::module_local())
       .def(py::init<const py::list&, const py::list&, py::handle, int>())
       .def("scale", &Sweep::scale);
@@ -76,6 +113,7 @@ PYBIND11_MODULE(_C, module) {
   fo::probe_torch();
   fo::cuda::set_allocator(fo::allocate_on_gpu);
   fo::define_schemas(module);
+  fo::define_offload(module);
   fo::define_calls(module);
   fo::define_facts(module);
 }

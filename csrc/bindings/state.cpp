@@ -55,7 +55,7 @@ bool StateTensors::try_bind(const View& param, Formats formats, Operands& operan
     return false;
   }
   if (under_plain_keys && size_of(formats.state) < 4) return false;
-  const i64 blocks = operands.bytes_of(kFirstScales, formats) / size_of(DType::kInt16);
+  const i64 blocks = blocks_in(param.size);
   for (int k = 0; k < buffer_count; ++k) {
     if (!try_bind_like(buffers[k], formats.state, param, arrays[kFirstState + k])) return false;
     if (formats.has_scales() &&

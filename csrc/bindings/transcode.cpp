@@ -23,10 +23,9 @@ class Conversion : Call {
 
   void of_state(py::handle codes, py::handle scales, Transcode::Args args) {
     const Formats formats{DType::kFloat32, DType::kFloat32, DType::kUInt8};
-    const i64 blocks = operands_.bytes_of(kFirstScales, formats) / size_of(DType::kInt16);
     require(is_row_major(plain_) &&
             try_bind_like(codes, formats.state, plain_, operands_.arrays[kFirstState]) &&
-            try_bind_flat(scales, DType::kInt16, blocks, plain_.device,
+            try_bind_flat(scales, DType::kInt16, blocks_in(plain_.size), plain_.device,
                           operands_.arrays[kFirstScales]));
     run(formats, args);
   }

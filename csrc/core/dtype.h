@@ -25,6 +25,8 @@ enum class Rounding : u8 { kNearest, kWithMaster, kStochastic };
 // 8-bit state has an int16 scale for this many consecutive elements. See rules/blocks.h.
 inline constexpr int kScaleBlock = 32;
 
+FO_INLINE constexpr i64 blocks_in(i64 size) { return (size + kScaleBlock - 1) / kScaleBlock; }
+
 // In a step the input is the gradient and the output is the parameter.
 struct Formats {
   DType input;

@@ -42,14 +42,15 @@ struct Operands {
   u32 options;  // index of its group's Options
   float* step;
   const u32* id;  // of its stream of random numbers; null if it needs none
-
-  FO_INLINE i64 bytes_of(int array, Formats formats) const {
-    if (array >= kFirstScales) return 2 * ((size + kScaleBlock - 1) / kScaleBlock);
-    if (array >= kFirstState) return size * size_of(formats.state);
-    if (array == kMaster) return size * size_of(formats.master());
-    return size * size_of(array == kInput ? formats.input : formats.output);
-  }
 };
+
+// What `size` elements take in one of Operands::arrays.
+FO_INLINE i64 bytes_of(int array, Formats formats, i64 size) {
+  if (array >= kFirstScales) return size_of(DType::kInt16) * blocks_in(size);
+  if (array >= kFirstState) return size * size_of(formats.state);
+  if (array == kMaster) return size * size_of(formats.master());
+  return size * size_of(array == kInput ? formats.input : formats.output);
+}
 
 // How a pass with sums combines them: one result for each tensor, or one for all.
 enum class Scope : u8 { kEachTensor, kAllTensors };

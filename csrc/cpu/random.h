@@ -37,7 +37,7 @@ FO_INLINE Pack<Words, kCount> random_words(const RandomStream& stream, i64 first
   Pack<Words, kCount> x;
   FO_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    const u64 quad = static_cast<u64>(first + i * Math<Floats>::kLanes) / 4;
+    const u64 quad = stream.first_quad + static_cast<u64>(first + i * Math<Floats>::kLanes) / 4;
     x[i] = Words(alternating(quad, u64{stream.id} << 32 | stream.step, 1));
   }
   FO_UNROLL

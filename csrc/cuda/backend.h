@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "core/backend.h"
+#include "core/link.h"
 
 namespace fo::cuda {
 
@@ -15,5 +15,10 @@ void set_allocator(Allocator allocator);
 
 // Throws, with the reason, if this build cannot run on that GPU.
 std::unique_ptr<Backend> make_backend(int gpu, void* stream);
+
+std::unique_ptr<Link> make_link(int gpu, void* stream, Route route);
+
+// Locks host memory for copies by any GPU, until the result is released. Throws if that is refused.
+std::shared_ptr<void> pin(int gpu, void* memory, std::size_t bytes);
 
 }  // namespace fo::cuda

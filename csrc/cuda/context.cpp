@@ -45,6 +45,20 @@ void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status) + advice_for(status));
 }
 
+Channel::Channel() {
+  // A chunk's short kernel must get in between those of a backward pass.
+  int lowest, highest;
+  check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
+  for (cudaStream_t* stream : {&inward, &kernels, &outward}) {
+    check(cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, highest), "create a stream");
+  }
+  for (int slot = 0; slot < kRingSlots; ++slot) {
+    for (cudaEvent_t* event : {&filled[slot], &computed[slot], &emptied[slot]}) {
+      check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "create an event");
+    }
+  }
+}
+
 Context::Context() {
   find_in_driver(get_current_, "cuCtxGetCurrent");
   find_in_driver(set_current_, "cuCtxSetCurrent");
@@ -66,6 +80,12 @@ void Context::require(int gpu) {
 
 std::shared_ptr<void> Context::workspace(int gpu, std::size_t bytes) const {
   return g_allocator(gpu, bytes);
+}
+
+Channel& Context::channel(int gpu, Route route) {
+  const std::lock_guard lock(mutex_);
+  const OnDevice on_device(gpu);
+  return channels_[{gpu, route}];
 }
 
 Context::OnDevice::OnDevice(int gpu) {

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <map>
 #include <mutex>
 #include <set>
 
@@ -12,6 +13,16 @@ namespace fo::cuda {
 
 // Throws std::runtime_error, saying what failed and what would help.
 void check(cudaError_t status, const char* action);
+
+// The streams and events of one route on one GPU. Steps use them in turn, and so share a ring.
+struct Channel {
+  std::mutex turn;
+  cudaStream_t inward, kernels, outward;
+  cudaEvent_t filled[kRingSlots], computed[kRingSlots], emptied[kRingSlots];
+  int next_slot = 0;
+
+  Channel();  // on the current GPU
+};
 
 class Context {
  public:
@@ -24,6 +35,8 @@ class Context {
   // Memory for one call. It comes from torch's allocator, which orders its reuse on the current
   // stream and keeps it for a CUDA graph that captured it.
   std::shared_ptr<void> workspace(int gpu, std::size_t bytes) const;
+
+  Channel& channel(int gpu, Route route);
 
   // Makes a GPU current for this thread, then puts back what was current. That may be nothing:
   // restoring by ordinal would start a context, and take memory, on a GPU that nobody is using.
@@ -45,6 +58,7 @@ class Context {
   int (*set_current_)(void*);
   std::mutex mutex_;
   std::set<int> usable_;
+  std::map<std::pair<int, Route>, Channel> channels_;
 };
 
 }  // namespace fo::cuda

@@ -9,7 +9,7 @@ namespace {
 struct Region {
   u64 begin;
   u64 end;
-  u32 slot;
+  u32 origin;
   bool written;
 };
 
@@ -20,12 +20,14 @@ void for_each_region(const Worklist& work, bool with_inputs, Visit visit) {
     for (const Operands& tensor : entry.batch.tensors) {
       const auto region = [&](const void* array, i64 bytes, bool written) {
         const u64 begin = reinterpret_cast<u64>(array);
-        if (array && bytes > 0) visit(Region{begin, begin + bytes, tensor.slot, written});
+        if (array && bytes > 0)
+          visit(Region{begin, begin + bytes, work.origins[tensor.slot], written});
       };
       const bool in_place = tensor.arrays[kInput] == tensor.arrays[kOutput] &&
                             size_of(formats.input) == size_of(formats.output);
       for (int k = with_inputs && !in_place ? kInput : kOutput; k < kMaxArrays; ++k) {
-        if (tensor.arrays[k]) region(tensor.arrays[k], tensor.bytes_of(k, formats), k != kInput);
+        if (tensor.arrays[k])
+          region(tensor.arrays[k], bytes_of(k, formats, tensor.size), k != kInput);
       }
       region(tensor.step, sizeof(float), true);
     }
@@ -43,25 +45,27 @@ std::atomic<u64> g_disjoint_fingerprints[kRemembered];
 
 }  // namespace
 
-std::optional<std::pair<u32, u32>> find_overlap(const Worklist& work, bool with_inputs) {
+std::optional<std::pair<u32, u32>> find_overlap(const std::deque<Worklist>& parts,
+                                                bool with_inputs) {
   u64 fingerprint = 1;
-  for_each_region(work, with_inputs, [&](const Region& region) {
-    fingerprint += mix(mix(0, region.begin), 2 * region.end + region.written);
-  });
+  for (const Worklist& work : parts) {
+    for_each_region(work, with_inputs, [&](const Region& region) {
+      fingerprint += mix(mix(0, region.begin), 2 * region.end + region.written);
+    });
+  }
   std::atomic<u64>& remembered = g_disjoint_fingerprints[fingerprint % kRemembered];
   if (remembered.load(std::memory_order_relaxed) == fingerprint) return std::nullopt;
 
   std::vector<Region> regions;
-  for_each_region(work, with_inputs, [&](const Region& region) { regions.push_back(region); });
+  for (const Worklist& work : parts) {
+    for_each_region(work, with_inputs, [&](const Region& region) { regions.push_back(region); });
+  }
   std::sort(regions.begin(), regions.end(),
             [](const Region& a, const Region& b) { return a.begin < b.begin; });
   Region furthest{}, furthest_written{};
   for (const Region& region : regions) {
     const Region& rival = region.written ? furthest : furthest_written;
-    if (region.begin < rival.end) {
-      const auto [first, second] = std::minmax(rival.slot, region.slot);
-      return std::pair(work.origins[first], work.origins[second]);
-    }
+    if (region.begin < rival.end) return std::minmax(rival.origin, region.origin);
     if (region.end > furthest.end) furthest = region;
     if (region.written) furthest_written = region;
   }

@@ -1,6 +1,7 @@
 // Tensors are worked on all at once, so memory that one writes must belong to it alone.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <utility>
 
@@ -9,7 +10,9 @@
 namespace fo {
 
 // The origins of two tensors that share memory which one of them writes. With `with_inputs`, an
-// input counts too, unless it is its own output exactly.
-std::optional<std::pair<u32, u32>> find_overlap(const Worklist& work, bool with_inputs);
+// input counts too, unless it is its own output exactly. The host and all GPUs share one space of
+// addresses.
+std::optional<std::pair<u32, u32>> find_overlap(const std::deque<Worklist>& parts,
+                                                bool with_inputs);
 
 }  // namespace fo

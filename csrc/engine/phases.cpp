@@ -49,13 +49,27 @@ void transcode(Worklist& work, const Transcode::Args& args) {
   work.backend->run(everything(work, kPassIndex<Transcode>), &args);
 }
 
+Jobs prepare_jobs(const std::vector<Worklist::Entry>& entries) {
+  Jobs jobs;
+  for (const auto& [rule, batch] : entries) jobs.push_back({rule, &batch});
+  return jobs;
+}
+
+Jobs update_jobs(const std::vector<Worklist::Entry>& entries) {
+  Jobs jobs;
+  for (const auto& [rule, batch] : entries) jobs.push_back({kRulePasses[rule].update, &batch});
+  return jobs;
+}
+
 Updater::Updater(Worklist& work, const Guard& guard, float* ratios)
-    : work_(work), args_{guard, work.backend->workspace(work.origins.size() * kSlotBytes), ratios} {
+    : work_(work),
+      args_{guard, work.backend->workspace(work.origins.size() * kSlotBytes), ratios},
+      prepares_(prepare_jobs(work.entries)),
+      updates_(update_jobs(work.entries)) {
   for (const auto& [rule, batch] : work.entries) {
-    const auto [measure, update] = kRulePasses[rule];
-    prepares_.push_back({rule, &batch});
-    if (measure != kNoPass) measures_.push_back({measure, &batch});
-    updates_.push_back({update, &batch});
+    if (const int pass = kRulePasses[rule].measure; pass != kNoPass) {
+      measures_.push_back({pass, &batch});
+    }
   }
   if (!measures_.empty()) work.backend->reserve(measures_);
 }

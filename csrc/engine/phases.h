@@ -13,6 +13,9 @@ void scale(Worklist& work, const Scale::Args& args);
 
 void transcode(Worklist& work, const Transcode::Args& args);
 
+Jobs prepare_jobs(const std::vector<Worklist::Entry>& entries);
+Jobs update_jobs(const std::vector<Worklist::Entry>& entries);
+
 // Construction allocates and run() writes, so that a step on several devices can do all of the
 // first before any of the second.
 class Updater {

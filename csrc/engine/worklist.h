@@ -1,4 +1,4 @@
-// The tensors of one call, sorted by device and then by the kernel that serves them.
+// The tensors of one call, sorted by device and route, and then by the kernel that serves them.
 #pragma once
 
 #include <memory>
@@ -6,6 +6,7 @@
 
 #include "core/backend.h"
 #include "core/device.h"
+#include "core/link.h"
 
 namespace fo {
 
@@ -18,13 +19,14 @@ struct Worklist {
   };
 
   Device device;
+  Route route;
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
   std::vector<Options> options;
   std::vector<u32> origins;  // for each slot, the tensor's position in the caller's order
 
-  Worklist(Device device, std::unique_ptr<Backend> backend)
-      : device(device), backend(std::move(backend)) {}
+  Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
+      : device(device), route(route), backend(std::move(backend)) {}
 
   // Returns an index for Operands::options. Equal sets that follow each other share one.
   u32 add_options(const Options& set) {

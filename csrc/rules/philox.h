@@ -10,6 +10,7 @@ struct RandomStream {
   u32 key[2];
   u32 step;
   u32 id;
+  u64 first_quad;  // not 0 only for a piece cut from a tensor
 };
 
 struct Philox {
@@ -19,6 +20,7 @@ struct Philox {
 
   // The words of elements 4 * quad to 4 * quad + 3.
   static FO_INLINE Pack<u32, 4> words(const RandomStream& stream, u64 quad) {
+    quad += stream.first_quad;
     Pack<u32, 4> x{{static_cast<u32>(quad), static_cast<u32>(quad >> 32), stream.step, stream.id}};
     FO_UNROLL
     for (u32 round = 0; round < kRounds; ++round) {

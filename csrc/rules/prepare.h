@@ -27,18 +27,26 @@ struct StepArgs {
 
 inline constexpr int kSlotBytes = 128;
 
-template <class Rule, class Real>
-struct alignas(16) Slot {
+// What every rule's Slot starts with.
+struct alignas(16) SlotHead {
+  RandomStream stream;
   bool idle;
   bool moves;  // false at lr = 0, when the weights keep their very bits
   bool is_double;
+
+  static FO_INLINE SlotHead& at(const StepArgs& args, u32 slot) {
+    return *reinterpret_cast<SlotHead*>(static_cast<u8*>(args.slots) + u64{slot} * kSlotBytes);
+  }
+};
+
+template <class Rule, class Real>
+struct Slot : SlotHead {
   Real grad_factor;
-  RandomStream stream;
   typename Rule::template Scalars<Real> scalars;
 
   static FO_INLINE Slot& at(const StepArgs& args, u32 slot) {
     static_assert(sizeof(Slot) <= kSlotBytes);
-    return *reinterpret_cast<Slot*>(static_cast<u8*>(args.slots) + u64{slot} * kSlotBytes);
+    return static_cast<Slot&>(SlotHead::at(args, slot));
   }
 };
 
@@ -75,7 +83,8 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   const u64 seed = options[kSeed].bits;
   slot.stream = {{static_cast<u32>(seed), static_cast<u32>(seed >> 32)},
                  static_cast<u32>(static_cast<u64>(count)),
-                 id ? *id : 0};
+                 id ? *id : 0,
+                 0};
   slot.scalars = Rule::template derive<Real>(option, static_cast<u64>(count));
 }
 

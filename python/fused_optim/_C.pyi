@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,12 +8,17 @@ CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 SCALE_BLOCK: int
 MIN_QUANTIZED_SIZE: int
+RING_SLOTS: int
+GRANULE: int
 
 def active_isa() -> str: ...
 def built_isas() -> dict[str, bool]: ...
 def plan_launches(
     sizes: list[int], tile: int, max_tensors: int, max_tiles: int, /
 ) -> list[tuple[int, int, int]]: ...
+def plan_chunks(
+    tensors: list[tuple[int, int]], chunk_bytes: int, /
+) -> list[list[tuple[int, int, int, int]]]: ...
 def encode_state(
     plain: Tensor, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
 ) -> None: ...
@@ -28,11 +34,27 @@ class Schema:
     def required_buffers(self) -> tuple[str, ...]: ...
     @property
     def signed_buffers(self) -> tuple[str, ...]: ...
+    def buffers_for(
+        self, group: dict[str, Any], defaults: dict[str, Any], /
+    ) -> tuple[str, ...]: ...
     def check(self, group: dict[str, Any], defaults: dict[str, Any], index: int, /) -> None: ...
 
 ADAM: Schema
 SGD: Schema
 LAMB: Schema
+
+class Route(enum.Enum):
+    RESIDENT = 0
+    ON_CPU = 1
+    ON_GPU = 2
+
+class Homes:
+    def __init__(self, has_cpu_parameters: bool, /) -> None: ...
+    def set(self, param: Tensor, gpu: int, route: Route, address: int, /) -> None: ...
+
+class Pages:
+    def __init__(self, size: int, file: int, /) -> None: ...
+    def pin(self, gpu: int, /) -> None: ...
 
 class Call:
     def devices(self) -> list[int]: ...
@@ -49,8 +71,9 @@ class Step(Call):
         defaults: dict[str, Any],
         state: Mapping[Tensor, Any],
         master_by_default: bool,
+        homes: Homes | None,
         resolve: Callable[
-            [int, int, tuple[str, ...]], tuple[Tensor, Tensor, dict[str, Tensor], bool]
+            [int, int, tuple[str, ...]], tuple[Tensor, Tensor, dict[str, Tensor], bool, Route]
         ],
         threads: int,
         /,
@@ -66,8 +89,13 @@ class Step(Call):
         norm_out: Tensor | None,
         skipped_out: Tensor,
         ratios: list[Tensor],
+        make_ring: Callable[[int, Route, int], Tensor] | None,
         /,
     ) -> None: ...
+    def routes(self) -> list[Route]: ...
+    def has_started(self) -> bool: ...
+    def offload(self) -> None: ...
+    def wait(self) -> None: ...
 
 class Sweep(Call):
     def __init__(

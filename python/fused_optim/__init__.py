@@ -4,7 +4,7 @@
 import torch as _torch  # noqa: F401
 
 from . import ops
-from ._adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW
+from ._adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
 from ._clip import clip_grad_norm_
 from ._grad_scaler import GradScaler
 from ._lamb import FusedLAMB
@@ -20,6 +20,7 @@ __all__ = [
     "FusedLAMB",
     "FusedSGD",
     "GradScaler",
+    "HybridAdam",
     "clip_grad_norm_",
     "ops",
 ]

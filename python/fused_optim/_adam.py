@@ -1,12 +1,15 @@
-"""Adam and AdamW."""
+"""Adam and AdamW, with their state beside the parameters or in host memory."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _precision, _tensors
+from . import _C, _groups, _precision
 from ._optimizer import Betas, FusedOptimizer, Params
+from ._placement import Placement, StateDir
 from ._settings import Settings
-from ._signatures import with_defaults
+from ._signatures import with_defaults, without
 
 
 class FusedAdam(FusedOptimizer):
@@ -103,29 +106,93 @@ class FusedAdamW(FusedAdam):
     __init__ = with_defaults(FusedAdam.__init__, weight_decay=1e-2)
 
 
-class CPUAdam(FusedAdam):
-    """FusedAdam with its state in host memory. It takes only CPU parameters.
+class HybridAdam(FusedAdam):
+    """FusedAdam, with as much state on each GPU as a budget allows and the rest in host memory.
 
-    master_weights=None means on, unless stochastic_rounding is.
+    It gives the bits of FusedAdam. master_weights=None means on, unless stochastic_rounding is.
+
+    Args:
+        offload_compute: who updates host state of CUDA parameters. "cpu" brings gradients and
+            weights to it; "gpu" brings it, pinned, to them; "auto" picks by the state's bytes
+            and this rank's cores.
+        state_dir: a directory in which to keep host state, as memory-mapped files.
+        gpu_state_bytes: the budget of each GPU, given out in the parameters' order. None is
+            no limit.
+
+    The other arguments are FusedAdam's.
     """
 
     _master_by_default = True
 
-    def _check_new_group(self, group: _groups.Group) -> None:
-        self._refuse_cuda(group, len(self.param_groups))
-        super()._check_new_group(group)
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        bias_correction: bool = True,
+        maximize: bool = False,
+        master_weights: bool | None = None,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+        state_dtype: torch.dtype | str = torch.float32,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        fuse_grad_scaler: bool | None = None,
+        num_threads: int | None = None,
+        adamw_mode: bool | None = None,
+        adam_w_mode: bool | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        offload_compute: str = "auto",
+        state_dir: StateDir = None,
+        gpu_state_bytes: float | None = None,
+    ) -> None:
+        self._placement = Placement(offload_compute, state_dir, gpu_state_bytes)
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay,
+            bias_correction=bias_correction,
+            maximize=maximize,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+            seed=seed,
+            state_dtype=state_dtype,
+            max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite,
+            fuse_grad_scaler=fuse_grad_scaler,
+            num_threads=num_threads,
+            adamw_mode=adamw_mode,
+            adam_w_mode=adam_w_mode,
+            foreach=foreach,
+            fused=fused,
+            capturable=capturable,
+            differentiable=differentiable,
+        )
 
-    def _check_placement(self) -> None:
-        for group_index, group in enumerate(self.param_groups):
-            self._refuse_cuda(group, group_index)
 
-    def _refuse_cuda(self, group: _groups.Group, group_index: int) -> None:
-        for index, param in enumerate(group["params"]):
-            if param.is_cuda and _tensors.local_part(param).is_cuda:
-                raise ValueError(
-                    f"{_groups.describe(group, group_index, index)} is on {param.device}, but "
-                    f"{type(self).__name__} takes only CPU parameters: use FusedAdam"
-                )
+class CPUAdam(HybridAdam):
+    """FusedAdam with all its state in host memory, wherever the parameters are.
+
+    It takes HybridAdam's arguments, but for `gpu_state_bytes`.
+    """
+
+    __init__ = without(HybridAdam.__init__, gpu_state_bytes=0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._placement = self._placement or Placement("auto", None, 0)  # older pickles have none
 
 
 class CPUAdamW(CPUAdam):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from . import _formats, _groups, _precision, _settings, _state, _state_checks, _tensors
+from . import _formats, _groups, _precision, _settings, _state, _state_checks
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -66,6 +66,7 @@ class Loader:
         for param, group, format, saved in self._entries:
             self._optimizer.state[param] = self._own_entry(param, group, format, saved)
         self._optimizer.state.update(self._others)
+        self._optimizer._unfinished = None
 
     def _take_entry(self, param: Tensor, group: _groups.Group, entry: Any, what: str) -> None:
         _state_checks.check_entry(entry, param, self._optimizer._schema, what)
@@ -101,15 +102,17 @@ class Loader:
     ) -> _state.Entry:
         optimizer, schema = self._optimizer, self._optimizer._schema
         old = self._old_state.pop(param, {})
-        builder = _state.Builder(param, saved, schema, lambda key: saved[key] is old.get(key))
+        home = optimizer._home_of(param, group)
+        builder = _state.Builder(param, saved, schema, lambda key: saved[key] is old.get(key), home)
         names = _formats.buffers_in(saved, schema.buffers)
         count = optimizer._loaded_step_count(saved, group)
         entry = builder.build(format, names, count, optimizer._new_random_id)
+        optimizer._note_home(param, home, entry)
 
-        ours, device = _formats.keys_of(schema.buffers), _tensors.local_part(param).device
+        ours = _formats.keys_of(schema.buffers)
         for key, value in saved.items():
             if key not in ours and isinstance(value, Tensor):
-                entry[key] = value.detach().to(device, copy=True)
+                entry[key] = value.detach().to(home.device, copy=True)
             elif key not in ours:
                 entry[key] = copy.deepcopy(value)
         return entry

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import Tensor
 
-from . import _formats, _precision, _tensors
+from . import _formats, _host_memory, _precision, _tensors
+from ._home import Home
 from ._state import Builder
 
 if TYPE_CHECKING:
@@ -20,12 +21,15 @@ class MemoryReport(TypedDict):
     bytes_per_element: float
     by_device: dict[str, int]
     by_key: dict[str, int]
+    by_memory: dict[str, int]  # "device", or on the host "pinned", "pageable" or "file"
+    staging_bytes: int  # on the host, shared with other optimizers, and no part of `bytes`
 
 
 def memory_report(optimizer: "FusedOptimizer") -> MemoryReport:
     elements = 0
     by_device: Counter[str] = Counter()
     by_key: Counter[str] = Counter()
+    by_memory: Counter[str] = Counter()
     for param, entry in optimizer.state.items():
         if not (isinstance(param, Tensor) and entry):
             continue
@@ -34,12 +38,15 @@ def memory_report(optimizer: "FusedOptimizer") -> MemoryReport:
             if isinstance(local := _tensors.local_part(value), Tensor):
                 by_device[str(local.device)] += local.nbytes
                 by_key[key] += local.nbytes
+                by_memory[_host_memory.kind_of(local)] += local.nbytes
     return {
         "elements": elements,
         "bytes": by_key.total(),
         "bytes_per_element": by_key.total() / max(elements, 1),
         "by_device": dict(by_device),
         "by_key": dict(by_key),
+        "by_memory": dict(by_memory),
+        "staging_bytes": optimizer._placement.staging.host_bytes if optimizer._placement else 0,
     }
 
 
@@ -53,7 +60,8 @@ def torch_state_dict(
             group.pop(key, None)
         for key, param in zip(group["params"], live["params"], strict=True):
             if key in state:
-                state[key] = _plain_entry(optimizer, param, state[key], device)
+                home = Home(optimizer._home_of(param, live).device)
+                state[key] = _plain_entry(optimizer, param, state[key], home, device)
     return {**saved, "state": state, "param_groups": groups}
 
 
@@ -61,6 +69,7 @@ def _plain_entry(
     optimizer: "FusedOptimizer",
     param: Tensor,
     entry: dict[str, Any],
+    home: Home,
     device: torch.device | str | None,
 ) -> dict[str, Any]:
     schema = optimizer._schema
@@ -68,7 +77,7 @@ def _plain_entry(
     plain = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
     if "step" in entry:
         plain["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
-    builder = Builder(param, entry, schema, may_share=lambda _: False)
+    builder = Builder(param, entry, schema, lambda _: False, home)
     for name in _formats.buffers_in(entry, schema.buffers):
         [buffer] = builder.buffer(name, _formats.Encoding.PLAIN).values()
         plain[name] = buffer if device is None else buffer.to(device)

@@ -43,6 +43,9 @@ class Format(NamedTuple):
     has_master: bool
     stochastic: bool
 
+    def is_random(self, buffers: int) -> bool:
+        return self.stochastic or (buffers > 0 and self.encoding is not Encoding.PLAIN)
+
 
 PLAIN = Format(Encoding.PLAIN, has_master=False, stochastic=False)
 
@@ -79,6 +82,23 @@ def _encoding_for(param: Tensor, state_dtype: torch.dtype) -> Encoding:
 
 def count_of_scales(param: Tensor) -> int:
     return -(-param.numel() // _C.SCALE_BLOCK)
+
+
+def entry_bytes(param: Tensor, format: Format, buffers: int) -> int:
+    """Of all that this process holds as the parameter's state."""
+    elements: int = _tensors.local_part(param).numel()
+    buffer = elements * format.encoding.dtype(param).itemsize
+    if format.encoding is Encoding.BLOCKS:
+        buffer += count_of_scales(param) * torch.int16.itemsize
+    master = elements * MASTERS[param.dtype][1].itemsize if format.has_master else 0
+    counters = 2 if format.is_random(buffers) else 1
+    return buffers * buffer + master + counters * torch.float32.itemsize
+
+
+def bytes_per_element(param: Tensor, precision: Precision, buffers: int) -> float:
+    """Of the state of a large, row-major parameter of this one's dtype."""
+    large = torch.empty(1 << 20, dtype=param.dtype, device="meta")
+    return entry_bytes(large, format_for(large, precision, "a parameter"), buffers) / large.numel()
 
 
 def encodings_in(entry: Mapping[str, Any], name: str) -> list[Encoding]:

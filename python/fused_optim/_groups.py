@@ -40,18 +40,22 @@ def normalize(group: Group, known: Group) -> None:
         raise RuntimeError("`fused` does not support `differentiable`: use torch.optim for that")
 
 
+def may_get_gradient(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
+
+
 def describe(group: Group, group_index: int, index: int) -> str:
     names = group.get("param_names", ())
     name = f" ({names[index]!r})" if index < len(names) else ""
     return f"parameter {index}{name} of group {group_index}"
 
 
-def describe_updated(groups: list[Group], position: int) -> str:
-    """Names a parameter by its position among those that have gradients."""
+def describe_among(groups: list[Group], param: Tensor, skip: int = 0) -> str:
+    """Names a parameter by its first place in the groups, or by a later one."""
     places = [
         (group, group_index, index)
         for group_index, group in enumerate(groups)
-        for index, param in enumerate(group["params"])
-        if param.grad is not None
+        for index, other in enumerate(group["params"])
+        if other is param
     ]
-    return describe(*places[position])
+    return describe(*places[skip])

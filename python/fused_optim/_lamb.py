@@ -35,6 +35,7 @@ class FusedLAMB(FusedOptimizer):
 
     _schema = _C.LAMB
     _measures = True
+    _is_elementwise = False
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """The torch.optim.Optimizer behaviour that every optimizer here shares."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, ParamSpec, TypeVar, overload
@@ -7,9 +8,11 @@ from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor
 
-from . import _C, _export, _formats, _groups, _precision, _settings, _state
+from . import _C, _export, _formats, _groups, _in_backward, _precision, _settings, _state
 from ._checkpoint import Loader
 from ._entry import entry_point, never_compiled
+from ._home import Home
+from ._placement import Placement
 from ._step import Outcome, Scaling, take_step
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -25,15 +28,23 @@ class FusedOptimizer(torch.optim.Optimizer):
     _schema: ClassVar[_C.Schema]
     # Whether the rule takes norms of each tensor, and so reports a ratio for each.
     _measures: ClassVar[bool] = False
+    # Whether each element's update depends on nothing but that element.
+    _is_elementwise: ClassVar[bool] = True
     # What master_weights=None means.
     _master_by_default: ClassVar[bool] = False
     # Group keys that a checkpoint does not overrule.
     _kept_on_load: ClassVar[tuple[str, ...]] = ()
 
+    # None if all state stays beside its parameters.
+    _placement: Placement | None = None
     _outcome: Outcome | None = None
     _scaling: Scaling | None = None
     _next_random_id = 0
     _has_warned = False
+    _is_in_backward = False
+    _has_stepped_in_backward = False
+    # Why the last step updated only some parameters; None if it did not.
+    _unfinished: str | None = None
     # While the constructor runs, the parameters so far.
     _seen: set[int] | None = None
 
@@ -72,6 +83,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._update()
         return loss
 
+    def step_in_backward(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which backward takes the step, and frees each gradient once it is used.
+
+        It gives the bits of `step()`, and counts as one for hooks and schedulers. Earlier
+        micro-batches run before the block. Options that need all gradients at once are refused.
+
+        >>> from fused_optim import FusedSGD
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = FusedSGD([weight], lr=0.25)
+        >>> with optimizer.step_in_backward():
+        ...     weight.sum().backward()
+        >>> weight.detach(), weight.grad
+        (tensor([0.7500, 0.7500]), None)
+        """
+        return _in_backward.step_in_backward(self)
+
     @staticmethod
     def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
         # torch.compile would warn about the profiler's range, and finds nothing to compile here.
@@ -89,6 +116,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._check_new_group(param_group)
         groups.append(param_group)
 
+    def state_dict(self) -> dict[str, Any]:
+        if self._unfinished:
+            warnings.warn(f"This state is of an unfinished step: {self._unfinished}", stacklevel=2)
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy, unrounded. A checkpoint that does not fit raises and changes nothing."""
         loader = Loader(self)
@@ -102,7 +134,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def torch_state_dict(self, device: torch.device | str | None = None) -> dict[str, Any]:
         """A state dict for torch.optim: a copy with plain float32 buffers, and no masters.
 
-        The buffers stay on their parameters' devices, or go one by one to `device`.
+        The buffers stay on their devices, or go one by one to `device`.
         """
         return _export.torch_state_dict(self, device)
 
@@ -112,14 +144,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         entry = self.state.get(param, {})
         if not entry and not any(param is p for g in self.param_groups for p in g["params"]):
             raise ValueError("master_weight was given a tensor that this optimizer does not have")
-        return _state.Builder(param, entry, self._schema, lambda _: True).master_weight()
+        builder = _state.Builder(param, entry, self._schema, lambda _: True, Home.beside(param))
+        return builder.master_weight()
 
     def memory_report(self) -> _export.MemoryReport:
-        """The bytes of state that this process holds: in all, per element, by device and by key."""
+        """The bytes of state that this process holds: in all, per element, and by place and key."""
         return _export.memory_report(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("_settings", "_next_random_id", "_has_warned")
+        ours = ("_settings", "_placement", "_next_random_id", "_has_warned", "_unfinished")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
 
     @property
@@ -176,15 +209,30 @@ class FusedOptimizer(torch.optim.Optimizer):
                 _formats.format_for(param, precision, _groups.describe(group, len(groups), index))
                 self._warn_if_updates_are_lost(precision, param.dtype)
 
-    def _check_placement(self) -> None:
-        """Raises if parameters are where this class cannot update them."""
+    def _home_of(self, param: Tensor, group: _groups.Group) -> Home:
+        placement = self._placement
+        return placement.home_of(self, param, group) if placement else Home.beside(param)
+
+    def _note_home(self, param: Tensor, home: Home, entry: Mapping[str, Any]) -> None:
+        if self._placement:
+            self._placement.record(param, home, _formats.stored(entry, self._schema.buffers[0]))
+
+    def _begin_step(self) -> None:
+        if self._is_in_backward:
+            raise RuntimeError("step_in_backward takes the step itself: take no other inside it")
+        if reason := self._unfinished:
+            self._unfinished = None
+            raise RuntimeError(
+                f"The last step is unfinished: {reason}. Load a checkpoint, or step again to go on "
+                "from these weights"
+            )
+        self._settings = self._settings.adopt_from(self.param_groups)
 
     @entry_point
     def _update(self) -> None:
         try:
-            self._settings = self._settings.adopt_from(self.param_groups)
-            self._check_placement()
-            self._outcome = take_step(self, self._scaling or self._scaling_from_torch())
+            self._begin_step()
+            take_step(self, self._scaling or self._scaling_from_torch())
         except BaseException:
             # torch's GradScaler would leave these behind, and multiply the next scale by this one.
             for name in ("grad_scale", "found_inf"):

@@ -1,13 +1,18 @@
 """The slow path of a step, for parameters that the kernels cannot take as they stand."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from . import _formats, _groups, _state, _state_checks, _tensors
+from . import _C, _formats, _groups, _state, _state_checks, _tensors
+from ._home import Home
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
+
+# Weights, gradient, state, whether those stand for complex tensors, and the route.
+Resolved = tuple[Tensor, Tensor, _state.Entry, bool, _C.Route]
 
 
 class Resolver:
@@ -16,15 +21,17 @@ class Resolver:
     Nothing of the user's changes until the whole step has proved valid and `commit` is called.
     """
 
-    def __init__(self, optimizer: "FusedOptimizer", takes_norms: bool) -> None:
+    def __init__(
+        self, optimizer: "FusedOptimizer", takes_norms: bool, random_ids: Mapping[int, int]
+    ) -> None:
+        """`random_ids` has, by id(parameter), those that were set aside beforehand."""
         self._optimizer = optimizer
         self._takes_norms = takes_norms
-        self._staged: list[tuple[Tensor, tuple[str, ...], _state.Entry]] = []
+        self._random_ids = random_ids
+        self._staged: list[tuple[Tensor, tuple[str, ...], _state.Entry, Home]] = []
         self._stand_ins = _tensors.StandIns()
 
-    def __call__(
-        self, group_index: int, index: int, names: tuple[str, ...]
-    ) -> tuple[Tensor, Tensor, _state.Entry, bool]:
+    def __call__(self, group_index: int, index: int, names: tuple[str, ...]) -> Resolved:
         group = self._optimizer.param_groups[group_index]
         param = group["params"][index]
         what = _groups.describe(group, group_index, index)
@@ -35,17 +42,23 @@ class Resolver:
         _tensors.check_writable(local, what)
         weights = self._stand_ins.of(local)
         grad = _gradient_for(weights, _tensors.local_part(param.grad), f"the gradient of {what}")
-        entry = self._state_for(param, group, names, what)
+        entry, home = self._state_for(param, group, names, what)
         state = {key: _tensors.as_real(_tensors.local_part(value)) for key, value in entry.items()}
-        return _tensors.as_real(weights), _tensors.as_real(grad), state, param.is_complex()
+        weights, grad = _tensors.as_real(weights), _tensors.as_real(grad)
+        return weights, grad, state, param.is_complex(), home.route
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._staged or self._stand_ins)
 
     def commit(self) -> None:
         self._stand_ins.write_back()
-        for param, names, built in self._staged:
+        for param, names, built, home in self._staged:
             entry = self._optimizer.state.setdefault(param, {})
             for key in _formats.keys_of(names) & entry.keys():
                 del entry[key]
             entry.update(built)
+            self._optimizer._note_home(param, home, entry)
 
     def _check_sharded(self, param: Any, what: str) -> None:
         if self._takes_norms:
@@ -61,7 +74,7 @@ class Resolver:
 
     def _state_for(
         self, param: Tensor, group: _groups.Group, names: tuple[str, ...], what: str
-    ) -> _state.Entry:
+    ) -> tuple[_state.Entry, Home]:
         optimizer = self._optimizer
         entry = optimizer.state.get(param, {})
         _state_checks.check_entry(entry, param, optimizer._schema, what)
@@ -72,16 +85,26 @@ class Resolver:
         optimizer._warn_if_updates_are_lost(precision, param.dtype)
         format = _formats.format_for(param, precision, what)
 
-        builder = _state.Builder(param, entry, optimizer._schema, may_share=lambda _: True)
-        built = builder.build(format, names, count, optimizer._new_random_id)
+        home = optimizer._home_of(param, group)
+        if home.route != _C.Route.RESIDENT:
+            _tensors.refuse_capture(f"the update of {what}, whose state is on the host")
+
+        builder = _state.Builder(param, entry, optimizer._schema, lambda _: True, home)
+        built = builder.build(format, names, count, lambda: self._random_id_of(param))
         if any(value is not entry.get(key) for key, value in built.items()):
             if _tensors.is_capturing():
                 raise RuntimeError(
                     f"{what} has no state on its device yet, and a CUDA graph would reset it on "
                     "every replay: take one step before capturing"
                 )
-            self._staged.append((param, names, built))
-        return built
+            self._staged.append((param, names, built, home))
+        else:
+            optimizer._note_home(param, home, entry)
+        return built, home
+
+    def _random_id_of(self, param: Tensor) -> int:
+        reserved = self._random_ids.get(id(param))
+        return self._optimizer._new_random_id() if reserved is None else reserved
 
 
 def _gradient_for(weights: Tensor, grad: Tensor, what: str) -> Tensor:

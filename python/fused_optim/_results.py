@@ -18,8 +18,8 @@ def _device(gpu: int) -> torch.device:
 def devices_of(call: _C.Call) -> list[torch.device]:
     """Where the call's tensors are. Refuses work that a CUDA graph would silently leave out."""
     gpus = call.devices()
-    if -1 in gpus and _tensors.is_capturing():
-        raise RuntimeError("a CUDA graph cannot capture work on CPU tensors")
+    if -1 in gpus:
+        _tensors.refuse_capture("work on CPU tensors")
     return [_device(gpu) for gpu in gpus]
 
 

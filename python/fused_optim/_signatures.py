@@ -1,4 +1,4 @@
-"""Constructors that differ only in a default."""
+"""Constructors that differ only in a default, or by a keyword."""
 
 import functools
 import inspect
@@ -10,19 +10,27 @@ _Init = TypeVar("_Init", bound=Callable[..., None])
 
 def with_defaults(init: _Init, **defaults: Any) -> _Init:
     """`init` with other defaults, which `help` and `inspect.signature` show."""
-    original = inspect.signature(init)
-    signature = original.replace(
-        parameters=[
-            parameter.replace(default=defaults.get(name, parameter.default))
-            for name, parameter in original.parameters.items()
-        ]
-    )
+    parameters = [
+        parameter.replace(default=defaults.get(name, parameter.default))
+        for name, parameter in inspect.signature(init).parameters.items()
+    ]
+    return _taking(parameters, init, {})
+
+
+def without(init: _Init, **fixed: Any) -> _Init:
+    """`init` with these keywords fixed, and gone from its signature."""
+    parameters = inspect.signature(init).parameters.values()
+    return _taking([each for each in parameters if each.name not in fixed], init, fixed)
+
+
+def _taking(parameters: list[inspect.Parameter], init: _Init, fixed: dict[str, Any]) -> _Init:
+    signature = inspect.signature(init).replace(parameters=parameters)
 
     @functools.wraps(init)
     def changed(*args: Any, **kwargs: Any) -> None:
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
-        init(*arguments.args, **arguments.kwargs)
+        init(*arguments.args, **arguments.kwargs, **fixed)
 
     vars(changed)["__signature__"] = signature
     return cast(_Init, changed)

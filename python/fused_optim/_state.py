@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import _C, _formats, _tensors, _threads
 from ._formats import Encoding
+from ._home import Home
 
 Entry = dict[str, Any]
 
@@ -22,6 +23,7 @@ class Builder:
     schema: _C.Schema
     # Whether a tensor of the source that needs no change may be used without a copy.
     may_share: Callable[[str], bool]
+    home: Home
 
     def build(
         self,
@@ -31,17 +33,17 @@ class Builder:
         new_id: Callable[[], int],
     ) -> Entry:
         """The step count, these buffers, and what else the format needs."""
-        entry = {"step": self._flat("step", count, (), torch.float32)}
+        entry = {"step": self._counter("step", count, torch.float32)}
         for name in names:
             entry.update(self.buffer(name, format.encoding))
         if format.has_master:
             # Zeros agree with no weight but zero, so a new master starts from its parameter.
             key, dtype = _formats.MASTERS[self.param.dtype]
             entry[key] = self._like_param(key, dtype)
-        if format.stochastic or (names and format.encoding is not Encoding.PLAIN):
+        if format.is_random(len(names)):
             given = self.source.get(_formats.RANDOM_ID)
             value = new_id() if given is None else given
-            entry[_formats.RANDOM_ID] = self._flat(_formats.RANDOM_ID, value, (), torch.int32)
+            entry[_formats.RANDOM_ID] = self._counter(_formats.RANDOM_ID, value, torch.int32)
         return entry
 
     def buffer(self, name: str, encoding: Encoding) -> dict[str, Tensor]:
@@ -82,42 +84,47 @@ class Builder:
 
     def _decoded(self, name: str) -> Tensor:
         codes_key, scales_key = Encoding.BLOCKS.keys(name)
-        plain = torch.empty(self.param.shape, dtype=torch.float32, device=self._local.device)
+        plain = torch.empty(self.param.shape, dtype=torch.float32, device=self.home.device)
         codes = _tensors.conform(self.source[codes_key], plain, torch.uint8)
-        scales, signed = self._scales(scales_key), self._is_signed(name)
-        _C.decode_state(plain, codes, scales, signed, _threads.thread_count())
+        scales = self.source[scales_key].to(plain.device).contiguous()
+        _C.decode_state(plain, codes, scales, self._is_signed(name), _threads.thread_count())
         return plain
 
     def _filled(self, dtype: torch.dtype, values: Tensor | None) -> Tensor:
-        """A new dense tensor in the parameter's layout, sharded as it is. None gives zeros."""
-        if values is None:
-            return torch.zeros_like(self.param.detach(), dtype=dtype)
-        tensor = torch.empty_like(self.param.detach(), dtype=dtype)
-        _tensors.local_part(tensor).copy_(_tensors.local_part(values).detach())
+        """A new tensor like the parameter. None gives zeros."""
+        tensor = self.home.new_like(self.param, dtype, zeroed=values is None)
+        if values is not None:
+            _tensors.local_part(tensor).copy_(_tensors.local_part(values).detach())
         return tensor
 
     def _like_param(self, key: str, dtype: torch.dtype) -> Tensor:
         given: Tensor | None = self.source.get(key)
-        if given is not None and given.dtype == dtype and self.may_share(key):
+        if given is not None and self._may_keep(key, _tensors.local_part(given), dtype):
             dense = self._local
             if not _tensors.is_direct(dense):  # then it is updated through a copy of this layout
                 dense = torch.empty_like(dense.detach(), dtype=torch.uint8)
-            if _tensors.is_laid_out_like(_tensors.local_part(given), dense):
+            if _tensors.has_order_of(_tensors.local_part(given), dense):
                 return given
         return self._filled(dtype, given)
 
     def _scales(self, key: str) -> Tensor:
-        shape = (_formats.count_of_scales(self.param),)
-        return self._flat(key, self.source.get(key, 0), shape, torch.int16)
+        given: Tensor | None = self.source.get(key)
+        count = _formats.count_of_scales(self.param)
+        if given is None:
+            return self.home.zeros(count, torch.int16)
+        if given.stride() == (1,) and self._may_keep(key, given, torch.int16):
+            return given
+        return self.home.zeros(count, torch.int16).copy_(given.reshape(count))
 
-    def _flat(
-        self, key: str, value: Tensor | float, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
-        device = self._local.device
+    def _may_keep(self, key: str, array: Tensor, dtype: torch.dtype) -> bool:
+        return array.dtype == dtype and self.home.holds(array) and self.may_share(key)
+
+    def _counter(self, key: str, value: Tensor | float, dtype: torch.dtype) -> Tensor:
+        device = self.home.device
         if not isinstance(value, Tensor):
-            return torch.full(shape, value, dtype=dtype, device=device)
-        fits = (value.shape, value.dtype, value.device) == (shape, dtype, device)
-        if fits and type(value) is Tensor and value.is_contiguous() and self.may_share(key):
+            return torch.full((), value, dtype=dtype, device=device)
+        fits = (value.shape, value.dtype, value.device) == ((), dtype, device)
+        if fits and type(value) is Tensor and self.may_share(key):
             return value
-        values = _tensors.local_part(value).detach().reshape(shape)
-        return torch.empty(shape, dtype=dtype, device=device).copy_(values)
+        values = _tensors.local_part(value).detach().reshape(())
+        return torch.empty((), dtype=dtype, device=device).copy_(values)

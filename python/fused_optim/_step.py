@@ -1,13 +1,14 @@
 """One step: plan and check it, take the norm if one is needed, then update."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _results, _threads
-from ._resolver import Resolver
+from . import _C, _groups, _interrupts, _results, _tensors, _threads
+from ._resolver import Resolved, Resolver
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -28,49 +29,128 @@ class Outcome(NamedTuple):
     ratios: tuple[list[Tensor], Tensor] | None = None
 
 
-def take_step(optimizer: "FusedOptimizer", scaling: Scaling) -> Outcome:
-    settings = optimizer._settings
-    skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
-    takes_norm = bool(settings.max_grad_norm) or skip_nonfinite
-    resolver = Resolver(optimizer, takes_norm or optimizer._measures)
-    plan = _plan(optimizer, resolver)
-    devices = _results.devices_of(plan)
-    if not devices:
-        grad_norm = torch.zeros((), dtype=torch.float32) if takes_norm else None
-        return Outcome(torch.as_tensor(scaling.overflow) != 0, grad_norm)
+class Selection(NamedTuple):
+    """Some of an optimizer's parameters."""
 
-    norm = _results.total_norm(plan, devices, 2.0, torch.float64) if takes_norm else 0.0
-    grad_norm = torch.empty((), dtype=torch.float32, device=devices[0]) if takes_norm else None
-    skipped = torch.empty((), dtype=torch.bool, device=devices[0])
-    ratios = [
-        torch.empty(plan.count(part), dtype=torch.float32, device=device)
-        for part, device in enumerate(devices if optimizer._measures else ())
-    ]
-    max_norm = settings.max_grad_norm or math.inf
-    loss_scale, overflow, _ = scaling
-    plan.apply(norm, loss_scale, overflow, max_norm, skip_nonfinite, grad_norm, skipped, ratios)
-    resolver.commit()
-
-    params = plan.params()
-    torch.autograd.graph.increment_version(params)
-    measured = (params, _results.in_callers_order(plan, ratios)) if ratios else None
-    return Outcome(skipped, grad_norm, measured)
+    places: dict[int, list[int]]  # by the index of their group
+    random_ids: Mapping[int, int]  # see Resolver
 
 
-def _plan(optimizer: "FusedOptimizer", resolver: Resolver) -> _C.Step:
+def take_step(optimizer: "FusedOptimizer", scaling: Scaling) -> None:
+    step = Step(optimizer, scaling)
+    if not (step.offloads or step.has_changes):
+        step.launch()
+        return
+    with _interrupts.deferred():
+        try:
+            step.launch()
+            step.offload()
+            step.finish()
+        except BaseException as error:
+            if step.has_started():
+                optimizer._unfinished = f"{type(error).__name__} stopped it midway"
+            raise
+
+
+class Step:
+    """Planned and checked on construction, which changes nothing.
+
+    Then come `launch`, `offload` and `finish`. Only `offload` may run on another thread.
+    """
+
+    def __init__(
+        self, optimizer: "FusedOptimizer", scaling: Scaling, selection: Selection | None = None
+    ) -> None:
+        settings = optimizer._settings
+        self._optimizer, self._scaling = optimizer, scaling
+        self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
+        self._takes_norm = bool(settings.max_grad_norm) or self._skip_nonfinite
+        random_ids = selection.random_ids if selection else {}
+        self._resolver = Resolver(optimizer, self._takes_norm or optimizer._measures, random_ids)
+        self._plan = _plan(optimizer, self._resolver, selection)
+        self._devices = _results.devices_of(self._plan)
+
+        routes = self._plan.routes() if optimizer._placement else []
+        self._is_offloaded = [route != _C.Route.RESIDENT for route in routes]
+        self.offloads = any(self._is_offloaded)
+        if self.offloads:
+            _tensors.refuse_capture("an update whose state is on the host")
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether `finish` has state to install, or weights to copy back."""
+        return self._resolver.has_changes
+
+    def has_started(self) -> bool:
+        return self._plan.has_started()
+
+    def launch(self) -> None:
+        """Updates the parameters whose state is beside them."""
+        optimizer, plan, devices = self._optimizer, self._plan, self._devices
+        loss_scale, overflow, _ = self._scaling
+        if not devices:
+            grad_norm = torch.zeros((), dtype=torch.float32) if self._takes_norm else None
+            optimizer._outcome = Outcome(torch.as_tensor(overflow) != 0, grad_norm)
+            return
+
+        first = _results.CPU if self.offloads and self._is_offloaded[0] else devices[0]
+        norm: Tensor | float = 0.0
+        grad_norm = None
+        if self._takes_norm:
+            norm = _results.total_norm(plan, devices, 2.0, torch.float64)
+            grad_norm = torch.empty((), dtype=torch.float32, device=first)
+        skipped = torch.empty((), dtype=torch.bool, device=first)
+        ratios = [
+            torch.empty(plan.count(part), dtype=torch.float32, device=device)
+            for part, device in enumerate(devices if optimizer._measures else ())
+        ]
+        guard = (loss_scale, overflow, optimizer._settings.max_grad_norm or math.inf)
+        make_ring = optimizer._placement.staging.ring if optimizer._placement else None
+        plan.apply(norm, *guard, self._skip_nonfinite, grad_norm, skipped, ratios, make_ring)
+
+        params = plan.params()
+        torch.autograd.graph.increment_version(params)
+        measured = (params, _results.in_callers_order(plan, ratios)) if ratios else None
+        optimizer._outcome = Outcome(skipped, grad_norm, measured)
+
+    def offload(self) -> None:
+        """Takes the others through the pipeline."""
+        self._plan.offload()
+
+    def finish(self) -> None:
+        self._plan.wait()
+        self._resolver.commit()
+
+
+def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection | None) -> _C.Step:
+    groups = optimizer.param_groups
+    if selection is not None:
+        places = list(selection.places.items())
+        groups = [
+            {**groups[at], "params": [groups[at]["params"][index] for index in indices]}
+            for at, indices in places
+        ]
+
+        def resolve_selected(group_index: int, index: int, names: tuple[str, ...]) -> Resolved:
+            at, indices = places[group_index]
+            return resolver(at, indices[index], names)
+
     plan = _C.Step(
         optimizer._schema,
-        optimizer.param_groups,
+        groups,
         optimizer.defaults,
         optimizer.state,
         optimizer._master_by_default,
-        resolver,
+        optimizer._placement.homes if optimizer._placement else None,
+        resolver if selection is None else resolve_selected,
         _threads.thread_count(optimizer._settings.num_threads),
     )
     if (pair := plan.overlap(with_inputs=False)) is not None:
-        first, second = (_groups.describe_updated(optimizer.param_groups, at) for at in pair)
+        first, second = (plan.params()[at] for at in pair)
+        is_listed_twice = first is second and pair[0] != pair[1]
         raise ValueError(
-            f"{first} and {second}, or their state, share memory; give each weight to the "
-            "optimizer once"
+            f"{_groups.describe_among(optimizer.param_groups, first)} and "
+            f"{_groups.describe_among(optimizer.param_groups, second, is_listed_twice)}, or their "
+            "state, share memory; give each weight to the optimizer once"
         )
     return plan

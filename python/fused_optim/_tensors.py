@@ -18,8 +18,21 @@ def local_part(tensor: Any) -> Any:
     return tensor._local_tensor if is_sharded(tensor) else tensor
 
 
+def with_local_part(tensor: Any, local: Tensor) -> Tensor:
+    """`local` in the place of a new tensor, or of its shard."""
+    if is_sharded(tensor):
+        tensor._local_tensor, local = local, tensor
+    return local
+
+
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(work: str) -> None:
+    """For work that a CUDA graph would silently leave out."""
+    if is_capturing():
+        raise RuntimeError(f"a CUDA graph cannot capture {work}")
 
 
 def check_readable(tensor: object, what: str) -> None:
@@ -65,7 +78,12 @@ def is_direct(tensor: Tensor) -> bool:
 
 
 def is_laid_out_like(tensor: Tensor, model: Tensor) -> bool:
-    if (tensor.device, tensor.shape) != (model.device, model.shape):
+    return tensor.device == model.device and has_order_of(tensor, model)
+
+
+def has_order_of(tensor: Tensor, model: Tensor) -> bool:
+    """Whether it holds each index at the offset that `model` does, wherever they are."""
+    if tensor.shape != model.shape:
         return False
     same_order = tensor.numel() == 0 or _dimensions(tensor) == _dimensions(model)
     return same_order and not (tensor.is_conj() or tensor.is_neg())
@@ -97,6 +115,9 @@ class StandIns:
 
     def __init__(self) -> None:
         self._pairs: list[tuple[Tensor, Tensor]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
 
     def of(self, tensor: Tensor) -> Tensor:
         """`tensor` itself if it is direct."""

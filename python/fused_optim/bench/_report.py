@@ -17,7 +17,11 @@ def _grid(rows: list[Row]) -> str:
         lines.append([name, *(_figure(row.ms[name]) if name in row.ms else "" for row in rows)])
     lines.append(["speed-up over the fastest peer", *map(_speedup, rows)])
     lines.append(["share of the roof", *map(_share_of_roof, rows)])
+    return markdown(lines)
 
+
+def markdown(lines: list[list[str]]) -> str:
+    """The first line is the header. All columns but the first are set right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     return "\n".join(

@@ -4,12 +4,11 @@ import dataclasses
 import gc
 import math
 import os
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from . import _expected, _timing
+from . import _expected, _memory, _timing
 from ._cases import OURS, Case
 from ._data import Data
 from ._timing import Call
@@ -60,8 +59,7 @@ class Runner:
         if self.device.type == "cuda":
             cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             return torch.cuda.mem_get_info()[0] + cached
-        fields = Path("/proc/meminfo").read_text().split()
-        return 1024 * int(fields[fields.index("MemAvailable:") + 1])
+        return _memory.free_host_bytes()
 
 
 def _start(row: Row, name: str, case: Case, data: Data, expected: list[Tensor]) -> Call | None:

@@ -1,0 +1,122 @@
+#include "engine/pipeline.h"
+
+#include <cstring>
+#include <deque>
+#include <utility>
+
+#include "engine/phases.h"
+
+namespace fo {
+namespace {
+
+bool travels(int array, Route route) { return (array <= kOutput) == (route == Route::kOnCpu); }
+
+Cargo cargo_of(const Operands& tensor, Formats formats, Route route) {
+  Cargo cargo{tensor.size, 0};
+  for (int k = 0; k < kMaxArrays; ++k) {
+    if (tensor.arrays[k] && travels(k, route))
+      cargo.granule_bytes += bytes_of(k, formats, kGranule);
+  }
+  return cargo;
+}
+
+}  // namespace
+
+i64 Pipeline::cargo_bytes(const Worklist& work) {
+  i64 bytes = 0;
+  for (const auto& [rule, batch] : work.entries) {
+    for (const Operands& tensor : batch.tensors) {
+      bytes += granules_in(tensor.size) * cargo_of(tensor, batch.formats, work.route).granule_bytes;
+    }
+  }
+  return bytes;
+}
+
+Pipeline::Pipeline(Worklist& work, const Guard& guard, Ring ring, std::unique_ptr<Backend> cpu)
+    : work_(work), ring_(ring), cpu_(std::move(cpu)) {
+  std::vector<Cargo> cargo;
+  for (const Worklist::Entry& entry : work.entries) {
+    for (const Operands& tensor : entry.batch.tensors) {
+      if (tensor.size == 0) continue;
+      tensors_.push_back({&entry, &tensor});
+      cargo.push_back(cargo_of(tensor, entry.batch.formats, work.route));
+    }
+  }
+  chunks_ = plan_chunks(cargo, ring.bytes / kRingSlots);
+  for (const Chunk& chunk : chunks_) pieces_ += chunk.size();
+  of_tensors_ = {guard, cpu_->workspace(work.origins.size() * kSlotBytes), nullptr};
+  of_pieces_ = {guard, cpu_->workspace(pieces_ * kSlotBytes), nullptr};
+  if (work.route == Route::kOnGpu && pieces_ > 0) {
+    slots_on_gpu_ = work.backend->workspace(pieces_ * kSlotBytes);
+  }
+}
+
+void Pipeline::run() {
+  if (!prepare()) return;
+  std::vector<Copy> first_copies;
+  if (slots_on_gpu_) {
+    first_copies.push_back({slots_on_gpu_, of_pieces_.slots, pieces_ * kSlotBytes});
+    of_pieces_.slots = slots_on_gpu_;
+  }
+
+  link_->open();
+  const std::unique_ptr<Link, void (*)(Link*)> closer(link_.get(), [](Link* l) { l->close(); });
+  std::deque<Stage> stages;
+  for (auto next = chunks_.begin(); next != chunks_.end() || !stages.empty(); stages.pop_front()) {
+    while (next != chunks_.end() && stages.size() < kRingSlots) {
+      stages.push_back(fetch(*next++, std::exchange(first_copies, {})));
+    }
+    link_->await(stages.front().slot);
+    compute(stages.front());
+    link_->send_back(stages.front().slot, stages.front().returns);
+  }
+}
+
+// Gives each piece its tensor's scalars, and its own place in the random stream. False if the step
+// is skipped, or has no elements.
+bool Pipeline::prepare() {
+  cpu_->prepare(prepare_jobs(work_.entries), &of_tensors_, work_.options);
+  u32 index = 0;
+  for (const Chunk& chunk : chunks_) {
+    for (const Piece& piece : chunk) {
+      SlotHead& slot = SlotHead::at(of_pieces_, index++);
+      std::memcpy(static_cast<void*>(&slot),
+                  &SlotHead::at(of_tensors_, tensors_[piece.tensor].operands->slot), kSlotBytes);
+      slot.stream.first_quad = static_cast<u64>(piece.begin) / 4;
+    }
+  }
+  return index > 0 && !SlotHead::at(of_pieces_, 0).idle;
+}
+
+Pipeline::Stage Pipeline::fetch(const Chunk& chunk, std::vector<Copy> copies) {
+  Stage stage{link_->next_slot(), {}, {}};
+  const Worklist::Entry* latest = nullptr;
+  for (const Piece& piece : chunk) {
+    const auto [entry, whole] = tensors_[piece.tensor];
+    const Formats formats = entry->batch.formats;
+    Operands part{{}, piece.size, next_piece_++, 0, nullptr, nullptr};
+    u8* staged = ring_.memory + stage.slot * (ring_.bytes / kRingSlots) + piece.offset;
+    for (int k = 0; k < kMaxArrays; ++k) {
+      if (!whole->arrays[k]) continue;
+      u8* at_home = static_cast<u8*>(whole->arrays[k]) + bytes_of(k, formats, piece.begin);
+      part.arrays[k] = travels(k, work_.route) ? staged : at_home;
+      if (!travels(k, work_.route)) continue;
+      const std::size_t bytes = bytes_of(k, formats, piece.size);
+      copies.push_back({staged, at_home, bytes});
+      if (k != kInput) stage.returns.push_back({at_home, staged, bytes});
+      staged += granules_in(piece.size) * bytes_of(k, formats, kGranule);
+    }
+    if (std::exchange(latest, entry) != entry)
+      stage.entries.push_back({entry->rule, {formats, {}}});
+    stage.entries.back().batch.tensors.push_back(part);
+  }
+  link_->fetch(stage.slot, copies);
+  return stage;
+}
+
+void Pipeline::compute(const Stage& stage) {
+  Backend& backend = work_.route == Route::kOnCpu ? *cpu_ : link_->gpu();
+  backend.run(update_jobs(stage.entries), &of_pieces_);
+}
+
+}  // namespace fo

@@ -1,0 +1,156 @@
+"""A step taken from autograd's hooks."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from . import _backward_checks, _formats, _groups, _tensors
+from ._buckets import Buckets
+from ._entry import entry_point
+
+if TYPE_CHECKING:
+    from ._optimizer import FusedOptimizer
+
+
+@contextlib.contextmanager
+def step_in_backward(optimizer: "FusedOptimizer") -> Iterator[None]:
+    optimizer._begin_step()
+    _backward_checks.check_options(optimizer)
+    if not optimizer._has_stepped_in_backward:
+        _backward_checks.check_surroundings(optimizer)
+    before = (_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks)
+    for hook in itertools.chain.from_iterable(hooks.values() for hooks in before):
+        hook(optimizer, (optimizer,), {})
+
+    step = _BackwardStep(optimizer)
+    optimizer._is_in_backward = True
+    try:
+        with contextlib.ExitStack() as handles:
+            for param in step.params:
+                if param.requires_grad:
+                    handles.enter_context(param.register_post_accumulate_grad_hook(step.take))
+            yield
+        step.take_the_rest()
+    except BaseException as error:
+        step.abandon(error)
+        raise
+    finally:
+        optimizer._is_in_backward = False
+
+    optimizer._has_stepped_in_backward = True
+    vars(optimizer)["_opt_called"] = True  # what schedulers look for
+    after = (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
+    for hook in itertools.chain.from_iterable(hooks.values() for hooks in after):
+        hook(optimizer, (optimizer,), {})
+
+
+class _BackwardStep:
+    def __init__(self, optimizer: "FusedOptimizer") -> None:
+        self._optimizer = optimizer
+        self.params: list[Tensor] = []
+        self._places: dict[int, tuple[int, int]] = {}
+        for group_index, group in enumerate(optimizer.param_groups):
+            for index, param in enumerate(group["params"]):
+                if self._places.setdefault(id(param), (group_index, index)) != (group_index, index):
+                    what = _groups.describe(group, group_index, index)
+                    raise ValueError(f"{what} is listed twice; give each weight once")
+                self.params.append(param)
+        trained = filter(_groups.may_get_gradient, self.params)
+        self._buckets = Buckets(optimizer, sum(_tensors.local_part(p).nbytes for p in trained))
+        self._taken: set[int] = set()
+        self._is_running = False  # whether a backward pass has come here and not yet ended
+        self._lock = threading.Lock()  # autograd has a thread for each device
+
+    @entry_point
+    def take(self, param: Tensor) -> None:
+        """Called when the parameter's gradient is final."""
+        with self._lock:
+            if param.grad is None:
+                return
+            if not self._taken:
+                self._begin()
+            self._check_is_first(param)
+            if not self._is_running:
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_of_backward)
+                self._is_running = True
+            self._add(param)
+
+    @entry_point
+    def take_the_rest(self) -> None:
+        """Those whose gradients come from before the block alone."""
+        if self._is_running:
+            raise RuntimeError("a backward pass inside step_in_backward did not reach its end")
+        for param in self.params:
+            if param.grad is not None:
+                self._check_is_first(param)
+                self._add(param)
+        self._buckets.flush()
+
+    def abandon(self, error: BaseException) -> None:
+        try:
+            self._buckets.drain()
+        finally:
+            updated = self._buckets.updated
+            is_left = any(p.grad is not None and id(p) not in self._taken for p in self.params)
+            is_cut_short = self._is_running or self._buckets.has_failed
+            if updated and (is_cut_short or is_left or updated < len(self._taken)):
+                self._optimizer._unfinished = (
+                    f"{type(error).__name__} stopped it after {updated} of "
+                    f"{len(self.params)} parameters"
+                )
+
+    def _add(self, param: Tensor) -> None:
+        self._taken.add(id(param))
+        self._buckets.add(param, *self._places[id(param)])
+
+    @entry_point
+    def _end_of_backward(self) -> None:
+        with self._lock:
+            self._buckets.flush()
+            self._is_running = False
+
+    def _begin(self) -> None:
+        if not self._optimizer._has_stepped_in_backward:  # again: they may be new in the block
+            _backward_checks.check_surroundings(self._optimizer)
+        self._reserve_random_ids()
+
+    def _reserve_random_ids(self) -> None:
+        """Numbers the streams of random rounding in the groups' order, as `step` would."""
+        optimizer = self._optimizer
+        for group_index, group in enumerate(optimizer.param_groups):
+            precision = optimizer._precision_of(group)
+            if not precision.stochastic and precision.state_dtype == torch.float32:
+                continue
+            buffers = len(optimizer._schema.buffers_for(group, optimizer.defaults))
+            for index, param in enumerate(group["params"]):
+                if _formats.RANDOM_ID in optimizer.state.get(param, ()) or not _is_reached(param):
+                    continue
+                what = _groups.describe(group, group_index, index)
+                if _formats.format_for(param, precision, what).is_random(buffers):
+                    self._buckets.random_ids[id(param)] = optimizer._new_random_id()
+
+    def _check_is_first(self, param: Tensor) -> None:
+        if id(param) not in self._taken:
+            return
+        raise RuntimeError(
+            f"{_groups.describe_among(self._optimizer.param_groups, param)} got a second gradient "
+            "inside step_in_backward, after its update. Run earlier micro-batches outside the "
+            "block, and checkpoint activations with use_reentrant=False"
+        )
+
+
+def _is_reached(param: Tensor) -> bool:
+    """Whether it has a gradient, or the running backward pass will give it one."""
+    if param.grad is not None or not param.requires_grad:
+        return param.grad is not None
+    if _tensors.is_sharded(param):  # FSDP's shards are outside the graph
+        return True
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    return bool(torch._C._will_engine_execute_node(node))

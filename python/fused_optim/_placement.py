@@ -1,0 +1,138 @@
+"""Deciding which parameters' state leaves their GPU, and who updates it."""
+
+import math
+import numbers
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _C, _formats, _groups, _tensors, _threads
+from ._home import Home
+from ._host_memory import Arena
+from ._results import CPU
+from ._staging import Staging
+
+if TYPE_CHECKING:
+    from ._optimizer import FusedOptimizer
+
+StateDir = str | os.PathLike[str] | None
+
+_ROUTES = {"auto": None, "cpu": _C.Route.ON_CPU, "gpu": _C.Route.ON_GPU}
+
+# Bytes a second, from an H100 on PCIe 5 and its Xeon host: over the link each way at once, and
+# through memory for each core.
+_LINK_SPEED = 44e9
+_CORE_SPEED = 11e9
+
+
+def faster_route(state_bytes: float, weight_bytes: int, threads: int) -> _C.Route:
+    """Given what each element has of state, and of weight."""
+    on_gpu = state_bytes / _LINK_SPEED
+    # Weights and gradients come down. The cores read both, and write the weights and the state.
+    through_cores = (2 * state_bytes + 3 * weight_bytes) / (threads * _CORE_SPEED)
+    on_cpu = max(2 * weight_bytes / _LINK_SPEED, through_cores)
+    # The CPU must also pay for the random rounding of state narrower than float32.
+    return _C.Route.ON_CPU if on_cpu < on_gpu and state_bytes >= 8 else _C.Route.ON_GPU
+
+
+class Placement:
+    """State stays on each GPU, in the groups' order, while it fits in `gpu_bytes`."""
+
+    def __init__(self, compute: str, directory: StateDir, gpu_bytes: float | None) -> None:
+        if not (isinstance(compute, str) and compute in _ROUTES):
+            raise ValueError(f"Invalid offload_compute: {compute!r}; expected auto, cpu or gpu")
+        if isinstance(gpu_bytes, bool) or not isinstance(gpu_bytes, numbers.Real | None):
+            raise TypeError(f"gpu_state_bytes must be a number or None, not {gpu_bytes!r}")
+        if gpu_bytes is not None and not gpu_bytes >= 0:
+            raise ValueError(f"Invalid gpu_state_bytes: {gpu_bytes}; it must be at least 0")
+        self._compute = compute
+        self._directory = None if directory is None else _writable(directory)
+        self._gpu_bytes = math.inf if gpu_bytes is None else gpu_bytes
+        self._arena: Arena | None = None
+        # For each GPU parameter that has been decided on: its device, and the bytes granted there.
+        self._grants = WeakIdKeyDictionary()
+        self._granted: Counter[torch.device] = Counter()
+
+        self.homes = _C.Homes(directory is not None)
+        self.staging = Staging()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._compute, self._directory, self._gpu_bytes)
+
+    def home_of(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> Home:
+        device = _tensors.local_part(param).device
+        if device.type == "cpu":
+            return Home(CPU, arena=self._arena_for(device) if self._directory else None)
+        if self._stays(optimizer, param, group):
+            return Home(device)
+        route = _ROUTES[self._compute] or self._choose(optimizer, param, group)
+        is_special = self._directory or route == _C.Route.ON_GPU
+        return Home(CPU, route, self._arena_for(device) if is_special else None)
+
+    def record(self, param: Tensor, home: Home, first_buffer: Tensor | None) -> None:
+        """Lets the next step take the state as it is."""
+        if first_buffer is None:
+            return
+        gpu = _tensors.local_part(param).get_device()
+        address = _tensors.local_part(first_buffer).data_ptr() if home.arena else 0
+        self.homes.set(param, gpu, home.route, address)
+
+    def _arena_for(self, device: torch.device) -> Arena:
+        self._arena = self._arena or Arena(self._directory, device.index or 0)
+        return self._arena
+
+    def _choose(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> _C.Route:
+        if self._directory:  # files cannot be pinned
+            return _C.Route.ON_CPU
+        names = optimizer._schema.buffers_for(group, optimizer.defaults)
+        state_bytes = _formats.bytes_per_element(param, optimizer._precision_of(group), len(names))
+        threads = _threads.thread_count(optimizer._settings.num_threads)
+        return faster_route(state_bytes, param.element_size(), threads)
+
+    def _stays(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> bool:
+        if self._gpu_bytes in (0, math.inf):
+            return self._gpu_bytes > 0
+        if param not in self._grants and _groups.may_get_gradient(param):
+            self._decide_all(optimizer)
+        return self._decide(optimizer, param, group)
+
+    def _decide_all(self, optimizer: "FusedOptimizer") -> None:
+        """The first parameters get the room, even though backward reaches them last."""
+        self._granted.clear()
+        for device, granted in self._grants.values():
+            self._granted[device] += granted
+        for group in optimizer.param_groups:
+            for param in filter(_groups.may_get_gradient, group["params"]):
+                if param not in self._grants and not _tensors.local_part(param).is_cpu:
+                    self._decide(optimizer, param, group)
+
+    def _decide(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> bool:
+        device, granted = self._grants.get(param, (CPU, 0))
+        self._granted[device] -= granted
+        device = _tensors.local_part(param).device
+        format = _formats.format_for(param, optimizer._precision_of(group), "a parameter")
+        names = optimizer._schema.buffers_for(group, optimizer.defaults)
+        needed = _formats.entry_bytes(param, format, len(names))
+        granted = needed if self._granted[device] + needed <= self._gpu_bytes else 0
+        self._granted[device] += granted
+        self._grants[param] = (device, granted)
+        return granted > 0
+
+
+def _writable(directory: str | os.PathLike[str]) -> Path:
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"state_dir must be a path or None, not {directory!r}")
+    path = Path(directory).expanduser().absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        reason = f"{error.strerror}: state_dir must be a directory that can be written"
+        raise OSError(error.errno, reason, str(path)) from None
+    return path

@@ -1,0 +1,38 @@
+"""The rings of buffers that offloaded chunks pass through."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from . import _C, _host_memory
+
+# The most in one chunk, on either route.
+CHUNK_BYTES = {_C.Route.ON_CPU: 16 << 20, _C.Route.ON_GPU: 16 << 20}
+_SMALLEST_CHUNK = 64 << 10
+
+# By GPU. Every optimizer uses the same, and the last one to go takes it along.
+_host_rings: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+class Staging:
+    """One optimizer's hold on the rings."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, Tensor] = {}
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(ring.nbytes for ring in self._held.values())
+
+    def ring(self, gpu: int, route: _C.Route, cargo_bytes: int) -> Tensor:
+        """Bytes on the side that computes. A ring on the GPU lasts for one step."""
+        chunk = max(1 << (cargo_bytes // _C.RING_SLOTS).bit_length(), _SMALLEST_CHUNK)
+        size = _C.RING_SLOTS * min(chunk, CHUNK_BYTES[route])
+        if route == _C.Route.ON_GPU:
+            return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
+        ring = _host_rings.get(gpu)
+        if ring is None or ring.nbytes < size:
+            ring = _host_rings[gpu] = _host_memory.Arena(gpu=gpu).zeros(size, torch.uint8)
+        self._held[gpu] = ring
+        return ring

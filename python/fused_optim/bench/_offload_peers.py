@@ -1,0 +1,77 @@
+"""The other libraries' ways to keep optimizer state on the host."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._data import grads_of
+
+# Takes a step on a loss.
+Update = Callable[[Tensor], None]
+
+
+def in_series(params: list[Tensor], **options: Any) -> Callable[[], None]:
+    """Copy down, DeepSpeedCPUAdam on float32 masters, cast, copy up."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    masters = [param.detach().float().cpu() for param in params]
+    narrow = [torch.empty(p.shape, dtype=p.dtype, pin_memory=True) for p in params]
+    for master in masters:
+        master.grad = torch.empty(master.shape, pin_memory=True)
+    optimizer = DeepSpeedCPUAdam(masters, **options)
+
+    def step() -> None:
+        for on_host, grad in zip(grads_of(masters), grads_of(params), strict=True):
+            on_host.copy_(grad, non_blocking=True)
+        torch.cuda.synchronize()
+        optimizer.step()
+        for staged, master in zip(narrow, masters, strict=True):
+            staged.copy_(master)
+        for param, staged in zip(params, narrow, strict=True):
+            param.detach().copy_(staged, non_blocking=True)
+
+    return step
+
+
+def zero2(model: torch.nn.Module, **options: Any) -> Update:
+    """DeepSpeed's engine, as its offload tutorial sets it up, on one rank."""
+    import deepspeed
+
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo")
+    if not torch.distributed.is_initialized():
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "gradient_clipping": 0.0,
+        "optimizer": {"type": "AdamW", "params": options},
+        "zero_optimization": {
+            "stage": 2,
+            "offload_optimizer": {"device": "cpu", "pin_memory": True},
+            "contiguous_gradients": True,
+            "overlap_comm": True,
+        },
+    }
+    engine, *_ = deepspeed.initialize(
+        model=model, model_parameters=model.parameters(), config=config
+    )
+
+    def update(loss: Tensor) -> None:
+        engine.backward(loss)
+        engine.step()
+
+    return update
+
+
+def torchao(model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:
+    """It has no masters, and keeps its moments in bfloat16."""
+    from torchao.optim import CPUOffloadOptimizer
+
+    optimizer: torch.optim.Optimizer = CPUOffloadOptimizer(
+        model.parameters(), torch.optim.AdamW, offload_gradients=True, fused=True, **options
+    )
+    return optimizer

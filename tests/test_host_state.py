@@ -1,0 +1,148 @@
+"""state_dir, and the rest of CPUAdam and HybridAdam that needs no GPU."""
+
+import copy
+import errno
+import gc
+import inspect
+import os
+import pickle
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+
+from fused_optim import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam, _resolver
+from harness import (
+    MODES,
+    assert_same,
+    clones,
+    give_grads,
+    parameters,
+    params_of,
+    snapshot,
+    step_together,
+    through_a_file,
+)
+
+SHAPES = [(300, 411), (), (0,), (5, 7)]
+
+
+def mapped_under(directory):
+    return Path("/proc/self/maps").read_text().count(str(directory))
+
+
+@pytest.mark.parametrize("cls", [CPUAdam, HybridAdam])
+def test_files_change_no_bit_and_checkpoints_work_as_usual(cls, mode, tmp_path):
+    dtype, options = MODES[mode]
+    params = parameters("cpu", dtype, SHAPES)
+    plain, filed = cls(params, **options), cls(clones(params), state_dir=tmp_path, **options)
+    step_together(plain, filed, steps=2)
+    resumed = cls(clones(params), state_dir=str(tmp_path / "new/folder"), **options)
+    resumed.load_state_dict(through_a_file(filed.state_dict()))
+    others = [filed, resumed, copy.deepcopy(filed), pickle.loads(pickle.dumps(filed))]
+    step_together(plain, *others)
+    for optimizer in others:
+        assert_same(optimizer, plain)
+        assert optimizer.memory_report()["by_memory"]["pageable"] <= 8 * len(SHAPES)
+
+
+def test_a_checkpoint_holds_no_neighbours_of_its_tensors(tmp_path):
+    optimizer = CPUAdam(parameters(shapes=[(3,)] * 50), state_dir=tmp_path)
+    step_together(optimizer)
+    loaded = through_a_file(optimizer.state_dict())["state"]
+    assert {entry["exp_avg"].untyped_storage().nbytes() for entry in loaded.values()} == {12}
+
+
+def test_files_go_with_the_optimizer_and_many_tensors_need_few(tmp_path):
+    descriptors = len(os.listdir("/proc/self/fd"))
+    optimizer = CPUAdam(parameters(shapes=[(100,)] * 3000), state_dir=tmp_path)
+    step_together(optimizer)
+    assert optimizer.memory_report()["by_memory"] == {"file": 3000 * 800, "pageable": 3000 * 4}
+    assert 0 < mapped_under(tmp_path) < 20
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+    del optimizer
+    gc.collect()
+    assert mapped_under(tmp_path) == 0
+    assert not any(tmp_path.iterdir())
+
+
+def test_state_that_was_moved_returns_to_its_file(tmp_path):
+    optimizer = CPUAdam(parameters(), state_dir=tmp_path)
+    step_together(optimizer)
+    report = optimizer.memory_report()
+    for entry in optimizer.state.values():
+        entry.update({key: value.clone() for key, value in entry.items()})
+    assert "file" not in optimizer.memory_report()["by_memory"]
+    step_together(optimizer)
+    assert optimizer.memory_report() == report
+
+
+def test_a_file_that_cannot_grow_is_an_exception_and_changes_nothing(tmp_path):
+    optimizer = CPUAdam(parameters(shapes=[(5,), (1 << 20,)]), state_dir=tmp_path)
+    give_grads(params_of(optimizer))
+    before, limits = snapshot(optimizer), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not reserve 4194304 bytes") as caught:
+            optimizer.step()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(tmp_path))
+    assert_same(optimizer, before)
+    optimizer.step()
+    assert len(optimizer.state) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"offload_compute": "npu"}, ValueError),
+        ({"offload_compute": None}, ValueError),
+        ({"gpu_state_bytes": -1}, ValueError),
+        ({"gpu_state_bytes": float("nan")}, ValueError),
+        ({"gpu_state_bytes": "1GB"}, TypeError),
+        ({"state_dir": 3}, TypeError),
+        ({"state_dir": __file__}, OSError),
+    ],
+)
+def test_bad_placement_options(options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        HybridAdam(parameters(), **options)
+
+
+def test_the_signatures_are_fused_adams_and_then_their_own():
+    def names(cls):
+        return list(inspect.signature(cls).parameters)
+
+    assert names(CPUAdam) == names(CPUAdamW) == [*names(FusedAdam), "offload_compute", "state_dir"]
+    assert names(HybridAdam) == [*names(CPUAdam), "gpu_state_bytes"]
+    with pytest.raises(TypeError, match="gpu_state_bytes"):
+        CPUAdam(parameters(), gpu_state_bytes=1)
+
+
+def test_a_pickle_from_before_offload_gets_a_placement():
+    state = CPUAdamW(parameters()).__getstate__()
+    del state["_placement"], state["_unfinished"]
+    optimizer = CPUAdamW.__new__(CPUAdamW)
+    optimizer.__setstate__(state)
+    assert optimizer._placement is not None
+    assert CPUAdamW.__module__ == "fused_optim._adam"  # which such pickles name
+
+
+def test_ctrl_c_does_not_part_new_weights_from_their_state(monkeypatch):
+    params = parameters()
+    plain, interrupted = FusedAdamW(params), FusedAdamW(clones(params))
+    give_grads(params)
+    plain.step()
+    for param, model in zip(params_of(interrupted), params, strict=True):
+        param.grad = model.grad
+    commit = _resolver.Resolver.commit
+    monkeypatch.setattr(
+        _resolver.Resolver,
+        "commit",
+        lambda self: (signal.raise_signal(signal.SIGINT), commit(self)),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.step()
+    assert_same(interrupted, plain)

@@ -1,0 +1,217 @@
+"""optimizer.step_in_backward()."""
+
+import contextlib
+import gc
+import weakref
+
+import pytest
+import torch
+
+from fused_optim import CPUAdamW, FusedAdamW, GradScaler, HybridAdam
+from harness import ADAMW, ELEMENTWISE, LAMB, MODES, assert_same, snapshot
+from models import Network, batches, train, twins
+
+pytestmark = pytest.mark.usefixtures("small_buckets")
+each_kind = pytest.mark.parametrize("kind", ELEMENTWISE, ids=str)
+
+
+@each_kind
+def test_the_bits_of_step_in_every_format(kind, mode, device):
+    dtype, options = MODES[mode]
+    models = twins(device, dtype)
+    plain, early = (kind(model.parameters(), lr=1e-3, **options) for model in models)
+    train(models[0], plain)
+    train(models[1], early, in_backward=True)
+    assert_same(early, plain)
+    assert all(param.grad is None for param in models[1].parameters())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(device, reentrant):
+    models = twins(device, reentrant=reentrant)
+    plain, early = (ADAMW(model.parameters()) for model in models)
+    train(models[0], plain)
+    train(models[1], early, in_backward=True)
+    assert_same(early, plain)
+
+
+def test_offloaded_buckets_have_the_bits_of_fused_adam(compute, mode):
+    dtype, options = MODES[mode]
+    options = {"master_weights": False, **options, "weight_decay": 0.1}
+    models = twins("cuda", dtype, width=256)
+    plain = FusedAdamW(models[0].parameters(), **options)
+    early = HybridAdam(
+        models[1].parameters(), offload_compute=compute, gpu_state_bytes=700_000, **options
+    )
+    train(models[0], plain)
+    train(models[1], early, in_backward=True)
+    assert_same(early, plain)
+    assert early.memory_report()["by_device"].keys() == {"cpu", "cuda:0"}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cls", [FusedAdamW, CPUAdamW])
+def test_a_slow_backward_on_a_side_stream(cls):
+    models = twins("cuda", width=256)
+    plain, early = FusedAdamW(models[0].parameters()), cls(models[1].parameters())
+    for param in models[1].parameters():
+        param.register_hook(lambda grad: (torch.cuda._sleep(10_000_000), grad * 1)[1])
+    train(models[0], plain)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        train(models[1], early, in_backward=True)
+        assert_same(early, plain)
+
+
+def test_gradients_go_as_backward_proceeds(device):
+    model = Network(depth=12).to(device)
+    optimizer, alive, counts = ADAMW(model.parameters()), weakref.WeakSet(), []
+
+    def count(param):
+        counts.append(len(alive))
+        alive.add(param.grad.untyped_storage())
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(count)
+    train(model, optimizer, steps=1, in_backward=True)
+    assert len(counts) == 25
+    assert max(counts) <= 2
+    assert not alive
+
+
+def test_earlier_micro_batches_and_a_trailing_step(device):
+    models = twins(device)
+    plain, early = (ADAMW(model.parameters()) for model in models)
+    first, second = batches(2)
+    for model in models:
+        (model(first) + model.unused.sum()).backward()
+    models[0](second).backward()
+    plain.step()
+    with early.step_in_backward():
+        models[1](second).backward()
+    assert_same(early, plain)
+    early.step()
+    assert_same(early, plain)
+
+
+def test_it_is_one_step_for_hooks_and_schedulers():
+    models, calls = twins(), []
+    plain, early = (ADAMW(model.parameters()) for model in models)
+    early.register_step_pre_hook(lambda optimizer, *_: calls.append(len(optimizer.state)))
+    early.register_step_post_hook(lambda optimizer, *_: calls.append(len(optimizer.state)))
+    for model, optimizer in zip(models, (plain, early), strict=True):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for _ in range(2):
+            train(model, optimizer, steps=1, in_backward=optimizer is early)
+            scheduler.step()
+    assert calls == [0, 9, 9, 9]
+    assert_same(early, plain)
+
+
+def test_a_second_gradient_raises_and_the_first_step_stands(device):
+    models = twins(device)
+    plain, early = (ADAMW(model.parameters()) for model in models)
+    train(models[0], plain, steps=1)
+
+    def twice():
+        with early.step_in_backward():
+            for _ in range(2):
+                models[1](batches(1)[0]).backward()
+
+    with pytest.raises(RuntimeError, match=r"parameter \d+ of group 0 got a second gradient"):
+        twice()
+    assert_same(early, plain)
+
+
+def assert_refused(model, optimizer, message, scale=lambda loss: loss):
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=message), optimizer.step_in_backward():
+        scale(model(batches(1)[0])).backward()
+    assert_same(optimizer, before)
+
+
+@pytest.mark.parametrize("option", ["max_grad_norm", "skip_nonfinite", "fuse_grad_scaler"])
+def test_options_that_need_all_gradients_are_refused(option):
+    model = Network()
+    assert_refused(model, ADAMW(model.parameters(), **{option: True}), option)
+
+
+def test_a_rule_with_norms_is_refused():
+    model = Network()
+    assert_refused(model, LAMB(model.parameters(), max_grad_norm=None), "not element-wise")
+
+
+@pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])
+def test_a_scaled_loss_is_refused(scaler_class):
+    model, scaler = Network(), scaler_class("cpu")
+    assert_refused(model, ADAMW(model.parameters()), "GradScaler", scaler.scale)
+    optimizer = ADAMW(model.parameters(), fuse_grad_scaler=False)
+    train(model, optimizer, steps=1, in_backward=True)
+    assert optimizer.state
+
+
+def test_ddp_is_refused_but_not_for_other_parameters(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        inner, other = twins()
+        model = torch.nn.parallel.DistributedDataParallel(inner)
+        assert_refused(model, ADAMW(model.parameters()), "DDP")
+        train(other, optimizer := ADAMW(other.parameters()), in_backward=True)
+        assert optimizer.state
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_no_other_step_inside_the_block():
+    optimizer = ADAMW(Network().parameters())
+    with optimizer.step_in_backward():
+        with pytest.raises(RuntimeError, match="takes the step itself"):
+            optimizer.step()
+        with pytest.raises(RuntimeError, match="takes the step itself"):
+            optimizer.step_in_backward().__enter__()
+
+
+@contextlib.contextmanager
+def failing_at(param, error):
+    def fail(_):
+        raise error
+
+    with param.register_hook(fail):
+        yield
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("cls", [FusedAdamW, CPUAdamW])
+def test_half_a_step_does_not_pass_for_a_whole_one(device, cls, error):
+    model = Network().to(device)
+    optimizer = cls(model.parameters())
+    with failing_at(model.layers[1][0].bias, error), pytest.raises(error):
+        train(model, optimizer, in_backward=True)
+    assert [int(entry["step"]) for entry in optimizer.state.values()] == [1] * 4
+    with pytest.warns(UserWarning, match="unfinished step"):
+        optimizer.state_dict()
+    with pytest.raises(RuntimeError, match=f"{error.__name__} stopped it after 4 of 10"):
+        optimizer.step()
+    train(model, optimizer, in_backward=True)
+    assert optimizer.state[model.embedding.weight]["step"] == 3
+
+
+def test_an_error_before_any_update_leaves_no_trace():
+    models = twins()
+    plain, early = (ADAMW(model.parameters()) for model in models)
+    with pytest.raises(ZeroDivisionError), early.step_in_backward():
+        raise ZeroDivisionError
+    train(models[0], plain)
+    train(models[1], early)
+    assert_same(early, plain)
+
+
+def test_the_block_keeps_nothing_alive():
+    model = Network()
+    train(model, optimizer := ADAMW(model.parameters()), in_backward=True)
+    gone = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    assert gone() is None
