@@ -25,20 +25,20 @@ StateDir = str | os.PathLike[str] | None
 
 _ROUTES = {"auto": None, "cpu": _C.Route.ON_CPU, "gpu": _C.Route.ON_GPU}
 
-# Bytes a second, from an H100 on PCIe 5 and its Xeon host: over the link each way at once, and
+# Bytes a second, from H100s on PCIe 5 and their Xeon hosts: over the link, both ways together, and
 # through memory for each core.
-_LINK_SPEED = 44e9
-_CORE_SPEED = 11e9
+_LINK_SPEED = 70e9
+_CORE_SPEED = 8e9
 
 
 def faster_route(state_bytes: float, weight_bytes: int, threads: int) -> _C.Route:
     """Given what each element has of state, and of weight."""
-    on_gpu = state_bytes / _LINK_SPEED
-    # Weights and gradients come down. The cores read both, and write the weights and the state.
+    if state_bytes < 8:  # narrow state is rounded at random, which is slow on a CPU
+        return _C.Route.ON_GPU
+    # Gradients come down, and weights go both ways, over the link and again through the cores.
     through_cores = (2 * state_bytes + 3 * weight_bytes) / (threads * _CORE_SPEED)
-    on_cpu = max(2 * weight_bytes / _LINK_SPEED, through_cores)
-    # The CPU must also pay for the random rounding of state narrower than float32.
-    return _C.Route.ON_CPU if on_cpu < on_gpu and state_bytes >= 8 else _C.Route.ON_GPU
+    on_cpu = max(3 * weight_bytes / _LINK_SPEED, through_cores)
+    return _C.Route.ON_CPU if on_cpu < 2 * state_bytes / _LINK_SPEED else _C.Route.ON_GPU
 
 
 class Placement:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from . import _C, _host_memory
 
-# The most in one chunk, on either route.
-CHUNK_BYTES = {_C.Route.ON_CPU: 16 << 20, _C.Route.ON_GPU: 16 << 20}
+# The most in one chunk. On 16 Xeon cores a step is 11% slower with 16 MiB than with 8, and 19%
+# with 2. The GPU's route is much the same from 16 MiB to 64.
+CHUNK_BYTES = {_C.Route.ON_CPU: 8 << 20, _C.Route.ON_GPU: 16 << 20}
 _SMALLEST_CHUNK = 64 << 10
 
 # By GPU. Every optimizer uses the same, and the last one to go takes it along.

@@ -177,7 +177,8 @@ def main() -> None:
 
     cpu = torch.device("cpu")
     print(f"{_machine.describe(_GPU)}, {_machine.describe(cpu)}, torch {torch.__version__}")
-    print(f"host memory moves {_timing.bandwidth(cpu, 0.3) / 1e9:.0f} GB/s", flush=True)
+    host, link = _timing.bandwidth(cpu, 0.3) / 1e9, _timing.link_bandwidth(_GPU, 0.3) / 1e9
+    print(f"host memory {host:.0f} GB/s, PCIe {link:.0f} GB/s each way at once", flush=True)
     for name in arguments.tables:
         rows: list[Row] = []
         try:
