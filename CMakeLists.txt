@@ -21,6 +21,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno
 # NO_EXTRAS leaves out link-time optimisation, which could mix code for different instruction sets.
 pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/call.cpp
+  csrc/bindings/jit.cpp
+  csrc/bindings/libraries.cpp
   csrc/bindings/module.cpp
   csrc/bindings/options.cpp
   csrc/bindings/pages.cpp
@@ -36,15 +38,19 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/core/tiles.cpp
   csrc/cpu/backend.cpp
   csrc/cpu/dispatch.cpp
+  csrc/engine/muon.cpp
+  csrc/engine/newton_schulz.cpp
+  csrc/engine/noise.cpp
   csrc/engine/overlap.cpp
   csrc/engine/phases.cpp
   csrc/engine/pipeline.cpp
 )
-target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Keeps our static CUDA runtime from standing in for torch's, or torch's for ours.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 
 include(cmake/Dlpack.cmake)
+include(cmake/EmbeddedHeaders.cmake)
 include(cmake/CpuKernels.cmake)
 include(cmake/CudaKernels.cmake)
 

@@ -6,6 +6,9 @@ TORCH ?= torch
 # Passed on to pytest, the example or the benchmark: make train ARGS="--text book.txt"
 ARGS ?=
 
+# Extras of pyproject.toml.
+EXTRAS ?= test,lint,models
+
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE) \
@@ -39,5 +42,5 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.created $(SOURCES)
-	$(BIN)/python -m pip install --quiet ".[test,lint]"
+	$(BIN)/python -m pip install --quiet ".[$(EXTRAS)]"
 	touch $@

@@ -42,8 +42,17 @@ target_compile_options(kernels_cuda PRIVATE
   -fmad=false -prec-div=true -prec-sqrt=true -ftz=true -lineinfo --threads=0 -Xfatbin=-compress-all)
 
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
-target_sources(_C PRIVATE csrc/cuda/backend.cpp csrc/cuda/context.cpp csrc/cuda/link.cpp)
+target_sources(_C PRIVATE
+  csrc/cuda/backend.cpp
+  csrc/cuda/context.cpp
+  csrc/cuda/cublas.cpp
+  csrc/cuda/curand.cpp
+  csrc/cuda/library.cpp
+  csrc/cuda/link.cpp
+  csrc/cuda/modules.cpp
+  csrc/cuda/nvrtc.cpp
+)
 target_compile_definitions(_C PRIVATE
   FO_CUDA_VERSION="${cuda_version}" FO_CUDA_ARCHITECTURES="${architectures}")
 target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(_C PRIVATE kernels_cuda ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE kernels_cuda)

@@ -13,11 +13,12 @@ from tqdm import trange
 
 import fused_optim
 
-Make = Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]
+Named = Iterable[tuple[str, torch.Tensor]]
+Make = Callable[[Named], torch.optim.Optimizer]
 
 
 def optimizers(name: str, on_gpu: bool) -> list[Make]:
-    """Ours, then the one to compare it with. torch has no LAMB, so that meets AdamW."""
+    """Ours, then the one to compare it with. Those that torch lacks meet AdamW."""
     our_adamw = fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW
     return {
         "adamw": [lambda p: our_adamw(p, lr=1e-3), lambda p: torch.optim.AdamW(p, lr=1e-3)],
@@ -29,7 +30,21 @@ def optimizers(name: str, on_gpu: bool) -> list[Make]:
             lambda p: fused_optim.FusedLAMB(p, lr=1e-2),
             lambda p: torch.optim.AdamW(p, lr=1e-3),
         ],
+        "lion": [
+            lambda p: fused_optim.FusedLion(p, lr=2e-4),
+            lambda p: torch.optim.AdamW(p, lr=1e-3),
+        ],
+        "muon": [muon, lambda p: torch.optim.AdamW(p, lr=1e-3)],
     }[name]
+
+
+def muon(named: Named) -> torch.optim.Optimizer:
+    """Muon for the matrices inside the blocks, and AdamW for the rest."""
+    hidden, rest = [], []
+    for name, param in named:
+        (hidden if param.ndim == 2 and name.startswith("blocks.") else rest).append(param)
+    groups = [{"params": hidden}, {"params": rest, "use_muon": False}]
+    return fused_optim.FusedMuon(groups, lr=1e-3, adjust_lr_fn="match_rms_adamw")
 
 
 def now(device: torch.device) -> float:
@@ -43,7 +58,7 @@ def train(make: Make, corpus: Corpus, layers: int, width: int, batch: int, steps
     torch.manual_seed(0)
     generator = torch.Generator().manual_seed(0)
     model = GPT(layers, width, corpus.window - 1).to(device)
-    optimizer = make(model.parameters())
+    optimizer = make(model.named_parameters())
     name = f"{type(optimizer).__module__.partition('.')[0]} {type(optimizer).__name__}"
     warmup = 1 + steps // 10
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -71,7 +86,9 @@ def train(make: Make, corpus: Corpus, layers: int, width: int, batch: int, steps
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
-    parser.add_argument("--optimizer", choices=["adamw", "sgd", "lamb"], default="adamw")
+    parser.add_argument(
+        "--optimizer", choices=["adamw", "sgd", "lamb", "lion", "muon"], default="adamw"
+    )
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     arguments = parser.parse_args()

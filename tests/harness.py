@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import reference
-from fused_optim import _C, FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
+from fused_optim import _C, FusedAdagrad, FusedAdam, FusedAdamW, FusedLAMB, FusedLion, FusedSGD
 
 ROOT = Path(__file__).parent.parent
 ISAS = [name for name, supported in _C.built_isas().items() if supported]
@@ -54,7 +54,10 @@ MOMENTUM = Kind(
     ("momentum_buffer",),
 )
 LAMB = Kind("lamb", FusedLAMB, reference.lamb, _BASE, _MOMENTS)
-KINDS = [ADAMW, AMSGRAD, SGD, MOMENTUM, LAMB]
+# With these betas, a sum that should be zero is, and has no sign.
+LION = Kind("lion", FusedLion, reference.lion, {**_BASE, "betas": (0.75, 0.875)}, ("exp_avg",))
+ADAGRAD = Kind("adagrad", FusedAdagrad, reference.adagrad, {**_BASE, "lr_decay": 0.5}, ("sum",))
+KINDS = [ADAMW, AMSGRAD, SGD, MOMENTUM, LAMB, LION, ADAGRAD]
 STATEFUL = [kind for kind in KINDS if kind.buffers]
 ELEMENTWISE = [kind for kind in KINDS if kind is not LAMB]
 
@@ -215,6 +218,8 @@ class Trial:
             term = grad_size
             if key.endswith("sq"):
                 term = (1 - float(self.options["betas"][1])) * grad_size**2
+            elif key == "sum":
+                term = grad_size**2
             self.peaks[param, key] = max(self.peaks[param, key], largest(expected[key]), term)
             assert_rounds_to(actual[key], expected[key], self.peaks[param, key])
 

@@ -40,6 +40,18 @@ def sgd(p, g, state, o):
     return g + o["weight_decay"] * p if o["wd_after_momentum"] else g
 
 
+def lion(p, g, state, o):
+    (beta1, beta2), m = map(float, o["betas"]), state.get("exp_avg", 0)
+    state["exp_avg"] = beta2 * m + (1 - beta2) * g
+    return (beta1 * m + (1 - beta1) * g).sign() + o["weight_decay"] * p
+
+
+def adagrad(p, g, state, o):
+    g = g + o["weight_decay"] * p
+    total = state["sum"] = state.get("sum", o["initial_accumulator_value"]) + g * g
+    return g / (total.sqrt() + o["eps"]) / (1 + (state["step"] - 1) * o["lr_decay"])
+
+
 _MOMENTS = {"betas": (0.9, 0.999), "decoupled_weight_decay": True, "bias_correction": True}
 DEFAULTS = {
     adam: {**_MOMENTS, "eps": 1e-8, "weight_decay": 0},
@@ -51,6 +63,8 @@ DEFAULTS = {
         "use_nvlamb": False,
         "max_grad_norm": 1.0,
     },
+    lion: {"betas": (0.9, 0.99), "weight_decay": 0},
+    adagrad: {"lr_decay": 0, "weight_decay": 0, "initial_accumulator_value": 0, "eps": 1e-10},
     sgd: {
         "momentum": 0,
         "dampening": 0,

@@ -38,7 +38,15 @@ def test_the_benchmark_prints_a_table_and_writes_json(tmp_path, device):
 @pytest.fixture
 def runner(device, monkeypatch):
     monkeypatch.setitem(_workloads.WORKLOADS, "small", lambda: [(300, 50), (7,)])
-    names = {OURS, "torch fused", "torch default", "torch foreach", "torch loop"}
+    names = {
+        OURS,
+        "torch fused",
+        "torch default",
+        "torch foreach",
+        "torch loop",
+        "torch",
+        "built-in",
+    }
     return _run.Runner(torch.device(device), 0.0, 1e9, names)
 
 
@@ -62,11 +70,11 @@ def losses(*arguments):
     return [[float(figure) for figure in row.split()[2:5]] for row in rows]
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "lamb"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "lamb", "lion", "muon"])
 def test_the_example_learns(name):
     ours, theirs = losses("--optimizer", name, "--steps", 12)
     assert ours[2] < 0.8 * ours[0]
-    assert name == "lamb" or ours == pytest.approx(theirs, abs=2e-3)
+    assert name not in ("adamw", "sgd") or ours == pytest.approx(theirs, abs=2e-3)
 
 
 def test_the_example_reads_a_file_in_any_encoding(tmp_path):
@@ -82,3 +90,12 @@ def test_the_example_explains_a_bad_file(tmp_path, text, message):
     result = python(TRAIN, "--text", tmp_path / "text", check=False)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_the_offload_example_learns(device):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    options = ["--size", "tiny", "--context", 32, "--steps", 20]
+    report = python(ROOT / "examples/offload.py", *options, **hidden).stdout
+    first, last = map(float, re.search(r"loss (\S+) to (\S+)", report).groups())
+    assert last < first
+    assert "in device memory" not in report

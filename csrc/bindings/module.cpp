@@ -1,6 +1,8 @@
 // fused_optim._C. Its Python signatures are in python/fused_optim/_C.pyi.
 #include <pybind11/stl.h>
 
+#include "bindings/jit.h"
+#include "bindings/libraries.h"
 #include "bindings/pages.h"
 #include "bindings/peek.h"
 #include "bindings/step.h"
@@ -17,6 +19,7 @@ void define_schemas(py::module_& module) {
   py::class_<Schema>(module, "Schema", py::module_local())
       .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
                        std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
+      .def("for_group", &Schema::for_group, py::return_value_policy::reference)
       .def("buffers_for",
            [](const Schema& schema, const py::dict& group, const py::dict& defaults) {
              return GroupOptions(schema, group, defaults, 0, false).form().names;
@@ -28,6 +31,9 @@ void define_schemas(py::module_& module) {
   module.attr("ADAM") = adam_schema();
   module.attr("SGD") = sgd_schema();
   module.attr("LAMB") = lamb_schema();
+  module.attr("LION") = lion_schema();
+  module.attr("ADAGRAD") = adagrad_schema();
+  module.attr("MUON") = muon_schema();
 }
 
 void define_offload(py::module_& module) {
@@ -70,13 +76,15 @@ void define_calls(py::module_& module) {
                     py::handle, int>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
+      .def("calls_back", &Step::calls_back)
       .def("apply", &Step::apply)
       .def("has_started", &Step::has_started)
       .def("offload", &Step::offload, py::call_guard<py::gil_scoped_release>())
       .def("wait", &Step::wait, py::call_guard<py::gil_scoped_release>());
   py::class_<Sweep, Call>(module, "Sweep", py::module_local())
       .def(py::init<const py::list&, const py::list&, py::handle, int>())
-      .def("scale", &Sweep::scale);
+      .def("scale", &Sweep::scale)
+      .def("add_noise", &Sweep::add_noise);
   module.def("encode_state", encode_state);
   module.def("decode_state", decode_state);
   module.def("decode_weights", decode_weights);
@@ -112,7 +120,9 @@ PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
   fo::probe_torch();
   fo::cuda::set_allocator(fo::allocate_on_gpu);
+  fo::cuda::set_locator(fo::locate_library);
   fo::define_schemas(module);
+  fo::define_jit(module);
   fo::define_offload(module);
   fo::define_calls(module);
   fo::define_facts(module);

@@ -1,5 +1,6 @@
 #include "bindings/options.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "rules/rule.h"
@@ -14,6 +15,19 @@ std::string name_of(const OptionSchema& option) {
 
 std::string shown(py::handle value) { return py::repr(value); }
 
+// What a value must be, or null if it is that.
+const char* fault_of(double amount, Range range) {
+  switch (range) {
+    case Range::kAny: return amount == amount ? nullptr : "a number";
+    case Range::kBelowOne: return amount >= 0 && amount < 1 ? nullptr : "at least 0 and below 1";
+    case Range::kWholeBelow100:
+      return amount >= 0 && amount < 100 && amount == std::floor(amount)
+                 ? nullptr
+                 : "a whole number less than 100";
+    default: return amount >= 0 && amount < INFINITY ? nullptr : "at least 0 and finite";
+  }
+}
+
 // torch.bfloat16, "torch.bfloat16" and "bfloat16" are alike.
 bool read_state_dtype(py::handle value, DType& dtype) {
   const std::string text = py::str(value);
@@ -24,15 +38,19 @@ bool read_state_dtype(py::handle value, DType& dtype) {
 
 }  // namespace
 
-GroupOptions::GroupOptions(const Schema& schema, py::handle group, py::handle defaults,
+GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::handle defaults,
                            std::size_t index, bool may_wait)
     : group_(group), defaults_(defaults), index_(index) {
   if (!PyDict_Check(group.ptr())) throw py::type_error("a group must be a dict" + where());
+  const Schema& schema = of_optimizer.for_group(group);
+  options_[kLr] = Number::of(1);  // a traced rule decides for itself whether the weights move
   for (const OptionSchema& option : schema.options) {
     if (option.range == Range::kFlag) {
       options_[option.index] = Number::of(is_on(option.key, option.if_absent));
+    } else if (option.range == Range::kChoice) {
+      read_choice(option);
     } else {
-      read_amount(option, may_wait);
+      read_amount(option, may_wait || option.is_for_host);
     }
   }
   const bool extended = schema.extending_key && is_on(schema.extending_key, false);
@@ -59,8 +77,11 @@ py::object GroupOptions::value_of(const OptionSchema& option) const {
   const py::object value = find(option.key);
   if (!value) throw py::value_error(shown(option.key) + " is missing" + where());
   if (option.item < 0) return value;
-  if (!PySequence_Check(value.ptr()) || py::len(value) != 2) {
-    throw py::value_error(std::string(py::str(option.key)) + " must be a pair, not " +
+  if (!PySequence_Check(value.ptr()) || py::len(value) != static_cast<std::size_t>(option.items)) {
+    const std::string wanted =
+        option.items == 2 ? "a pair"
+                          : "a tuple of exactly " + std::to_string(option.items) + " values";
+    throw py::value_error(std::string(py::str(option.key)) + " must be " + wanted + ", not " +
                           shown(value) + where());
   }
   return py::reinterpret_borrow<py::sequence>(value)[option.item];
@@ -84,13 +105,26 @@ void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
     PyErr_Clear();
     throw py::type_error(name_of(option) + " must be a number, not " + shown(value) + where());
   }
-  const bool below_one = option.range == Range::kBelowOne;
-  if (!(amount >= 0 && amount < (below_one ? 1 : INFINITY))) {
-    throw py::value_error("Invalid " + std::string(option.label) + ": " +
-                          std::string(py::str(value)) + where() + "; " + name_of(option) +
-                          " must be at least 0 and " + (below_one ? "below 1" : "finite"));
+  if (const char* fault = fault_of(amount, option.range)) {
+    throw py::value_error("Invalid " + option.label + ": " + std::string(py::str(value)) + where() +
+                          "; " + name_of(option) + " must be " + fault);
   }
   options_[option.index] = Number::of(amount);
+}
+
+void GroupOptions::read_choice(const OptionSchema& option) {
+  const py::object value = value_of(option);
+  const auto& choices = option.choices;
+  const auto found = value.is_none()
+                         ? choices.begin()
+                         : std::find(choices.begin(), choices.end(), std::string(py::str(value)));
+  if (found == choices.end()) {
+    std::string expected = "None";
+    for (const std::string& choice : choices) expected += " or '" + choice + "'";
+    throw py::value_error(name_of(option) + " " + shown(value) + " is not supported" + where() +
+                          "; expected " + expected);
+  }
+  options_[option.index] = Number::of(static_cast<double>(found - choices.begin()));
 }
 
 void GroupOptions::read_precision() {

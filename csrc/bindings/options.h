@@ -21,6 +21,7 @@ class GroupOptions {
   py::object find(py::handle key) const;
   py::object value_of(const OptionSchema& option) const;
   void read_amount(const OptionSchema& option, bool may_wait);
+  void read_choice(const OptionSchema& option);
   void read_precision();
   bool is_on(py::handle key, bool if_absent) const;
   std::string where() const;

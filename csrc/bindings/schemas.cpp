@@ -1,5 +1,6 @@
 #include "bindings/schemas.h"
 
+#include "core/backend.h"
 #include "rules/catalog.h"
 
 namespace fo {
@@ -24,7 +25,22 @@ OptionSchema amount(int index, const char* key, const char* label) {
 }
 
 OptionSchema flag(int index, const char* key, bool if_absent) {
-  return {index, intern(key), Range::kFlag, "", -1, if_absent};
+  return {index, intern(key), Range::kFlag, "", -1, 0, if_absent};
+}
+
+OptionSchema beta(int index, int item) {
+  return {index, intern("betas"), Range::kBelowOne,
+          "beta parameter at index " + std::to_string(item), item};
+}
+
+OptionSchema for_host(OptionSchema option) {
+  option.is_for_host = true;
+  return option;
+}
+
+bool has(py::handle group, py::handle key, bool value) {
+  const py::object given = find_in(group, key);
+  return given && !given.is_none() && static_cast<bool>(py::bool_(given)) == value;
 }
 
 std::vector<OptionSchema> common_options_and(std::vector<OptionSchema> options) {
@@ -35,8 +51,8 @@ std::vector<OptionSchema> common_options_and(std::vector<OptionSchema> options) 
 
 std::vector<OptionSchema> moments_options() {
   return common_options_and({
-      {Moments::kBeta1, intern("betas"), Range::kBelowOne, "beta parameter at index 0", 0},
-      {Moments::kBeta2, intern("betas"), Range::kBelowOne, "beta parameter at index 1", 1},
+      beta(Moments::kBeta1, 0),
+      beta(Moments::kBeta2, 1),
       amount(Moments::kEps, "eps", "epsilon value"),
       amount(Moments::kWeightDecay, "weight_decay", "weight_decay value"),
       flag(Moments::kDecoupled, "decoupled_weight_decay", true),
@@ -45,6 +61,14 @@ std::vector<OptionSchema> moments_options() {
 }
 
 }  // namespace
+
+// As Keller Jordan's Muon marks such a group, or as timm's does.
+const Schema& Schema::for_group(py::handle group) const {
+  static const py::handle use_muon = intern("use_muon"), use_fallback = intern("use_fallback");
+  const bool opts_out = fallback && PyDict_Check(group.ptr()) &&
+                        (has(group, use_muon, false) || has(group, use_fallback, true));
+  return opts_out ? *fallback : *this;
+}
 
 Schema adam_schema() {
   return {moments_options(), form<Adam<false>>("exp_avg", "exp_avg_sq"), intern("amsgrad"),
@@ -66,6 +90,73 @@ Schema lamb_schema() {
   Schema schema{moments_options(), form<Lamb>("exp_avg", "exp_avg_sq")};
   schema.options.push_back(flag(Lamb::kGradAveraging, "grad_averaging", true));
   schema.options.push_back(flag(Lamb::kAlwaysAdapt, "use_nvlamb", false));
+  return schema;
+}
+
+Schema lion_schema() {
+  return {common_options_and({
+              beta(Lion::kBeta1, 0),
+              beta(Lion::kBeta2, 1),
+              amount(Lion::kWeightDecay, "weight_decay", "weight_decay value"),
+          }),
+          form<Lion>("exp_avg")};
+}
+
+Schema adagrad_schema() {
+  return {common_options_and({
+              amount(Adagrad::kLrDecay, "lr_decay", "lr_decay value"),
+              amount(Adagrad::kWeightDecay, "weight_decay", "weight_decay value"),
+              amount(Adagrad::kEps, "eps", "epsilon value"),
+              amount(Adagrad::kInitialSum, "initial_accumulator_value",
+                     "initial_accumulator_value value"),
+          }),
+          form<Adagrad>("sum")};
+}
+
+Schema muon_schema() {
+  Schema schema{
+      common_options_and({
+          amount(Muon::kMomentum, "momentum", "momentum value"),
+          amount(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
+          flag(Muon::kNesterov, "nesterov", true),
+          amount(Muon::kEps, "eps", "epsilon value"),
+          for_host({Muon::kRounds, intern("ns_steps"), Range::kWholeBelow100, "ns_steps"}),
+      }),
+      form<Muon>("momentum_buffer")};
+  for (int item = 0; item < 3; ++item) {
+    schema.options.push_back(for_host(
+        {Muon::kA + item, intern("ns_coefficients"), Range::kAny, "coefficient", item, 3}));
+  }
+  schema.options.push_back({Muon::kAdjustment, intern("adjust_lr_fn"), Range::kChoice});
+  schema.options.back().choices = {"original", "match_rms_adamw"};
+  schema.fallback = std::make_shared<Schema>(adam_schema());
+  return schema;
+}
+
+Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
+                     const std::vector<std::pair<std::string, bool>>& buffers, u32 slot_bytes,
+                     py::object compile) {
+  if (options.size() > kMaxOptions - kFirstOwnOption || buffers.size() > kMaxStates) {
+    throw py::value_error("too many options or buffers for a rule");
+  }
+  Schema schema{{flag(kMaximize, "maximize", false)}, {kTraced, {}, {}, {}}};
+  int index = kFirstOwnOption;
+  for (const auto& [key, item, items] : options) {
+    const bool is_lr = key == "lr";
+    schema.options.push_back({index++, intern(key.c_str()),
+                              is_lr ? Range::kNonNegative : Range::kAny,
+                              is_lr ? "learning rate" : key, item, items});
+  }
+  py::list names, signed_names;
+  for (const auto& [key, is_signed] : buffers) {
+    names.append(intern(key.c_str()));
+    if (is_signed) signed_names.append(intern(key.c_str()));
+    schema.plain.buffers.emplace_back(key);
+  }
+  schema.plain.names = py::tuple(names).release();
+  schema.plain.signed_names = py::tuple(signed_names).release();
+  schema.compile = std::move(compile);
+  schema.slot_bytes = slot_bytes;
   return schema;
 }
 

@@ -1,25 +1,30 @@
-// How each built-in rule's options and state are spelled in Python.
+// How each rule's options and state are spelled in Python.
 #pragma once
 
+#include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "bindings/state.h"
 
 namespace fo {
 
-enum class Range { kFlag, kNonNegative, kBelowOne };
+enum class Range { kFlag, kChoice, kAny, kNonNegative, kBelowOne, kWholeBelow100 };
 
 struct OptionSchema {
   int index;  // in Options
   py::handle key;
   Range range;
-  const char* label = "";  // for errors, in torch.optim's words
-  int item = -1;           // position in a pair, as for betas
-  bool if_absent = false;  // a flag's value in a group that leaves it out
+  std::string label = "";                 // for errors, in torch.optim's words
+  int item = -1;                          // position in a tuple, as for betas
+  int items = 2;                          // that tuple's length
+  bool if_absent = false;                 // a flag's value in a group that leaves it out
+  bool is_for_host = false;               // so it is read even from a GPU
+  std::vector<std::string> choices = {};  // None stands for the first
 };
 
-// A rule of the catalog, with its arrays of state.
+// A rule, with its arrays of state.
 struct Form {
   int rule;
   py::handle names, signed_names;  // tuples
@@ -32,12 +37,28 @@ struct Schema {
   // A group that has this option on, or not zero, takes `extended` instead.
   py::handle extending_key = {};
   Form extended = {};
+  // For the groups that opt out of Muon.
+  std::shared_ptr<const Schema> fallback = {};
+
+  // A traced rule's: compile(gpu, index among StepVariants) returns a Compiled, and keeps it.
+  py::object compile = {};
+  u32 slot_bytes = 0;
 
   const Form& widest() const { return extending_key ? extended : plain; }
+  const Schema& for_group(py::handle group) const;
 };
 
 Schema adam_schema();
 Schema sgd_schema();
 Schema lamb_schema();
+Schema lion_schema();
+Schema adagrad_schema();
+Schema muon_schema();
+
+// An option is (key, position in its tuple or -1, the tuple's length), and a buffer is
+// (key, whether it can be negative).
+Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
+                     const std::vector<std::pair<std::string, bool>>& buffers, u32 slot_bytes,
+                     py::object compile);
 
 }  // namespace fo

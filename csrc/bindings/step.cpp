@@ -1,5 +1,6 @@
 #include "bindings/step.h"
 
+#include "bindings/libraries.h"
 #include "bindings/peek.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -19,6 +20,19 @@ Step::Step(const Schema& schema, const py::list& groups, const py::dict& default
         add_resolved(next, resolve);
       }
       params_.append(next.param);
+    }
+  }
+  if (schema.compile) compile(schema);
+}
+
+void Step::compile(const Schema& schema) {
+  for (Worklist& work : parts_) {
+    work.slot_bytes = schema.slot_bytes;
+    for (auto& [rule, batch] : work.entries) {
+      const py::object code =
+          schema.compile(work.device.gpu, variant_of(batch.formats, StepVariants{}));
+      hold(code);
+      batch.compiled = code.cast<const Compiled*>();
     }
   }
 }
@@ -46,6 +60,12 @@ bool Step::try_add(Group& group, py::handle param, py::handle grad, const StateT
   if (!try_view_floats(grad, gradient) || !is_laid_out_like(gradient, weights)) return false;
   if (gradient.dtype == DType::kFloat64 && weights.dtype != DType::kFloat64) return false;
   if (precision.stochastic && weights.dtype == DType::kFloat16) return false;
+  const int rule = group.options.form().rule;
+  std::optional<Matrix> matrix;
+  if (rule == kRuleIndex<Muon>) {
+    if (weights.ndim != 2) return false;
+    matrix = {weights.shape[0], weights.shape[1], !is_row_major(weights)};
+  }
 
   std::optional<Homes::Home> home = Homes::Home{weights.device, route.value_or(Route::kResident)};
   if (homes_ && !route && !(home = homes_->find(param, weights.device))) return false;
@@ -64,7 +84,8 @@ bool Step::try_add(Group& group, py::handle param, py::handle grad, const StateT
     group.options_index = group.work->add_options(group.options.for_device(model.device, *this));
   }
   operands.options = group.options_index;
-  group.work->add(group.options.form().rule, formats, operands, static_cast<u32>(params_.size()));
+  group.work->add(rule, formats, operands, static_cast<u32>(params_.size()));
+  if (matrix) group.work->matrices.resize(group.work->origins.size(), *matrix);
   hold(param);
   hold(grad);
   state.for_each([&](py::handle tensor) { hold(tensor); });
@@ -75,6 +96,12 @@ std::vector<Route> Step::routes() const {
   std::vector<Route> routes;
   for (const Worklist& work : parts_) routes.push_back(work.route);
   return routes;
+}
+
+bool Step::calls_back() const {
+  return std::any_of(parts_.begin(), parts_.end(), [](const Worklist& work) {
+    return work.device.is_cpu() && !work.matrices.empty();
+  });
 }
 
 void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, double max_norm,
@@ -108,7 +135,8 @@ void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, do
     if (!ratios.empty()) {
       ratios_out = result_memory(ratios[part], device, work.origins.size() * sizeof(float));
     }
-    updaters[part].emplace(work, guard, static_cast<float*>(ratios_out));
+    updaters[part].emplace(work, guard, static_cast<float*>(ratios_out),
+                           work.matrices.empty() ? nullptr : multiplier_for(device));
   }
   hold(skipped_out);
   hold(norm_out);

@@ -22,6 +22,9 @@ class Step : public Call {
   // One for each of devices().
   std::vector<Route> routes() const;
 
+  // Whether Python will be called in the midst of apply(), for Muon's products on the CPU.
+  bool calls_back() const;
+
   // Updates what is resident, and makes the rest ready for offload().
   //
   // The first five arguments are those of Guard. Its two results go where the first part's state
@@ -42,6 +45,7 @@ class Step : public Call {
   bool try_add(Group& group, py::handle param, py::handle grad, const StateTensors& state,
                Precision precision, std::optional<Route> route);
   void add_resolved(const Parameter& parameter, py::handle resolve);
+  void compile(const Schema& schema);
   Ring ring_for(const Worklist& work, py::handle make_ring);
 
   const Homes* homes_;  // null if all state is resident; read only by the constructor

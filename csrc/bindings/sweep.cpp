@@ -1,6 +1,8 @@
 #include "bindings/sweep.h"
 
+#include "bindings/libraries.h"
 #include "bindings/peek.h"
+#include "engine/noise.h"
 #include "engine/phases.h"
 
 namespace fo {
@@ -42,6 +44,15 @@ void Sweep::scale(py::handle factor, const py::list& flags) {
     args.push_back({number(factor, work.device), static_cast<bool*>(flag)});
   }
   run_parts([&](std::size_t part) { fo::scale(parts_[part], args[part]); });
+}
+
+void Sweep::add_noise(py::handle deviation, const std::vector<u64>& seeds) {
+  std::vector<NoiseAdder> adders;
+  for (Worklist& work : parts_) {
+    adders.emplace_back(work, number(deviation, work.device),
+                        normal_source_for(work.device, seeds.at(adders.size())));
+  }
+  run_parts([&](std::size_t part) { adders[part].run(); });
 }
 
 }  // namespace fo

@@ -8,11 +8,22 @@
 
 namespace fo {
 
+// One variant of a rule that was compiled at run time, loaded for one device.
+struct Compiled {
+  void* prepare;
+  void* update;
+  int states;
+};
+
 // Tensors that one kernel can serve.
 struct Batch {
   Formats formats;
   std::vector<Operands> tensors;
+  const Compiled* compiled = nullptr;
 };
+
+// In place of a rule, or of its Update pass: the one that a batch brings as `compiled`.
+inline constexpr int kTraced = -2;
 
 struct Job {
   int kernel;  // a pass, or in Backend::prepare a rule

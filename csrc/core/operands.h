@@ -20,7 +20,7 @@ struct Number {
   }
 };
 
-inline constexpr int kMaxOptions = 11;
+inline constexpr int kMaxOptions = 19;
 
 // One group's hyperparameters, in the order of its rule's Option enum. Flags are 0 or 1.
 using Options = Pack<Number, kMaxOptions>;
@@ -29,7 +29,7 @@ using Options = Pack<Number, kMaxOptions>;
 inline constexpr int kInput = 0;
 inline constexpr int kOutput = 1;
 inline constexpr int kMaster = 2;
-inline constexpr int kMaxStates = 3;
+inline constexpr int kMaxStates = 6;
 inline constexpr int kFirstState = 3;
 inline constexpr int kFirstScales = kFirstState + kMaxStates;
 inline constexpr int kMaxArrays = kFirstScales + kMaxStates;

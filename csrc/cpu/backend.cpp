@@ -1,9 +1,12 @@
 // The OpenMP driver: one parallel region per pass, over the tiles of all tensors.
 #include "cpu/backend.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <stdexcept>
 
 #include "core/tiles.h"
 #include "cpu/dispatch.h"
@@ -13,16 +16,7 @@
 namespace fo::cpu {
 namespace {
 
-using Prepare = void (*)(const void* args, const Batch&, const std::vector<Options>&);
 using Fold = void (*)(const void* args, u32 slot, const double* partials, i64 tiles);
-
-template <class Rule>
-void prepare_batch(const void* args, const Batch& batch, const std::vector<Options>& options) {
-  for (const Operands& tensor : batch.tensors) {
-    prepare<Rule>(*static_cast<const StepArgs*>(args), options[tensor.options], batch.formats,
-                  {tensor.step, tensor.id, tensor.slot});
-  }
-}
 
 template <class Pass>
 void fold(const void* erased_args, u32 slot, const double* partials, i64 tiles) {
@@ -58,7 +52,7 @@ constexpr std::array<Reduction, kPasses> reductions_of(List<Pass...>) {
 
 template <class... Rule>
 constexpr std::array<Prepare, kRules> prepares_of(List<Rule...>) {
-  return {prepare_batch<Rule>...};
+  return {prepare<Rule>...};
 }
 
 constexpr auto kReductions = reductions_of(Passes{});
@@ -80,7 +74,9 @@ struct Tiling {
 
   Tiling(const Jobs& jobs, const KernelTable& kernels) {
     for (const auto& [pass, batch] : jobs) {
-      const TileKernel kernel = kernels[pass][variant_for(pass, batch->formats, Passes{})];
+      const TileKernel kernel = pass == kTraced
+                                    ? reinterpret_cast<TileKernel>(batch->compiled->update)
+                                    : kernels[pass][variant_for(pass, batch->formats, Passes{})];
       for (const Operands& tensor : batch->tensors) {
         const i64 first = tiles;
         tiles += tiles_in(tensor.size, kTile);
@@ -123,7 +119,14 @@ class CpuBackend final : public Backend {
 
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const FloatMode mode;
-    for (const auto& [rule, batch] : jobs) kPrepares[rule](args, *batch, options);
+    for (const auto& [rule, batch] : jobs) {
+      const Prepare one =
+          rule == kTraced ? reinterpret_cast<Prepare>(batch->compiled->prepare) : kPrepares[rule];
+      for (const Operands& tensor : batch->tensors) {
+        one(*static_cast<const StepArgs*>(args), options[tensor.options], batch->formats,
+            {tensor.step, tensor.id, tensor.slot});
+      }
+    }
   }
 
   void run(const Jobs& jobs, const void* args) override { sweep(Tiling(jobs, kernels_), args, 0); }
@@ -168,5 +171,14 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(int threads) { return std::make_unique<CpuBackend>(threads); }
+
+Compiled load(const std::string& path, int states) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* prepare = library ? dlsym(library, "fo_prepare") : nullptr;
+  void* update = prepare ? dlsym(library, "fo_update") : nullptr;
+  if (!update)
+    throw std::runtime_error(std::string("fused-optim could not load a rule: ") + dlerror());
+  return {prepare, update, states};
+}
 
 }  // namespace fo::cpu

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "core/backend.h"
 
 namespace fo::cpu {
 
 std::unique_ptr<Backend> make_backend(int threads);
+
+// A shared library built from cpu/traced.h. It stays loaded.
+Compiled load(const std::string& path, int states);
 
 }  // namespace fo::cpu

@@ -3,14 +3,14 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#if defined(FO_HAS_avx2)
+#if defined(FO_FLAGS_avx2)
 #include <cpuid.h>
 #endif
 
 namespace fo::cpu {
 namespace {
 
-#if defined(FO_HAS_avx2)
+#if defined(FO_FLAGS_avx2)
 bool has_avx2() {
   unsigned eax, ebx, ecx, edx;
   const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
@@ -18,7 +18,7 @@ bool has_avx2() {
 }
 #endif
 
-#if defined(FO_HAS_avx512)
+#if defined(FO_FLAGS_avx512)
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -29,15 +29,15 @@ bool has_avx512() {
 
 const std::vector<Isa>& built_isas() {
   static const std::vector<Isa> isas = {
-      {"scalar", &kernels_scalar, true},
-#if defined(FO_HAS_avx2)
-      {"avx2", &kernels_avx2, has_avx2()},
+      {"scalar", &kernels_scalar, FO_FLAGS_scalar, true},
+#if defined(FO_FLAGS_avx2)
+      {"avx2", &kernels_avx2, FO_FLAGS_avx2, has_avx2()},
 #endif
-#if defined(FO_HAS_avx512)
-      {"avx512", &kernels_avx512, has_avx512()},
+#if defined(FO_FLAGS_avx512)
+      {"avx512", &kernels_avx512, FO_FLAGS_avx512, has_avx512()},
 #endif
-#if defined(FO_HAS_neon)
-      {"neon", &kernels_neon, true},
+#if defined(FO_FLAGS_neon)
+      {"neon", &kernels_neon, FO_FLAGS_neon, true},
 #endif
   };
   return isas;

@@ -11,7 +11,8 @@ namespace fo::cpu {
 struct Isa {
   std::string name;
   const KernelTable* kernels;
-  bool supported;  // by this CPU and operating system
+  std::string flags;  // the compiler's
+  bool supported;     // by this CPU and operating system
 };
 
 // Those compiled in, slowest first.

@@ -4,6 +4,7 @@
 #include "core/tiles.h"
 #include "cuda/context.h"
 #include "cuda/kernels.h"
+#include "cuda/modules.h"
 #include "cuda/tables.h"
 
 namespace fo::cuda {
@@ -12,7 +13,28 @@ namespace {
 constexpr i64 kMaxBlocks = 0x7fffffff;
 constexpr int kWarp = 32;
 
-const Kernel& kernel_for(const Job& job) {
+// All that the arrays and the tile of an Update pass depend on.
+template <int kCount>
+struct UpdateShape {
+  static constexpr int kStates = kCount, kSums = 0;
+  static constexpr bool kWrites = true;
+};
+
+template <int kStates = 0, class... Variant>
+Kernel compiled_kernel(const Compiled& compiled, Formats formats, List<Variant...> variants) {
+  if constexpr (kStates < kMaxStates) {
+    if (compiled.states > kStates) return compiled_kernel<kStates + 1>(compiled, formats, variants);
+  }
+  using Shape = UpdateShape<kStates>;
+  const Kernel kernels[] = {
+      {compiled.update, arrays_used<Shape, Variant>(), kTile<Shape, Variant>}...};
+  return kernels[variant_of(formats, variants)];
+}
+
+Kernel kernel_for(const Job& job) {
+  if (job.kernel == kTraced) {
+    return compiled_kernel(*job.batch->compiled, job.batch->formats, StepVariants{});
+  }
   return pass_kernels(job.kernel).by_variant[variant_for(job.kernel, job.batch->formats, Passes{})];
 }
 
@@ -44,7 +66,8 @@ class CudaBackend final : public Backend {
           }
           table.tensors[table.count++] = {tensor->step, tensor->id, tensor->slot, sets - 1};
         }
-        launch(rule_prepare_kernel(rule), (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
+        launch(rule == kTraced ? batch->compiled->prepare : rule_prepare_kernel(rule),
+               rule == kTraced, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
       }
     }
   }
@@ -59,8 +82,8 @@ class CudaBackend final : public Backend {
     const Context::OnDevice on_device(gpu_);
     sweep(jobs, args, scratch);
     const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
-    launch(pass_kernels(jobs.front().kernel).fold, spans ? scratch.tensors : 1, kFoldThreads, args,
-           &scratch.partials, &spans, &scratch.tiles);
+    launch(pass_kernels(jobs.front().kernel).fold, false, spans ? scratch.tensors : 1, kFoldThreads,
+           args, &scratch.partials, &spans, &scratch.tiles);
   }
 
  private:
@@ -97,13 +120,13 @@ class CudaBackend final : public Backend {
     table.partials = scratch.partials;
     table.spans = scratch.spans;
     for (const Job& job : jobs) {
-      const Kernel& kernel = kernel_for(job);
+      const Kernel kernel = kernel_for(job);
       const std::vector<Operands>& tensors = job.batch->tensors;
       const std::size_t capacity = TensorTable::capacity(count_bits(kernel.arrays));
       table.formats = job.batch->formats;
       for (const Launch& part : plan_launches(tensors, {kernel.tile, capacity, kMaxBlocks})) {
         fill(table, &tensors[part.first], static_cast<int>(part.count), kernel);
-        launch(kernel.address, part.tiles, kThreads, args, &table);
+        launch(kernel.address, job.kernel == kTraced, part.tiles, kThreads, args, &table);
         table.first_tile += part.tiles;
         if (table.spans) table.spans += part.count;
       }
@@ -126,8 +149,11 @@ class CudaBackend final : public Backend {
   }
 
   template <class... Arguments>
-  void launch(const void* kernel, i64 blocks, int threads, const Arguments*... arguments) {
+  void launch(const void* kernel, bool is_compiled, i64 blocks, int threads,
+              const Arguments*... arguments) {
     void* addresses[] = {const_cast<void*>(static_cast<const void*>(arguments))...};
+    if (is_compiled)
+      return launch_compiled(kernel, static_cast<u32>(blocks), threads, stream_, addresses);
     check(cudaLaunchKernel(kernel, dim3(static_cast<u32>(blocks)), dim3(threads), addresses, 0,
                            stream_),
           "launch a kernel");

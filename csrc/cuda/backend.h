@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
+#include <string>
 
+#include "core/libraries.h"
 #include "core/link.h"
 
 namespace fo::cuda {
@@ -13,6 +16,11 @@ using Allocator = std::shared_ptr<void> (*)(int gpu, std::size_t bytes);
 
 void set_allocator(Allocator allocator);
 
+// The path of one of NVIDIA's libraries. Throws, saying what to install, if there is none.
+using Locator = std::string (*)(const char* name);
+
+void set_locator(Locator locator);
+
 // Throws, with the reason, if this build cannot run on that GPU.
 std::unique_ptr<Backend> make_backend(int gpu, void* stream);
 
@@ -20,5 +28,18 @@ std::unique_ptr<Link> make_link(int gpu, void* stream, Route route);
 
 // Locks host memory for copies by any GPU, until the result is released. Throws if that is refused.
 std::shared_ptr<void> pin(int gpu, void* memory, std::size_t bytes);
+
+Multiplier make_multiplier(int gpu, void* stream);
+NormalSource make_normal_source(int gpu, void* stream, u64 seed);
+
+std::pair<int, int> nvrtc_version();
+std::vector<int> nvrtc_architectures();
+
+// A cubin if the options name a real architecture, and otherwise PTX. An error holds NVRTC's log.
+std::string compile(const std::string& source, const std::map<std::string, std::string>& headers,
+                    const std::vector<std::string>& options);
+
+// What compile() made of cuda/traced.cuh. It stays loaded.
+Compiled load(int gpu, const std::string& image, int states);
 
 }  // namespace fo::cuda

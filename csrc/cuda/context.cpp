@@ -1,11 +1,10 @@
 #include "cuda/context.h"
 
-#include <dlfcn.h>
-
 #include <stdexcept>
 #include <string>
 
 #include "cuda/kernels.h"
+#include "cuda/library.h"
 
 namespace fo::cuda {
 namespace {
@@ -26,13 +25,6 @@ std::string advice_for(cudaError_t status) {
              ": rebuild with this GPU in TORCH_CUDA_ARCH_LIST";
     default: return "";
   }
-}
-
-template <class Function>
-void find_in_driver(Function& function, const char* name) {
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-  function = reinterpret_cast<Function>(driver ? dlsym(driver, name) : nullptr);
-  if (!function) throw std::runtime_error("fused-optim found no NVIDIA driver (libcuda.so.1)");
 }
 
 }  // namespace
@@ -57,11 +49,6 @@ Channel::Channel() {
       check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "create an event");
     }
   }
-}
-
-Context::Context() {
-  find_in_driver(get_current_, "cuCtxGetCurrent");
-  find_in_driver(set_current_, "cuCtxSetCurrent");
 }
 
 Context& Context::instance() {
@@ -89,10 +76,10 @@ Channel& Context::channel(int gpu, Route route) {
 }
 
 Context::OnDevice::OnDevice(int gpu) {
-  instance().get_current_(&previous_);
+  opened<DriverApi>().cuCtxGetCurrent(&previous_);
   check(cudaSetDevice(gpu), "select the GPU");
 }
 
-Context::OnDevice::~OnDevice() { instance().set_current_(previous_); }
+Context::OnDevice::~OnDevice() { opened<DriverApi>().cuCtxSetCurrent(previous_); }
 
 }  // namespace fo::cuda

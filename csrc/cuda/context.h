@@ -24,6 +24,13 @@ struct Channel {
   Channel();  // on the current GPU
 };
 
+// cuRAND may keep a generator's state in device memory, so its draws take turns on the GPU too.
+struct Generator {
+  std::mutex turn;
+  void* handle = nullptr;
+  cudaEvent_t used;
+};
+
 class Context {
  public:
   // Created on first use and never destroyed: at exit the driver may be gone before we are.
@@ -36,7 +43,10 @@ class Context {
   // stream and keeps it for a CUDA graph that captured it.
   std::shared_ptr<void> workspace(int gpu, std::size_t bytes) const;
 
+  // Each is made on first use.
   Channel& channel(int gpu, Route route);
+  void* cublas(int gpu);
+  Generator& generator(int gpu);
 
   // Makes a GPU current for this thread, then puts back what was current. That may be nothing:
   // restoring by ordinal would start a context, and take memory, on a GPU that nobody is using.
@@ -52,13 +62,13 @@ class Context {
   };
 
  private:
-  Context();
+  Context() = default;
 
-  int (*get_current_)(void**);
-  int (*set_current_)(void*);
   std::mutex mutex_;
   std::set<int> usable_;
   std::map<std::pair<int, Route>, Channel> channels_;
+  std::map<int, void*> cublas_handles_;
+  std::map<int, Generator> generators_;
 };
 
 }  // namespace fo::cuda

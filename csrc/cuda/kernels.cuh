@@ -43,11 +43,9 @@ __device__ __forceinline__ int find_tensor(const TensorTable& table, u32 tile) {
   return low;
 }
 
-// One block per tile.
 template <class Pass, class Variant>
-__global__ void __launch_bounds__(kThreads, kMinBlocks<Variant>)
-    pass_kernel(const __grid_constant__ typename Pass::Args args,
-                const __grid_constant__ TensorTable table) {
+__device__ __forceinline__ void run_tile(const typename Pass::Args& args,
+                                         const TensorTable& table) {
   using Real = typename Variant::Real;
   constexpr u32 kUsed = arrays_used<Pass, Variant>();
   constexpr int kSize = kTile<Pass, Variant>;
@@ -100,6 +98,14 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks<Variant>)
   }
 }
 
+// One block per tile.
+template <class Pass, class Variant>
+__global__ void __launch_bounds__(kThreads, kMinBlocks<Variant>)
+    pass_kernel(const __grid_constant__ typename Pass::Args args,
+                const __grid_constant__ TensorTable table) {
+  run_tile<Pass, Variant>(args, table);
+}
+
 // One block per span, or with no spans one block for all `tiles`.
 template <class Pass>
 __global__ void __launch_bounds__(kFoldThreads)
@@ -120,15 +126,20 @@ __global__ void __launch_bounds__(kFoldThreads)
   if (threadIdx.x == 0) Pass::finish(args, span.slot, sums);
 }
 
-// One thread per tensor.
 template <class Rule>
-__global__ void prepare_kernel(const __grid_constant__ StepArgs args,
-                               const __grid_constant__ PrepareTable table) {
+__device__ __forceinline__ void prepare_tensor(const StepArgs& args, const PrepareTable& table) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= table.count) return;
   const PrepareTable::Tensor tensor = table.tensors[index];
   prepare<Rule>(args, table.options[tensor.options], table.formats,
                 {tensor.step, tensor.id, tensor.slot});
+}
+
+// One thread per tensor.
+template <class Rule>
+__global__ void prepare_kernel(const __grid_constant__ StepArgs args,
+                               const __grid_constant__ PrepareTable table) {
+  prepare_tensor<Rule>(args, table);
 }
 
 }  // namespace fo::cuda

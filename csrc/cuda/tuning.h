@@ -39,6 +39,6 @@ inline constexpr int kMinBlocks = Variant::kStateBytes == 1 ? 4 : 0;
 // more to launch than one of 8 KB.
 inline constexpr int kTableBytes = 32000;
 inline constexpr int kPrepareTensors = 1024;
-inline constexpr int kPrepareOptions = 40;
+inline constexpr int kPrepareOptions = 24;
 
 }  // namespace fo::cuda

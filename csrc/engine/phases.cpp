@@ -22,11 +22,16 @@ constexpr RulePasses passes_of_rule() {
 }
 
 template <class... Rule>
-constexpr std::array<RulePasses, kRules> passes_by_rule(List<Rule...>) {
+constexpr std::array<RulePasses, sizeof...(Rule)> passes_by_rule(List<Rule...>) {
   return {passes_of_rule<Rule>()...};
 }
 
-constexpr auto kRulePasses = passes_by_rule(Rules{});
+RulePasses passes_of(int rule) {
+  static constexpr auto kOfPlainRules = passes_by_rule(PlainRules{});
+  return rule == kTraced ? RulePasses{kNoPass, kTraced} : kOfPlainRules[rule];
+}
+
+bool is_plain(int rule) { return rule != kRuleIndex<Muon>; }
 
 Jobs everything(const Worklist& work, int pass) {
   Jobs jobs;
@@ -51,33 +56,37 @@ void transcode(Worklist& work, const Transcode::Args& args) {
 
 Jobs prepare_jobs(const std::vector<Worklist::Entry>& entries) {
   Jobs jobs;
-  for (const auto& [rule, batch] : entries) jobs.push_back({rule, &batch});
+  for (const auto& [rule, batch] : entries) {
+    if (is_plain(rule)) jobs.push_back({rule, &batch});
+  }
   return jobs;
 }
 
 Jobs update_jobs(const std::vector<Worklist::Entry>& entries) {
-  Jobs jobs;
-  for (const auto& [rule, batch] : entries) jobs.push_back({kRulePasses[rule].update, &batch});
+  Jobs jobs = prepare_jobs(entries);
+  for (Job& job : jobs) job.kernel = passes_of(job.kernel).update;
   return jobs;
 }
 
-Updater::Updater(Worklist& work, const Guard& guard, float* ratios)
+Updater::Updater(Worklist& work, const Guard& guard, float* ratios, Multiplier multiply)
     : work_(work),
-      args_{guard, work.backend->workspace(work.origins.size() * kSlotBytes), ratios},
+      args_{guard, work.backend->workspace(work.origins.size() * work.slot_bytes), work.slot_bytes,
+            ratios},
       prepares_(prepare_jobs(work.entries)),
       updates_(update_jobs(work.entries)) {
-  for (const auto& [rule, batch] : work.entries) {
-    if (const int pass = kRulePasses[rule].measure; pass != kNoPass) {
-      measures_.push_back({pass, &batch});
-    }
+  for (const auto& [rule, batch] : prepares_) {
+    if (const int pass = passes_of(rule).measure; pass != kNoPass)
+      measures_.push_back({pass, batch});
   }
   if (!measures_.empty()) work.backend->reserve(measures_);
+  if (multiply) muon_.emplace(work, args_, std::move(multiply));
 }
 
 void Updater::run() {
   work_.backend->prepare(prepares_, &args_, work_.options);
   if (!measures_.empty()) work_.backend->reduce(measures_, &args_, Scope::kEachTensor);
   work_.backend->run(updates_, &args_);
+  if (muon_) muon_->run();
 }
 
 }  // namespace fo

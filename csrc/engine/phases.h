@@ -1,6 +1,9 @@
 // What can be done with one device's worklist. A step is take_norm (if it needs one), then Updater.
 #pragma once
 
+#include <optional>
+
+#include "engine/muon.h"
 #include "engine/worklist.h"
 #include "rules/catalog.h"
 
@@ -13,6 +16,7 @@ void scale(Worklist& work, const Scale::Args& args);
 
 void transcode(Worklist& work, const Transcode::Args& args);
 
+// These two leave Muon's entries out.
 Jobs prepare_jobs(const std::vector<Worklist::Entry>& entries);
 Jobs update_jobs(const std::vector<Worklist::Entry>& entries);
 
@@ -20,13 +24,15 @@ Jobs update_jobs(const std::vector<Worklist::Entry>& entries);
 // first before any of the second.
 class Updater {
  public:
-  Updater(Worklist& work, const Guard& guard, float* ratios);
+  // `multiply` is given if, and only if, the worklist has matrices.
+  Updater(Worklist& work, const Guard& guard, float* ratios, Multiplier multiply);
   void run();
 
  private:
   Worklist& work_;
   StepArgs args_;
   Jobs prepares_, measures_, updates_;
+  std::optional<MuonUpdater> muon_;
 };
 
 }  // namespace fo

@@ -44,8 +44,8 @@ Pipeline::Pipeline(Worklist& work, const Guard& guard, Ring ring, std::unique_pt
   }
   chunks_ = plan_chunks(cargo, ring.bytes / kRingSlots);
   for (const Chunk& chunk : chunks_) pieces_ += chunk.size();
-  of_tensors_ = {guard, cpu_->workspace(work.origins.size() * kSlotBytes), nullptr};
-  of_pieces_ = {guard, cpu_->workspace(pieces_ * kSlotBytes), nullptr};
+  of_tensors_ = {guard, cpu_->workspace(work.origins.size() * kSlotBytes), kSlotBytes, nullptr};
+  of_pieces_ = {guard, cpu_->workspace(pieces_ * kSlotBytes), kSlotBytes, nullptr};
   if (work.route == Route::kOnGpu && pieces_ > 0) {
     slots_on_gpu_ = work.backend->workspace(pieces_ * kSlotBytes);
   }

@@ -7,10 +7,16 @@
 #include "core/backend.h"
 #include "core/device.h"
 #include "core/link.h"
+#include "rules/prepare.h"
 
 namespace fo {
 
 inline constexpr int kNoRule = -1;
+
+struct Matrix {
+  i64 rows, columns;
+  bool is_column_major;
+};
 
 struct Worklist {
   struct Entry {
@@ -23,7 +29,9 @@ struct Worklist {
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
   std::vector<Options> options;
-  std::vector<u32> origins;  // for each slot, the tensor's position in the caller's order
+  std::vector<u32> origins;      // for each slot, the tensor's position in the caller's order
+  std::vector<Matrix> matrices;  // for each slot up to Muon's last
+  u32 slot_bytes = kSlotBytes;
 
   Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
       : device(device), route(route), backend(std::move(backend)) {}

@@ -1,8 +1,12 @@
 // Everything that is compiled into the module. Each backend builds a kernel for each entry.
 #pragma once
 
+#include "rules/adagrad.h"
 #include "rules/adam.h"
 #include "rules/lamb.h"
+#include "rules/lion.h"
+#include "rules/muon.h"
+#include "rules/noise.h"
 #include "rules/norm.h"
 #include "rules/scale.h"
 #include "rules/sgd.h"
@@ -11,15 +15,25 @@
 
 namespace fo {
 
-using Rules = List<Adam<false>, Adam<true>, Sgd<false>, Sgd<true>, Lamb>;
+// Those that are applied by an Update pass.
+using PlainRules = List<Adam<false>, Adam<true>, Sgd<false>, Sgd<true>, Lamb, Lion, Adagrad>;
 
 template <class... Rule>
-using PassesOf = List<L2Norm, AnyNorm, Scale, Transcode, Measure<Lamb>, Update<Rule>...>;
+List<Rule..., Muon> rules_with(List<Rule...>);
 
 template <class... Rule>
-PassesOf<Rule...> passes_of(List<Rule...>);
+List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, MuonDirection, MuonNormalize,
+     MuonMove, Update<Rule>...>
+    passes_with(List<Rule...>);
 
-using Passes = decltype(passes_of(Rules{}));
+using Rules = decltype(rules_with(PlainRules{}));
+using Passes = decltype(passes_with(PlainRules{}));
+
+template <class... Rule>
+constexpr bool fit_their_slots(List<Rule...>) {
+  return ((sizeof(Slot<Rule, double>) <= kSlotBytes) && ...);
+}
+static_assert(fit_their_slots(Rules{}));
 
 inline constexpr int kRules = count_of(Rules{});
 inline constexpr int kPasses = count_of(Passes{});

@@ -42,8 +42,6 @@ struct Math<double> : ScalarMath<double> {
   static FO_INLINE double pow(double x, double y) { return FO_LIBM(pow)(x, y); }
 };
 
-#undef FO_LIBM
-
 template <class V, class T>
 FO_INLINE V splat(T x) {
   if constexpr (kSame<T, V>) {
@@ -78,6 +76,13 @@ FO_INLINE V maximum(V a, V b) {
 template <class V>
 FO_INLINE V minimum(V a, V b) {
   return a != a ? a : a < b ? a : b;
+}
+
+// As in torch, 0 for NaN.
+template <class V>
+FO_INLINE V sign(V x) {
+  const V one = splat<V>(typename Math<V>::Element{1});
+  return x > V{} ? one : x < V{} ? -one : V{};
 }
 
 template <class V>

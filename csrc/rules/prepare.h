@@ -21,11 +21,13 @@ struct Guard {
 // The Args of every phase of a step.
 struct StepArgs {
   Guard guard;
-  void* slots;    // kSlotBytes for each tensor
-  float* ratios;  // what adapt() returned for each tensor, if the rule measures
+  void* slots;  // one for each tensor
+  u32 slot_bytes;
+  float* ratios;  // what adapt() returned for each tensor, or the norm of Muon's direction
 };
 
-inline constexpr int kSlotBytes = 128;
+// What a Slot of any built-in rule fits in.
+inline constexpr u32 kSlotBytes = 128;
 
 // What every rule's Slot starts with.
 struct alignas(16) SlotHead {
@@ -35,7 +37,7 @@ struct alignas(16) SlotHead {
   bool is_double;
 
   static FO_INLINE SlotHead& at(const StepArgs& args, u32 slot) {
-    return *reinterpret_cast<SlotHead*>(static_cast<u8*>(args.slots) + u64{slot} * kSlotBytes);
+    return *reinterpret_cast<SlotHead*>(static_cast<u8*>(args.slots) + u64{slot} * args.slot_bytes);
   }
 };
 
@@ -45,7 +47,6 @@ struct Slot : SlotHead {
   typename Rule::template Scalars<Real> scalars;
 
   static FO_INLINE Slot& at(const StepArgs& args, u32 slot) {
-    static_assert(sizeof(Slot) <= kSlotBytes);
     return static_cast<Slot&>(SlotHead::at(args, slot));
   }
 };

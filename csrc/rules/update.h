@@ -8,6 +8,16 @@
 
 namespace fo {
 
+// Zeros where nothing is rounded at random.
+template <class Real, class Lanes>
+FO_INLINE BitsOf<Lanes> random_bits(const Lanes& lanes, [[maybe_unused]] Formats formats,
+                                    [[maybe_unused]] const RandomStream& stream) {
+  if constexpr (kSame<Real, float>) {
+    if (formats.is_random()) return lanes.random(stream);
+  }
+  return {};
+}
+
 // One thread's share of a parameter, its gradient and its state.
 template <class Rule, class Variant, class Lanes>
 struct Elements {
@@ -15,10 +25,10 @@ struct Elements {
 
   Values<Lanes> p, g;
   Value state[Lanes::kValues][at_least_one(Rule::kStates)];
-  BitsOf<Lanes> random{};
+  BitsOf<Lanes> random;
 
   FO_INLINE Elements(const Lanes& lanes, Formats formats, void* const* arrays,
-                     [[maybe_unused]] const RandomStream& stream) {
+                     const RandomStream& stream) {
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) {
       const auto values = load_state<Variant>(lanes, formats, arrays, k, Rule::is_signed(k));
@@ -27,9 +37,7 @@ struct Elements {
     }
     p = load_weights<Variant>(lanes, formats, arrays);
     g = load(lanes, formats.input, arrays[kInput]);
-    if constexpr (kSame<typename Variant::Real, float>) {
-      if (formats.is_random()) random = lanes.random(stream);
-    }
+    random = random_bits<typename Variant::Real>(lanes, formats, stream);
   }
 
   FO_INLINE void store_states(const Lanes& lanes, Formats formats, void* const* arrays) const {

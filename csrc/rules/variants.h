@@ -60,6 +60,15 @@ using StepVariants = List<Fixed<DType::kFloat32>,                               
 
 inline constexpr int kMaxVariants = count_of(StepVariants{});
 
+template <int kIndex, class First, class... Rest>
+constexpr auto variant_at(List<First, Rest...>) {
+  if constexpr (kIndex == 0) {
+    return First{};
+  } else {
+    return variant_at<kIndex - 1>(List<Rest...>{});
+  }
+}
+
 // The index of the first variant that takes `formats`.
 template <class First, class... Rest>
 constexpr int variant_of(Formats formats, List<First, Rest...>) {

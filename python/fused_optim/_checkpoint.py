@@ -23,10 +23,24 @@ _TELLTALES = {
     "line_search_fn": "LBFGS",
     "momentum_decay": "NAdam",
     "ns_steps": "Muon",
+    "dampening": "SGD",
     "nesterov": "SGD",
     "rho": "Adadelta",
     "betas": "an Adam-like optimizer",
 }
+
+
+def check_kinship(optimizer: "FusedOptimizer", saved: Mapping[str, Any], index: int) -> None:
+    for key, owner in _TELLTALES.items():
+        if (
+            key in saved
+            and key not in optimizer.param_groups[index]
+            and key not in optimizer.defaults
+        ):
+            raise ValueError(
+                f"the checkpoint's group {index} has {key!r}, so it is from {owner}; "
+                f"{type(optimizer).__name__} cannot load it"
+            )
 
 
 class Loader:
@@ -69,7 +83,8 @@ class Loader:
         self._optimizer._unfinished = None
 
     def _take_entry(self, param: Tensor, group: _groups.Group, entry: Any, what: str) -> None:
-        _state_checks.check_entry(entry, param, self._optimizer._schema, what)
+        schema = self._optimizer._schema.for_group(group)
+        _state_checks.check_entry(entry, param, schema, self._optimizer._needs_count(group), what)
         if entry.get("step") is not None:
             _state_checks.check_count(entry["step"], what)
         format = _formats.format_for(param, self._optimizer._precision_of(group), what)
@@ -78,12 +93,7 @@ class Loader:
     def _merge(self, index: int, saved: Mapping[str, Any]) -> _groups.Group:
         optimizer = self._optimizer
         current = optimizer.param_groups[index]
-        for key, owner in _TELLTALES.items():
-            if key in saved and key not in current and key not in optimizer.defaults:
-                raise ValueError(
-                    f"the checkpoint's group {index} has {key!r}, so it is from {owner}; "
-                    f"{type(optimizer).__name__} cannot load it"
-                )
+        optimizer._check_saved_group(saved, index)
         given = dict(saved)
         _settings.drop_from(given)
         given.pop("differentiable", None)
@@ -100,7 +110,7 @@ class Loader:
     def _own_entry(
         self, param: Tensor, group: _groups.Group, format: _formats.Format, saved: _state.Entry
     ) -> _state.Entry:
-        optimizer, schema = self._optimizer, self._optimizer._schema
+        optimizer, schema = self._optimizer, self._optimizer._schema.for_group(group)
         old = self._old_state.pop(param, {})
         home = optimizer._home_of(param, group)
         builder = _state.Builder(param, saved, schema, lambda key: saved[key] is old.get(key), home)

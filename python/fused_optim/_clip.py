@@ -71,10 +71,10 @@ def _total_norm(grads: list[Tensor], order: float, describe: _sweeps.Describe) -
 
 
 def _scale(grads: list[Tensor], factor: Tensor, describe: _sweeps.Describe) -> None:
-    scaling = _sweeps.Scale(grads, grads, describe, describe)
+    scaling = _sweeps.Rewrite(grads, grads, describe, describe)
     if scaling.overlap is None:
-        scaling.run(factor, [])
+        scaling.scale(factor, [])
         return
     # Tied weights listed twice: one after the other, as torch does it.
     for grad in grads:
-        _sweeps.Scale([grad], [grad], describe, describe).run(factor, [])
+        _sweeps.Rewrite([grad], [grad], describe, describe).scale(factor, [])

@@ -61,18 +61,19 @@ def torch_state_dict(
         for key, param in zip(group["params"], live["params"], strict=True):
             if key in state:
                 home = Home(optimizer._home_of(param, live).device)
-                state[key] = _plain_entry(optimizer, param, state[key], home, device)
+                state[key] = _plain_entry(optimizer, live, param, state[key], home, device)
     return {**saved, "state": state, "param_groups": groups}
 
 
 def _plain_entry(
     optimizer: "FusedOptimizer",
+    group: dict[str, Any],
     param: Tensor,
     entry: dict[str, Any],
     home: Home,
     device: torch.device | str | None,
 ) -> dict[str, Any]:
-    schema = optimizer._schema
+    schema = optimizer._schema.for_group(group)
     ours = _formats.keys_of(schema.buffers)
     plain = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
     if "step" in entry:

@@ -122,9 +122,18 @@ def keys_of(names: tuple[str, ...]) -> set[str]:
     return {"step", RANDOM_ID, *(key for key, _ in MASTERS.values()), *buffers}
 
 
+def check_names(names: tuple[str, ...]) -> None:
+    """Whether buffers may be called so."""
+    for index, name in enumerate(names):
+        if name in keys_of(names[:index] + names[index + 1 :]) or re.search(
+            r"_[a-z0-9]+v\d+$", name
+        ):
+            raise ValueError(f"a state cannot be named {name!r}: that key has another use")
+
+
 def check_versions(entry: Mapping[str, Any], names: tuple[str, ...], what: str) -> None:
     for key in entry.keys() - keys_of(names):
-        stems = "|".join([*names, "master", "random_id"])
+        stems = "|".join([*map(re.escape, names), "master", "random_id"])
         if match := re.fullmatch(rf"(?:{stems})_([a-z0-9]+v\d+)(?:_\w+)?", str(key)):
             raise ValueError(
                 f"the state of {what} has {key!r}, but this release does not know format "

@@ -8,6 +8,7 @@ Group = dict[str, Any]
 
 # What DeepSpeed and ColossalAI, and apex, call decoupled_weight_decay.
 _DECAY_ALIASES = ("adamw_mode", "adam_w_mode")
+_TUPLES = ("betas", "ns_coefficients")
 
 
 def unless_default(**options: tuple[Any, Any]) -> Group:
@@ -30,8 +31,9 @@ def check_betas_alike(betas: Any) -> None:
 
 def normalize(group: Group, known: Group) -> None:
     """Rewrites, in place, other spellings of the options in `known`."""
-    if "betas" in known and isinstance(group.get("betas"), list):
-        group["betas"] = tuple(group["betas"])
+    for key, value in group.items():
+        if isinstance(value, list) and (key in _TUPLES or isinstance(known.get(key), tuple)):
+            group[key] = tuple(value)
     if "betas" in known and any(alias in group for alias in _DECAY_ALIASES):
         aliases = [group.pop(alias, None) for alias in _DECAY_ALIASES]
         decoupled = group.get("decoupled_weight_decay", True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _export, _formats, _groups, _in_backward, _precision, _settings, _state
-from ._checkpoint import Loader
+from ._checkpoint import Loader, check_kinship
 from ._entry import entry_point, never_compiled
 from ._home import Home
 from ._placement import Placement
@@ -164,8 +164,27 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         """The count to go on from, when a parameter's state is made or mended."""
-        step = entry.get("step")
-        return 0.0 if step is None else step
+        step: Tensor | float | None = entry.get("step")
+        if step is not None:
+            return step
+        is_imported = _formats.buffers_in(entry, self._schema.buffers) and not self._needs_count(
+            group
+        )
+        return 1.0 if is_imported else 0.0
+
+    def _needs_count(self, group: _groups.Group) -> bool:
+        """Whether buffers mean nothing without their step count."""
+        return True
+
+    def _initial_values(self, group: _groups.Group) -> dict[str, float]:
+        """Of the buffers that do not start at zero."""
+        return {}
+
+    def _check_param(self, param: Tensor, group: _groups.Group, what: str) -> None:
+        """Raises if the rule cannot take it."""
+
+    def _check_saved_group(self, saved: Mapping[str, Any], index: int) -> None:
+        check_kinship(self, saved, index)
 
     def _loaded_step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         return self._step_count(entry, group)

@@ -35,6 +35,7 @@ class Resolver:
         group = self._optimizer.param_groups[group_index]
         param = group["params"][index]
         what = _groups.describe(group, group_index, index)
+        self._optimizer._check_param(param, group, what)
         if _tensors.is_sharded(param):
             self._check_sharded(param, what)
 
@@ -77,7 +78,8 @@ class Resolver:
     ) -> tuple[_state.Entry, Home]:
         optimizer = self._optimizer
         entry = optimizer.state.get(param, {})
-        _state_checks.check_entry(entry, param, optimizer._schema, what)
+        schema = optimizer._schema.for_group(group)
+        _state_checks.check_entry(entry, param, schema, optimizer._needs_count(group), what)
         count = optimizer._step_count(entry, group)
         if not isinstance(count, Tensor) or count.is_cpu:
             _state_checks.check_count(count, what)
@@ -89,7 +91,8 @@ class Resolver:
         if home.route != _C.Route.RESIDENT:
             _tensors.refuse_capture(f"the update of {what}, whose state is on the host")
 
-        builder = _state.Builder(param, entry, optimizer._schema, lambda _: True, home)
+        initial = optimizer._initial_values(group)
+        builder = _state.Builder(param, entry, schema, lambda _: True, home, initial)
         built = builder.build(format, names, count, lambda: self._random_id_of(param))
         if any(value is not entry.get(key) for key, value in built.items()):
             if _tensors.is_capturing():

@@ -24,6 +24,8 @@ class Builder:
     # Whether a tensor of the source that needs no change may be used without a copy.
     may_share: Callable[[str], bool]
     home: Home
+    # What new buffers start from, if not zero.
+    initial: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def build(
         self,
@@ -47,14 +49,14 @@ class Builder:
         return entry
 
     def buffer(self, name: str, encoding: Encoding) -> dict[str, Tensor]:
-        [found] = _formats.encodings_in(self.source, name) or [encoding]
+        found = next(iter(_formats.encodings_in(self.source, name)), None)
         key, *scales_key = encoding.keys(name)
         dtype = encoding.dtype(self.param)
-        if found is encoding:
+        if found is encoding or (found is None and not self.initial.get(name)):
             return {key: self._like_param(key, dtype), **{k: self._scales(k) for k in scales_key}}
         if found is Encoding.BLOCKS:
             return {key: self._filled(dtype, self._decoded(name))}
-        values = self.source[found.keys(name)[0]]
+        values = self.source[found.keys(name)[0]] if found else self._initial(name)
         if encoding is not Encoding.BLOCKS:
             return {key: self._filled(dtype, values)}
 
@@ -81,6 +83,11 @@ class Builder:
 
     def _is_signed(self, name: str) -> bool:
         return name in self.schema.signed_buffers
+
+    def _initial(self, name: str) -> Tensor:
+        value = self.initial[name] * (1 + 1j if self.param.is_complex() else 1)
+        dtype = Encoding.PLAIN.dtype(self.param)
+        return torch.full((), value, dtype=dtype, device=self.home.device).expand(self._local.shape)
 
     def _decoded(self, name: str) -> Tensor:
         codes_key, scales_key = Encoding.BLOCKS.keys(name)

@@ -11,7 +11,9 @@ from . import _C, _formats, _tensors
 from ._formats import Encoding
 
 
-def check_entry(entry: object, param: Tensor, schema: _C.Schema, what: str) -> None:
+def check_entry(
+    entry: object, param: Tensor, schema: _C.Schema, needs_count: bool, what: str
+) -> None:
     if not isinstance(entry, Mapping):
         raise TypeError(f"the state of {what} must be a dict, not {type(entry).__name__}")
     if not entry:
@@ -26,7 +28,7 @@ def check_entry(entry: object, param: Tensor, schema: _C.Schema, what: str) -> N
         _check_flat(entry[_formats.RANDOM_ID], 1, torch.int32, f"{_formats.RANDOM_ID!r} of {what}")
     if entry.get("step") is not None:
         _check_step(entry["step"], f"'step' of {what}")
-    _check_whole(entry, schema.required_buffers, what)
+    _check_whole(entry, schema.required_buffers, needs_count, what)
 
 
 def check_count(step: Tensor | float, what: str) -> None:
@@ -40,7 +42,9 @@ def has_started(buffer: Tensor) -> bool:
     return bool(_tensors.local_part(buffer).any())
 
 
-def _check_whole(entry: Mapping[str, Any], required: tuple[str, ...], what: str) -> None:
+def _check_whole(
+    entry: Mapping[str, Any], required: tuple[str, ...], needs_count: bool, what: str
+) -> None:
     buffers = {name: _formats.stored(entry, name) for name in required}
     present = [buffer for buffer in buffers.values() if buffer is not None]
     missing = [name for name, buffer in buffers.items() if buffer is None]
@@ -48,7 +52,7 @@ def _check_whole(entry: Mapping[str, Any], required: tuple[str, ...], what: str)
     if missing and (present or (step is not None and float(step) != 0)):
         raise ValueError(f"the state of {what} has {list(entry)} but lacks {missing}")
     # A mean without its count cannot be corrected for bias.
-    if step is None and any(map(has_started, present)):
+    if needs_count and step is None and any(map(has_started, present)):
         raise ValueError(f"the state of {what} has moments but no 'step'")
 
 

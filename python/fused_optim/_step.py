@@ -1,5 +1,6 @@
 """One step: plan and check it, take the norm if one is needed, then update."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,16 +39,15 @@ class Selection(NamedTuple):
 
 def take_step(optimizer: "FusedOptimizer", scaling: Scaling) -> None:
     step = Step(optimizer, scaling)
-    if not (step.offloads or step.has_changes):
-        step.launch()
-        return
-    with _interrupts.deferred():
+    with contextlib.nullcontext() if step.is_one_call else _interrupts.deferred():
         try:
             step.launch()
-            step.offload()
-            step.finish()
+            if not step.is_one_call:
+                step.offload()
+                step.finish()
         except BaseException as error:
-            if step.has_started():
+            is_after_the_call = step.is_one_call and not isinstance(error, Exception)
+            if step.has_started() and not is_after_the_call:
                 optimizer._unfinished = f"{type(error).__name__} stopped it midway"
             raise
 
@@ -75,11 +75,10 @@ class Step:
         self.offloads = any(self._is_offloaded)
         if self.offloads:
             _tensors.refuse_capture("an update whose state is on the host")
-
-    @property
-    def has_changes(self) -> bool:
-        """Whether `finish` has state to install, or weights to copy back."""
-        return self._resolver.has_changes
+        #: Whether `launch` does it all, with no Python in between for Ctrl-C to land in.
+        self.is_one_call = not (
+            self.offloads or self._resolver.has_changes or self._plan.calls_back()
+        )
 
     def has_started(self) -> bool:
         return self._plan.has_started()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from . import _C, _results, _tensors, _threads
+from . import _C, _interrupts, _results, _tensors, _threads
 
 # Names the tensor at an index, for an error.
 Describe = Callable[[int], str]
@@ -31,8 +31,8 @@ def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.Swee
     return _C.Sweep(tensors, tensors, resolve, _threads.thread_count())
 
 
-class Scale:
-    """outputs = factor * inputs, checked on construction and written by `run`."""
+class Rewrite:
+    """Outputs made from inputs, checked on construction and written by one of the methods."""
 
     def __init__(
         self,
@@ -63,11 +63,21 @@ class Scale:
         self._stand_ins = stand_ins
         self._outputs = outputs
         self.devices = _results.devices_of(self._sweep)
-        #: The indices of two tensors that share memory, in which case `run` must not be called.
+        #: The indices of two tensors that share memory, in which case nothing may be written.
         self.overlap = self._sweep.overlap(with_inputs=True)
 
-    def run(self, factor: Tensor | float, flags: list[Tensor]) -> None:
+    def scale(self, factor: Tensor | float, flags: list[Tensor]) -> None:
         self._sweep.scale(factor, flags)
+        self._finish()
+
+    def add_noise(self, std: Tensor | float, seed: int) -> None:
+        """Each device after the first has a seed of its own."""
+        seeds = [(seed + part * 0x9E3779B97F4A7C15) % 2**64 for part in range(len(self.devices))]
+        with _interrupts.deferred():
+            self._sweep.add_noise(std, seeds)
+            self._finish()
+
+    def _finish(self) -> None:
         self._stand_ins.write_back()
         torch.autograd.graph.increment_version(self._outputs)
 

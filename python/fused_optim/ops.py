@@ -1,14 +1,15 @@
 """Operations on many tensors at once, of any mix of float dtypes and devices."""
 
+import math as _math
 import numbers as _numbers
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from . import _entry, _results, _sweeps
+from . import _entry, _results, _sweeps, _tensors
 
-__all__ = ["l2norm", "scale_"]
+__all__ = ["add_noise_", "l2norm", "scale_"]
 
 
 @_entry.entry_point
@@ -41,23 +42,66 @@ def scale_(
     >>> scale_(values, 0.5), values
     (tensor(True), [tensor([0.5000,    inf])])
     """
-    if not isinstance(factor, Tensor | float | _numbers.Real):
-        raise TypeError(f"factor must be a real number or a tensor, not {factor!r}")
-    if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.is_complex()):
-        raise ValueError(f"factor must have one real element, not {factor!r}")
+    _check_scalar(factor, "factor")
     inputs = _sweeps.as_list(tensors)
     outputs = inputs if out is None else _sweeps.as_list(out)
     if len(outputs) != len(inputs):
         raise ValueError(f"out has {len(outputs)} tensors, but there are {len(inputs)} to scale")
 
     output_name = "tensors[{}]" if out is None else "out[{}]"
-    scaling = _sweeps.Scale(inputs, outputs, "tensors[{}]".format, output_name.format)
-    if scaling.overlap is not None:
-        raise ValueError("the tensors at {} and {} share memory".format(*scaling.overlap))
+    scaling = _rewrite(inputs, outputs, output_name)
     devices = scaling.devices or [_results.CPU]
     flags = [torch.zeros((), dtype=torch.bool, device=device) for device in devices]
-    # The factor may be one of the values being scaled.
-    scaling.run(factor.detach().clone() if isinstance(factor, Tensor) else factor, flags)
+    scaling.scale(_own_copy(factor), flags)
     for flag in flags[1:]:
         flags[0] |= flag.to(devices[0])
     return flags[0]
+
+
+@_entry.entry_point
+def add_noise_(
+    tensors: Tensor | Iterable[Tensor], std: float | Tensor, *, seed: int | None = None
+) -> None:
+    """Adds `std` times standard normal noise to each element, and to both parts of a complex one.
+
+    The same seed gives the same noise to the same list on the same kind of device, so a negative
+    `std` takes it back, to within rounding. None draws a seed from torch's CPU generator.
+
+    >>> values = [torch.zeros(1000)]
+    >>> add_noise_(values, 0.5, seed=7)
+    >>> round(float(values[0].std()), 1)
+    0.5
+    >>> add_noise_(values, -0.5, seed=7)
+    >>> bool(values[0].any())
+    False
+    """
+    _check_scalar(std, "std")
+    if not isinstance(std, Tensor) and not _math.isfinite(std):
+        raise ValueError(f"std must be finite, not {std}")
+    if seed is not None and not (isinstance(seed, _numbers.Integral) and 0 <= seed < 2**64):
+        raise ValueError(f"Invalid seed: {seed!r}; expected an integer from 0 to 2**64 - 1")
+    _tensors.refuse_capture("add_noise_, since each replay would add the same noise")
+    targets = _sweeps.as_list(tensors)
+    adding = _rewrite(targets, targets, "tensors[{}]")
+    if seed is None:
+        seed = int(torch.randint(2**63 - 1, (), device=_results.CPU))
+    adding.add_noise(_own_copy(std), int(seed))
+
+
+def _check_scalar(value: object, name: str) -> None:
+    if not isinstance(value, Tensor | float | _numbers.Real):
+        raise TypeError(f"{name} must be a real number or a tensor, not {value!r}")
+    if isinstance(value, Tensor) and (value.numel() != 1 or value.is_complex()):
+        raise ValueError(f"{name} must have one real element, not {value!r}")
+
+
+def _own_copy(scalar: float | Tensor) -> float | Tensor:
+    """It may be one of the values about to be written."""
+    return scalar.detach().clone() if isinstance(scalar, Tensor) else scalar
+
+
+def _rewrite(inputs: list[Tensor], outputs: list[Tensor], output_name: str) -> _sweeps.Rewrite:
+    rewrite = _sweeps.Rewrite(inputs, outputs, "tensors[{}]".format, output_name.format)
+    if rewrite.overlap is not None:
+        raise ValueError("the tensors at {} and {} share memory".format(*rewrite.overlap))
+    return rewrite

@@ -48,7 +48,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _is_installed(peer: str) -> bool:
-    return importlib.util.find_spec(peer.split()[0]) is not None
+    return peer == "built-in" or importlib.util.find_spec(peer.split()[0]) is not None
 
 
 def main() -> None:

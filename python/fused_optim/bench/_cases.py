@@ -14,6 +14,7 @@ import fused_optim
 from . import _expected, _peers
 from ._data import grads_of
 from ._timing import Call
+from ._workloads import Shapes, hidden_matrices
 
 OURS = "ours"
 
@@ -36,11 +37,14 @@ class Case:
     grad_offset: int = 0
     tolerance: float = 1e-5
     by_default: bool = True
+    # Which of a workload's shapes it takes.
+    select: Callable[[Shapes], Shapes] = list
 
 
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 _SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}
 _LAMB: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+_MUON: dict[str, Any] = {"lr": 0.5, "weight_decay": 0.01}
 # Not 1, which a kernel might skip; and so near that no number of steps makes the gradients vanish.
 _NEAR_ONE = 1 + 2**-14
 # Shared, as the gradients are, so that whoever clips next always has something to clip.
@@ -50,6 +54,15 @@ _SHRINKING_LIMITS = (_NEAR_ONE**-count for count in itertools.count(1))
 def _our_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.optim.Optimizer:
     cls: type[fused_optim.FusedAdam] = fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW
     return cls(params, **_ADAMW, **options)
+
+
+@fused_optim.rule(state=["exp_avg", "exp_avg_sq"])
+def _AdamWRule(
+    p: Tensor, g: Tensor, m: Tensor, v: Tensor, *, step: int, lr: float, weight_decay: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+    change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-8)
+    return p - lr * (change + weight_decay * p), m, v
 
 
 _ADAMW_MAKERS: dict[str, Maker] = {
@@ -254,6 +267,27 @@ CASES = {
         },
         master_weights=True,
         state_dtype=torch.int8,
+    ),
+    "rule": Case(
+        "AdamW as a @rule",
+        28,
+        _steps({"built-in": _our_adamw, OURS: lambda params, _: _AdamWRule(params, **_ADAMW)}),
+        _adamw_result(),
+    ),
+    "muon": Case(
+        "Muon",
+        28,
+        _steps(
+            {
+                "torch": lambda params, _: torch.optim.Muon(params, **_MUON),
+                OURS: lambda params, _: fused_optim.FusedMuon(params, **_MUON),
+            }
+        ),
+        lambda params: _expected.muon(params, **_MUON),
+        # A step moves the weights by about their size, along a direction made in bfloat16.
+        tolerance=0.05,
+        by_default=False,
+        select=hidden_matrices,
     ),
     "adamw-misaligned": Case(
         "AdamW, gradients 4-byte aligned",

@@ -36,6 +36,17 @@ def lamb(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tenso
         yield param - lr * norm([param]) / norm([change]) * change
 
 
+def muon(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, grads_of(params), strict=True):
+        is_tall = grad.shape[0] > grad.shape[1]
+        x = (grad.T if is_tall else grad) / grad.norm()
+        for _ in range(5):
+            gram = x @ x.T
+            x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+        change = x.T * math.sqrt(grad.shape[0] / grad.shape[1]) if is_tall else x
+        yield param - lr * (change + weight_decay * param)
+
+
 def error(results: list[Tensor], expected: list[Tensor]) -> float:
     """The largest difference, as a share of the largest value. NaN if there is a NaN."""
     pairs = zip(results, expected, strict=True)

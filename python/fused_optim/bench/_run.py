@@ -36,9 +36,11 @@ class Runner:
     contenders: set[str]
 
     def run(self, case: Case, workload: str) -> Row:
-        shapes = WORKLOADS[workload]()
+        shapes = case.select(WORKLOADS[workload]())
         elements = sum(map(math.prod, shapes))
         row = Row(case.title, workload, 1e3 * elements * case.bytes_per_element / self.bandwidth)
+        if not shapes:
+            return row
         names = [name for name in case.contenders if name in self.contenders]
         # Weights, gradients and expected results; everyone's moments; a slow peer's temporaries.
         if elements * (12 + 8 * len(names) + 8) > self._free_bytes():

@@ -1,0 +1,47 @@
+#include "bindings/jit.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/schemas.h"
+#include "cpu/backend.h"
+#include "cpu/dispatch.h"
+#include "cuda/backend.h"
+#include "rules/rule.h"
+
+namespace fo {
+namespace {
+
+const std::map<std::string, std::string>& headers() {
+  static const std::map<std::string, std::string> texts = {
+#include "headers.inc"
+  };
+  return texts;
+}
+
+py::bytes compile_for_gpu(const std::string& source, const std::vector<std::string>& options) {
+  std::string image;
+  {
+    const py::gil_scoped_release release;
+    image = cuda::compile(source, headers(), options);
+  }
+  return image;
+}
+
+}  // namespace
+
+void define_jit(py::module_& module) {
+  py::class_<Compiled>(module, "Compiled", py::module_local());
+  module.attr("MAX_STATES") = kMaxStates;
+  module.attr("MAX_OWN_OPTIONS") = kMaxOptions - kFirstOwnOption;
+  module.attr("SLOT_HEAD_BYTES") = sizeof(SlotHead);
+  module.def("traced_schema", traced_schema);
+  module.def("headers", headers);
+  module.def("isa_flags", [] { return cpu::active_isa().flags; });
+  module.def("load_for_cpu", cpu::load);
+  module.def("nvrtc_version", cuda::nvrtc_version);
+  module.def("nvrtc_architectures", cuda::nvrtc_architectures);
+  module.def("compile_for_gpu", compile_for_gpu);
+  module.def("load_for_gpu", cuda::load, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace fo

@@ -1,0 +1,44 @@
+#include "bindings/libraries.h"
+
+#include "cuda/backend.h"
+
+namespace fo {
+namespace {
+
+py::object helper(const char* name) {
+  return py::module_::import("fused_optim._libraries").attr(name);
+}
+
+py::tuple describe(const Stack& stack) {
+  return py::make_tuple(py::memoryview::from_memory(stack.data, stack.count * stack.stride * 2),
+                        py::make_tuple(stack.count, stack.rows, stack.columns), stack.stride,
+                        stack.transposed);
+}
+
+}  // namespace
+
+Multiplier multiplier_for(Device device) {
+  if (!device.is_cpu()) return cuda::make_multiplier(device.gpu, current_stream(device.gpu));
+  return [multiply = helper("multiply")](const Product& product) {
+    const py::gil_scoped_acquire gil;
+    multiply(describe(product.out), describe(product.left), describe(product.right),
+             describe(product.addend), product.alpha, product.beta);
+  };
+}
+
+NormalSource normal_source_for(Device device, u64 seed) {
+  if (!device.is_cpu()) {
+    return cuda::make_normal_source(device.gpu, current_stream(device.gpu), seed);
+  }
+  return [draw = helper("normal_source")(seed)](float* out, i64 count) {
+    const py::gil_scoped_acquire gil;
+    draw(py::memoryview::from_memory(out, count * sizeof(float)));
+  };
+}
+
+std::string locate_library(const char* name) {
+  const py::gil_scoped_acquire gil;
+  return helper("locate")(name).cast<std::string>();
+}
+
+}  // namespace fo

@@ -1,0 +1,18 @@
+// Each device's products and normal numbers. The CPU's are in python/fused_optim/_libraries.py.
+#pragma once
+
+#include <string>
+
+#include "bindings/tensors.h"
+#include "core/libraries.h"
+
+namespace fo {
+
+// These two, and the destruction of their results, need the GIL. Calling those does not.
+Multiplier multiplier_for(Device device);
+NormalSource normal_source_for(Device device, u64 seed);
+
+// The Context's Locator. It takes the GIL for itself.
+std::string locate_library(const char* name);
+
+}  // namespace fo

@@ -1,0 +1,79 @@
+"""A traced rule's kernels: from memory, else from disk, else from a compiler."""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+import threading
+import time
+
+import torch
+
+from .. import _C, _tensors
+from . import cache
+from .compilers import Compiler, HostCompiler, Nvrtc
+from .source import Source
+
+_log = logging.getLogger("fused_optim")
+_lock = threading.Lock()
+# By source, variant and device: a GPU's ordinal, or an instruction set.
+_loaded: dict[tuple[Source, int, int | str], _C.Compiled] = {}
+
+
+def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
+    """`gpu` is -1 for the CPU. `name` is for messages."""
+    key = (source, variant, gpu if gpu >= 0 else _C.active_isa())
+    if key not in _loaded:
+        _tensors.refuse_capture(f"the first step of {name}, which loads its kernels")
+        with _lock:
+            if key not in _loaded:
+                _loaded[key] = _load(name, source, gpu, variant)
+    return _loaded[key]
+
+
+def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
+    if gpu >= 0:
+        major, minor = torch.cuda.get_device_capability(gpu)
+        image = image_of(name, source, variant, Nvrtc(10 * major + minor))
+        return _C.load_for_gpu(gpu, image, source.states)
+    # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
+    # The file stays open, because the loader would take a later one of its name for this library.
+    image, file = image_of(name, source, variant, HostCompiler()), os.memfd_create("fused-optim")
+    with open(file, "wb", closefd=False) as stream:
+        stream.write(image)
+    return _C.load_for_cpu(f"/proc/self/fd/{file}", source.states)
+
+
+def image_of(name: str, source: Source, variant: int, compiler: Compiler) -> bytes:
+    text = source.for_variant(variant, compiler.entry_points)
+    stem = _digest(text, _headers_digest(), compiler.options, compiler.target)
+    try:
+        if os.environ.get("FUSED_OPTIM_DISABLE_JIT", "") not in ("", "0"):
+            raise RuntimeError("FUSED_OPTIM_DISABLE_JIT is set")
+        entry = f"{stem}-{_digest(compiler.version())}"
+    except RuntimeError as error:
+        if image := cache.read(f"{stem}-*"):  # whichever compiler made it
+            return image
+        raise RuntimeError(
+            f"{name} has no kernel for {compiler.target} in {cache.directory()}, and needs "
+            f"{compiler.needs} to build one, but {error}"
+        ) from None
+
+    if not (image := cache.read(entry)):
+        start = time.perf_counter()
+        image = compiler.compile(text)
+        _log.info(
+            "Compiled %s for %s in %.1f s", name, compiler.target, time.perf_counter() - start
+        )
+        cache.write(entry, image)
+    return image
+
+
+@functools.cache
+def _headers_digest() -> str:
+    return _digest(_C.headers())
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

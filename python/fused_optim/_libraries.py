@@ -1,0 +1,59 @@
+"""What the compiled module asks of other libraries: NVIDIA's paths, and torch's CPU routines."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+# By cuda-pathfinder's name: what needs it, and the package that has it.
+_PACKAGES = {
+    "cublasLt": ("FusedMuon on a GPU needs cuBLAS", "nvidia-cublas"),
+    "curand": ("add_noise_ on a GPU needs cuRAND", "nvidia-curand"),
+    "nvrtc": ("a rule on a GPU needs NVRTC", "nvidia-cuda-nvrtc"),
+}
+
+# Memory, shape, elements from one matrix to the next, and whether to transpose them.
+_Stack = tuple[memoryview, tuple[int, int, int], int, bool]
+
+
+def locate(name: str) -> str:
+    """Prefers the copy that torch has loaded."""
+    from cuda import pathfinder
+
+    try:
+        path = Path(pathfinder.load_nvidia_dynamic_lib(name).abs_path or "")
+    except pathfinder.DynamicLibNotFoundError as error:
+        need, package = _PACKAGES[name]
+        suffix = "-cu12" if (torch.version.cuda or "").startswith("12.") else ""
+        raise RuntimeError(f"{need}, which was not found: pip install {package}{suffix}") from error
+    if name == "nvrtc":  # it opens these by name, and a wheel's folder is on no search path
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+    return str(path)
+
+
+def multiply(
+    out: _Stack, left: _Stack, right: _Stack, addend: _Stack, alpha: float, beta: float
+) -> None:
+    """csrc/core/libraries.h's Product."""
+    operands = [_matrices(*stack) for stack in (addend, left, right)]
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # then torch's fallback is far slower
+        operands = [operand.float() for operand in operands]
+    with torch.autocast("cpu", enabled=False):
+        _matrices(*out).copy_(torch.baddbmm(*operands, alpha=alpha, beta=beta))
+
+
+def _matrices(
+    memory: memoryview, shape: tuple[int, int, int], stride: int, transposed: bool
+) -> Tensor:
+    flat = torch.frombuffer(memory, dtype=torch.bfloat16)
+    matrices = flat.as_strided(shape, (stride, shape[2], 1))
+    return matrices.mT if transposed else matrices
+
+
+def normal_source(seed: int) -> Callable[[memoryview], object]:
+    # torch seeds its CPU generator with the low 32 bits alone.
+    generator = torch.Generator("cpu").manual_seed((seed ^ (seed >> 32) * 0x9E3779B1) % 2**32)
+    return lambda memory: torch.frombuffer(memory, dtype=torch.float32).normal_(generator=generator)

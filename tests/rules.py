@@ -1,0 +1,30 @@
+"""Rules for the tests, in a module that pickle and other processes can find."""
+
+import math
+
+import torch
+
+from fused_optim import State, rule
+
+
+def lion(param, grad, exp_avg, *, step, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0):
+    direction = torch.sign(betas[0] * exp_avg + (1 - betas[0]) * grad)
+    new_param = param * (1 - lr * weight_decay) - lr * direction
+    return new_param, betas[1] * exp_avg + (1 - betas[1]) * grad
+
+
+Lion = rule(state=["exp_avg"])(lion)
+
+
+@rule(state={"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)})
+def AdamW(p, g, m, v, *, step, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
+    """A docstring."""
+    m = m.lerp(g, 1 - betas[0])
+    v = torch.addcmul(betas[1] * v, g, g, value=1 - betas[1])
+    denominator = v.sqrt() / math.sqrt(1 - betas[1] ** step) + eps
+    return p - lr * (m / (1 - betas[0] ** step) / denominator + weight_decay * p), m, v
+
+
+@rule()
+def Descent(param, grad, *, lr):
+    return param - lr * grad
