@@ -140,7 +140,7 @@ def assert_refused(optimizer, checkpoint, message):
 
 def test_a_checkpoint_of_another_optimizer_is_refused(kind):
     names = ["Adadelta", "Adafactor", "Adagrad", "ASGD", "NAdam", "RMSprop", "Rprop"]
-    others = [getattr(torch.optim, name) for name in names]
+    others = [getattr(torch.optim, name) for name in names if name.lower() != kind.name]
     others += [other for other in KINDS if other.rule is not kind.rule]
     for other in others:
         checkpoint = trained(other, parameters()).state_dict()

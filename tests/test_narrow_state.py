@@ -7,6 +7,7 @@ from fused_optim import FusedAdam
 from harness import (
     ADAMW,
     INF,
+    LION,
     NAN,
     STATEFUL,
     assert_same,
@@ -83,9 +84,11 @@ def test_training_tracks_float32_state(kind, backend, state_dtype):
     ours, wide = kind(params, lr=1e-3, state_dtype=state_dtype), kind(clones(params), lr=1e-3)
     step_together(ours, wide, steps=30)
     moved, expected = params[0] - start, params_of(wide)[0] - start
-    assert (moved - expected).norm() / expected.norm() < (
-        0.1 if state_dtype == torch.int8 else 0.01
-    )
+    bound = 0.1 if state_dtype == torch.int8 else 0.01
+    if kind is LION and state_dtype == torch.bfloat16:
+        # An error of 2^-9 in the mean flips fewer than 2^-9 of the signs, each by 2.
+        bound = 2 * 2**-4.5
+    assert (moved - expected).norm() / expected.norm() < bound
     assert float(
         moved.detach() @ expected.detach() / expected.detach().square().sum()
     ) == pytest.approx(1, abs=0.005)

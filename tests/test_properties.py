@@ -28,6 +28,13 @@ MOMENTS = {
 OPTIONS = {
     reference.adam: {**MOMENTS, "amsgrad": st.booleans(), "maximize": st.booleans()},
     reference.lamb: {**MOMENTS, "grad_averaging": st.booleans(), "use_nvlamb": st.booleans()},
+    reference.lion: {"maximize": st.booleans()},
+    reference.adagrad: {
+        "lr_decay": st.floats(0, 1, width=16),
+        "initial_accumulator_value": st.sampled_from([0, 0.5]),
+        "eps": MOMENTS["eps"],
+        "maximize": st.booleans(),
+    },
     reference.sgd: {
         "momentum": st.floats(0, 1, width=16),
         "dampening": st.floats(0, 1, width=16),

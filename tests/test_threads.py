@@ -82,7 +82,7 @@ def test_a_ranks_share_of_the_cores(monkeypatch, torch_threads, environment, exp
     assert _threads.thread_count(5) == 5
 
 
-@pytest.mark.parametrize("kind", STATEFUL, ids=str)
+@pytest.mark.parametrize("kind", [kind for kind in STATEFUL if "sum" not in kind.buffers], ids=str)
 def test_decaying_state_never_lingers_in_the_denormals(kind, backend):
     """A CPU takes a hundred times longer over those."""
     [param] = parameters(backend, shapes=LARGE)

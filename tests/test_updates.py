@@ -9,6 +9,7 @@ from harness import (
     ELEMENTWISE,
     INF,
     LAMB,
+    LION,
     MOMENTUM,
     NAN,
     SGD,
@@ -187,8 +188,11 @@ def test_nan_stays_nan_and_stays_put(kind, backend, dtype):
     bits[3], bits[35] = -1, torch.iinfo(bits.dtype).max  # rounding these up would leave the NaNs
     param.grad = random(40, backend, dtype)
     param.grad[20] = NAN
-    kind([param]).step()
-    assert param.isnan().nonzero().flatten().tolist() == [3, 20, 35]
+    (optimizer := kind([param])).step()
+    if kind is LION:  # torch.sign(NaN) is 0, so a NaN gradient reaches only the state
+        assert optimizer.state[param]["exp_avg"].isnan().nonzero().flatten().tolist() == [20]
+    expected = [3, 35] if kind is LION else [3, 20, 35]
+    assert param.isnan().nonzero().flatten().tolist() == expected
 
 
 def test_lamb_reports_its_trust_ratios(device):
