@@ -27,7 +27,9 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/options.cpp
   csrc/bindings/pages.cpp
   csrc/bindings/peek.cpp
+  csrc/bindings/plan.cpp
   csrc/bindings/schemas.cpp
+  csrc/bindings/shards.cpp
   csrc/bindings/state.cpp
   csrc/bindings/step.cpp
   csrc/bindings/sweep.cpp

@@ -39,9 +39,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch, arguments.context) < 1:
         parser.error("--steps, --batch and --context must be at least 1")
-    if arguments.size != "tiny" and not torch.cuda.is_available():
+    if arguments.size != "tiny" and not fused_optim.device.is_cuda_available:
         parser.error("torch sees no GPU; --size tiny needs none")
-    arguments.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    arguments.device = torch.device(fused_optim.device.get_device_name())
     try:
         text = python_reference() if arguments.text is None else arguments.text.read_bytes()
         arguments.corpus = Corpus(text, arguments.context - 1, arguments.device)

@@ -113,7 +113,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.seeds) < 1:
         parser.error("--steps and --seeds must be at least 1")
-    if not torch.cuda.is_available():
+    if not fused_optim.device.is_cuda_available:
         parser.error("this needs a GPU, and torch sees none")
 
     torch.set_float32_matmul_precision("high")

@@ -95,7 +95,7 @@ def main() -> None:
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
 
-    on_gpu = torch.cuda.is_available() and not arguments.cpu
+    on_gpu = fused_optim.device.is_cuda_available and not arguments.cpu
     device = torch.device("cuda" if on_gpu else "cpu")
     layers, width, context, batch = (6, 384, 128, 32) if on_gpu else (4, 128, 64, 16)
     try:

@@ -235,3 +235,11 @@ def python(*arguments, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def torchrun(ranks, script, *arguments, **environment):
+    """Starts that many ranks on the loopback interface."""
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return python(*launch, *rendezvous, script, *arguments, **loopback, **environment)

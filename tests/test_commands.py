@@ -99,3 +99,11 @@ def test_the_offload_example_learns(device):
     first, last = map(float, re.search(r"loss (\S+) to (\S+)", report).groups())
     assert last < first
     assert "in device memory" not in report
+
+
+def test_the_finetuning_example_learns_a_file(tmp_path):
+    (file := tmp_path / "text").write_text("The naïve café opens.\r\n" * 60, encoding="utf-16")
+    options = ["--text", file, "--optimizer", "CPUAdam", "--steps", 3, "--context", 16]
+    report = python(ROOT / "examples/finetune.py", *options).stdout
+    before, after = map(float, re.search(r": (\S+) to (\S+)$", report).groups())
+    assert after < before / 2

@@ -9,7 +9,16 @@ import threading
 import pytest
 import torch
 
-from fused_optim import CPUAdam, CPUAdamW, FusedAdamW, GradScaler, HybridAdam, _host_memory, ops
+from fused_optim import (
+    CPUAdam,
+    CPUAdamW,
+    FusedAdamW,
+    GradScaler,
+    HybridAdam,
+    _host_memory,
+    _tensors,
+    ops,
+)
 from fused_optim.bench._memory import resident_bytes
 from harness import (
     ADAMW,
@@ -405,3 +414,28 @@ for _ in range(2):
 print(round(float(weights.detach().mean()), 4))
 """
     assert python("-c", script).stdout.split() == ["0.996"]
+
+
+def test_any_other_accelerator_is_served_through_torchs_copies(mode, monkeypatch):
+    dtype, options = MODES[mode]
+    resident, offloaded = pair("auto", dtype, **options)
+    steps = []
+    for _ in range(2):
+        step_together(resident)
+        steps.append([param.grad for param in params_of(resident)])
+    master = resident.master_weight(params_of(resident)[1])
+
+    monkeypatch.setattr(_tensors, "NATIVE_DEVICES", ("cpu",))
+    for grads in steps:
+        for param, grad in zip(params_of(offloaded), grads, strict=True):
+            param.grad = grad
+        offloaded.step()
+        for entry in offloaded.state.values():
+            entry.update({key: value.cuda() for key, value in entry.items()})
+    offloaded.load_state_dict(offloaded.state_dict())
+    assert_same(offloaded, resident)
+    assert torch.equal(offloaded.master_weight(params_of(offloaded)[1]), master)
+    assert offloaded.memory_report()["by_memory"].keys() == {"pageable"}
+    assert offloaded.memory_report()["staging_bytes"] == 0
+    with pytest.raises(ValueError, match="Only CPUAdam"):
+        step_together(FusedAdamW(parameters("cuda")))

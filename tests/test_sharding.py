@@ -1,8 +1,33 @@
-from harness import ROOT, python
+"""torch.distributed. The checks are in ranks.py."""
+
+import pytest
+import torch
+
+from harness import ADAMW, ROOT, give_grads, parameters, torchrun
+
+RANKS = ROOT / "tests/ranks.py"
 
 
-def test_two_ranks_with_uneven_and_empty_shards_match_one():
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    script = ROOT / "tests/sharded_ranks.py"
-    python(*launch, *rendezvous, script, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+def test_two_ranks_then_three_then_one(tmp_path):
+    """The first saves checkpoints, from which the others resume."""
+    for count, checks in ((2, "flat save"), (3, "flat resume"), (1, "resume")):
+        torchrun(count, RANKS, "cpu", tmp_path, *checks.split(), CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_two_dimensional_mesh(tmp_path):
+    torchrun(4, RANKS, "cpu", tmp_path, "grid", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.cuda
+def test_every_gpu_over_nccl(tmp_path):
+    torchrun(min(torch.cuda.device_count(), 3), RANKS, "cuda", tmp_path, "flat", "save", "resume")
+
+
+def test_a_norm_group_that_cannot_be_used():
+    with pytest.raises(ValueError, match="norm_group"):
+        ADAMW(parameters(), norm_group="all")
+    optimizer = ADAMW(params := parameters(), norm_group="world", max_grad_norm=1.0)
+    give_grads(params)
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        optimizer.step()
+    assert not optimizer.state

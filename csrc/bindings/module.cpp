@@ -31,6 +31,7 @@ void define_schemas(py::module_& module) {
   module.attr("ADAM") = adam_schema();
   module.attr("SGD") = sgd_schema();
   module.attr("LAMB") = lamb_schema();
+  module.attr("DEEPSPEED_LAMB") = deepspeed_lamb_schema();
   module.attr("LION") = lion_schema();
   module.attr("ADAGRAD") = adagrad_schema();
   module.attr("MUON") = muon_schema();
@@ -73,11 +74,13 @@ void define_calls(py::module_& module) {
       .def("norm", &Call::norm);
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool, const Homes*,
-                    py::handle, int>())
+                    py::handle, py::handle, int>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
       .def("calls_back", &Step::calls_back)
       .def("apply", &Step::apply)
+      .def("resume", &Step::resume)
+      .def("has_shards", &Step::has_shards)
       .def("has_started", &Step::has_started)
       .def("offload", &Step::offload, py::call_guard<py::gil_scoped_release>())
       .def("wait", &Step::wait, py::call_guard<py::gil_scoped_release>());

@@ -43,7 +43,7 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
     : group_(group), defaults_(defaults), index_(index) {
   if (!PyDict_Check(group.ptr())) throw py::type_error("a group must be a dict" + where());
   const Schema& schema = of_optimizer.for_group(group);
-  options_[kLr] = Number::of(1);  // a traced rule decides for itself whether the weights move
+  options_ = schema.fixed;
   for (const OptionSchema& option : schema.options) {
     if (option.range == Range::kFlag) {
       options_[option.index] = Number::of(is_on(option.key, option.if_absent));

@@ -6,8 +6,11 @@
 namespace fo {
 namespace {
 
+constexpr u32 kLambSlotBytes = sizeof(Slot<Lamb, double>);
+
 template <class Rule, class... Key>
 Form form(Key... buffers) {
+  static_assert(sizeof(Slot<Rule, double>) <= kSlotBytes || kSame<Rule, Lamb>);
   static_assert(sizeof...(Key) == Rule::kStates);
   const py::tuple names = py::make_tuple(intern(buffers)...);
   py::list signed_names;
@@ -90,6 +93,16 @@ Schema lamb_schema() {
   Schema schema{moments_options(), form<Lamb>("exp_avg", "exp_avg_sq")};
   schema.options.push_back(flag(Lamb::kGradAveraging, "grad_averaging", true));
   schema.options.push_back(flag(Lamb::kAlwaysAdapt, "use_nvlamb", false));
+  schema.slot_bytes = kLambSlotBytes;
+  return schema;
+}
+
+Schema deepspeed_lamb_schema() {
+  Schema schema = lamb_schema();
+  schema.fixed[Lamb::kIsDeepSpeeds] = Number::of(1);
+  schema.options.push_back(flag(Lamb::kEpsInsideRoot, "eps_inside_sqrt", false));
+  schema.options.push_back(amount(Lamb::kMinRatio, "min_coeff", "min_coeff value"));
+  schema.options.push_back({Lamb::kMaxRatio, intern("max_coeff"), Range::kAny, "max_coeff value"});
   return schema;
 }
 
@@ -155,6 +168,7 @@ Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& optio
   }
   schema.plain.names = py::tuple(names).release();
   schema.plain.signed_names = py::tuple(signed_names).release();
+  schema.fixed[kLr] = Number::of(1);  // the rule decides for itself whether the weights move
   schema.compile = std::move(compile);
   schema.slot_bytes = slot_bytes;
   return schema;

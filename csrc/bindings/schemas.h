@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bindings/state.h"
+#include "rules/prepare.h"
 
 namespace fo {
 
@@ -40,9 +41,10 @@ struct Schema {
   // For the groups that opt out of Muon.
   std::shared_ptr<const Schema> fallback = {};
 
+  Options fixed = {};  // the values of those that are not among `options`
+  u32 slot_bytes = kSlotBytes;
   // A traced rule's: compile(gpu, index among StepVariants) returns a Compiled, and keeps it.
   py::object compile = {};
-  u32 slot_bytes = 0;
 
   const Form& widest() const { return extending_key ? extended : plain; }
   const Schema& for_group(py::handle group) const;
@@ -51,6 +53,7 @@ struct Schema {
 Schema adam_schema();
 Schema sgd_schema();
 Schema lamb_schema();
+Schema deepspeed_lamb_schema();
 Schema lion_schema();
 Schema adagrad_schema();
 Schema muon_schema();

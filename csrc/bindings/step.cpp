@@ -1,102 +1,10 @@
 #include "bindings/step.h"
 
 #include "bindings/libraries.h"
-#include "bindings/peek.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "engine/phases.h"
 
 namespace fo {
-
-Step::Step(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-           bool master_by_default, const Homes* homes, py::handle resolve, int threads)
-    : Call(threads), homes_(homes) {
-  Walk walk(schema, groups, defaults, state, master_by_default);
-  for (const auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
-    for (const Parameter& next : *batch) {
-      if (next.grad.is_none()) continue;
-      Group& group = *next.group;
-      if (!try_add(group, next.param, next.grad, next.state, group.precision, std::nullopt)) {
-        add_resolved(next, resolve);
-      }
-      params_.append(next.param);
-    }
-  }
-  if (schema.compile) compile(schema);
-}
-
-void Step::compile(const Schema& schema) {
-  for (Worklist& work : parts_) {
-    work.slot_bytes = schema.slot_bytes;
-    for (auto& [rule, batch] : work.entries) {
-      const py::object code =
-          schema.compile(work.device.gpu, variant_of(batch.formats, StepVariants{}));
-      hold(code);
-      batch.compiled = code.cast<const Compiled*>();
-    }
-  }
-}
-
-void Step::add_resolved(const Parameter& parameter, py::handle resolve) {
-  Group& group = *parameter.group;
-  const Form& form = group.options.form();
-  const auto [param, grad, entry, is_complex, route] =
-      resolve(parameter.group_index, parameter.index, form.names)
-          .cast<std::tuple<py::object, py::object, py::dict, bool, Route>>();
-  const Precision precision = is_complex ? Precision{} : group.precision;
-  StateTensors state;
-  state.read(entry, form.buffers, precision);
-  if (!try_add(group, param, grad, state, precision, route)) {
-    throw py::type_error("the kernels cannot take parameter " + std::to_string(parameter.index) +
-                         " of group " + std::to_string(parameter.group_index));
-  }
-}
-
-bool Step::try_add(Group& group, py::handle param, py::handle grad, const StateTensors& state,
-                   Precision precision, std::optional<Route> route) {
-  if (!state.step || is_negated(param) || is_negated(grad)) return false;
-  View weights, gradient;
-  if (!try_view_floats(param, weights) || !is_dense(weights)) return false;
-  if (!try_view_floats(grad, gradient) || !is_laid_out_like(gradient, weights)) return false;
-  if (gradient.dtype == DType::kFloat64 && weights.dtype != DType::kFloat64) return false;
-  if (precision.stochastic && weights.dtype == DType::kFloat16) return false;
-  const int rule = group.options.form().rule;
-  std::optional<Matrix> matrix;
-  if (rule == kRuleIndex<Muon>) {
-    if (weights.ndim != 2) return false;
-    matrix = {weights.shape[0], weights.shape[1], !is_row_major(weights)};
-  }
-
-  std::optional<Homes::Home> home = Homes::Home{weights.device, route.value_or(Route::kResident)};
-  if (homes_ && !route && !(home = homes_->find(param, weights.device))) return false;
-  View model = weights;
-  model.device = home_of_state(weights.device, home->route);
-
-  const Formats formats = formats_for(weights, gradient.dtype, precision, state.buffer_count);
-  Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
-  if (!state.try_bind(model, formats, operands)) return false;
-  if (home->address && home->address != reinterpret_cast<u64>(operands.arrays[kFirstState])) {
-    return false;
-  }
-
-  if (!group.work || group.work->device != weights.device || group.work->route != home->route) {
-    group.work = &work_on(weights.device, home->route);
-    group.options_index = group.work->add_options(group.options.for_device(model.device, *this));
-  }
-  operands.options = group.options_index;
-  group.work->add(rule, formats, operands, static_cast<u32>(params_.size()));
-  if (matrix) group.work->matrices.resize(group.work->origins.size(), *matrix);
-  hold(param);
-  hold(grad);
-  state.for_each([&](py::handle tensor) { hold(tensor); });
-  return true;
-}
-
-std::vector<Route> Step::routes() const {
-  std::vector<Route> routes;
-  for (const Worklist& work : parts_) routes.push_back(work.route);
-  return routes;
-}
 
 bool Step::calls_back() const {
   return std::any_of(parts_.begin(), parts_.end(), [](const Worklist& work) {
@@ -106,8 +14,8 @@ bool Step::calls_back() const {
 
 void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, double max_norm,
                  bool skip_nonfinite, py::handle norm_out, py::handle skipped_out,
-                 const py::list& ratios, py::handle make_ring) {
-  std::vector<std::optional<Updater>> updaters(parts_.size());
+                 const py::list& ratios, const py::list& sums, py::handle make_ring) {
+  updaters_.resize(parts_.size());
   pipelines_.resize(parts_.size());
   for (std::size_t part = 0; part < parts_.size(); ++part) {
     Worklist& work = parts_[part];
@@ -131,19 +39,26 @@ void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, do
       pipelines_[part]->connect(cuda::make_link(gpu, current_stream(gpu), work.route));
       continue;
     }
-    void* ratios_out = nullptr;
-    if (!ratios.empty()) {
-      ratios_out = result_memory(ratios[part], device, work.origins.size() * sizeof(float));
-    }
-    updaters[part].emplace(work, guard, static_cast<float*>(ratios_out),
-                           work.matrices.empty() ? nullptr : multiplier_for(device));
+    const auto memory_of = [&](const py::list& tensors, std::size_t bytes_each) -> void* {
+      if (tensors.empty()) return nullptr;
+      return result_memory(tensors[part], device, work.origins.size() * bytes_each);
+    };
+    updaters_[part].emplace(work, guard, static_cast<float*>(memory_of(ratios, sizeof(float))),
+                            static_cast<double*>(memory_of(sums, 2 * sizeof(double))),
+                            work.matrices.empty() ? nullptr : multiplier_for(device));
   }
-  hold(skipped_out);
-  hold(norm_out);
+  for (const py::handle result : {skipped_out, norm_out, py::handle(ratios), py::handle(sums)})
+    hold(result);
   has_started_ = true;
-  run_parts([&](std::size_t part) {
-    if (updaters[part]) updaters[part]->run();
+  run_parts([&, waits = !sums.empty()](std::size_t part) {
+    if (!updaters_[part]) return;
+    updaters_[part]->measure();
+    if (!waits) updaters_[part]->update();
   });
+}
+
+void Step::resume() {
+  run_parts([&](std::size_t part) { updaters_.at(part).value().update(); });
 }
 
 Ring Step::ring_for(const Worklist& work, py::handle make_ring) {

@@ -1,26 +1,15 @@
-// One optimizer step: a validated plan, made afresh from the groups and the state, then run.
+// One optimizer step: running its plan.
 #pragma once
 
-#include "bindings/call.h"
-#include "bindings/homes.h"
-#include "bindings/walk.h"
+#include "bindings/plan.h"
+#include "engine/phases.h"
 #include "engine/pipeline.h"
 
 namespace fo {
 
-class Step : public Call {
+class Step : public Plan {
  public:
-  // Writes nothing. For a parameter that the kernels cannot take as it stands, calls
-  // resolve(group index, parameter index, buffer names), which raises or returns what they can
-  // take: (parameter, gradient, state entry, whether those stand for complex tensors, route).
-  Step(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-       bool master_by_default, const Homes* homes, py::handle resolve, int threads);
-
-  // Those that have gradients, in the groups' order.
-  const py::list& params() const { return params_; }
-
-  // One for each of devices().
-  std::vector<Route> routes() const;
+  using Plan::Plan;
 
   // Whether Python will be called in the midst of apply(), for Muon's products on the CPU.
   bool calls_back() const;
@@ -28,11 +17,13 @@ class Step : public Call {
   // Updates what is resident, and makes the rest ready for offload().
   //
   // The first five arguments are those of Guard. Its two results go where the first part's state
-  // is; `ratios` has a tensor for each part if the rule measures. make_ring(gpu, route, bytes that
-  // would travel) returns a tensor of bytes, on the side that computes.
+  // is. If the rule measures, `ratios` has a tensor for each part; `sums` may have too, and then
+  // the weights wait for resume(). make_ring(gpu, route, bytes that would travel) returns a tensor
+  // of bytes, on the side that computes.
   void apply(py::handle norm, py::handle loss_scale, py::handle overflow, double max_norm,
              bool skip_nonfinite, py::handle norm_out, py::handle skipped_out,
-             const py::list& ratios, py::handle make_ring);
+             const py::list& ratios, const py::list& sums, py::handle make_ring);
+  void resume();
 
   // Whether anything may have been written.
   bool has_started() const { return has_started_; }
@@ -42,16 +33,12 @@ class Step : public Call {
   void wait();
 
  private:
-  bool try_add(Group& group, py::handle param, py::handle grad, const StateTensors& state,
-               Precision precision, std::optional<Route> route);
-  void add_resolved(const Parameter& parameter, py::handle resolve);
-  void compile(const Schema& schema);
   Ring ring_for(const Worklist& work, py::handle make_ring);
 
-  const Homes* homes_;  // null if all state is resident; read only by the constructor
-  py::list params_;
   bool has_started_ = false;
-  std::vector<std::optional<Pipeline>> pipelines_;  // by part
+  // Each part has one or the other.
+  std::vector<std::optional<Updater>> updaters_;
+  std::vector<std::optional<Pipeline>> pipelines_;
 };
 
 }  // namespace fo

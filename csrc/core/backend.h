@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 #include "core/operands.h"
@@ -51,6 +52,9 @@ class Backend {
 
   // Runs one pass that has sums, combines them in a fixed order and gives them to its finish().
   virtual void reduce(const Jobs& jobs, const void* args, Scope scope) = 0;
+
+  // Makes `calls`, which run many short passes with little in between.
+  virtual void in_quick_succession(const std::function<void()>& calls) { calls(); }
 };
 
 }  // namespace fo

@@ -11,6 +11,7 @@
 #include "core/tiles.h"
 #include "cpu/dispatch.h"
 #include "cpu/float_mode.h"
+#include "cpu/team.h"
 #include "cpu/tuning.h"
 
 namespace fo::cpu {
@@ -100,7 +101,7 @@ struct Tiling {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : kernels_(*active_isa().kernels), threads_(threads) {}
+  explicit CpuBackend(int threads) : kernels_(*active_isa().kernels), team_(threads) {}
 
   void* workspace(std::size_t bytes) override {
     return workspaces_.emplace_back(new std::max_align_t[bytes / sizeof(std::max_align_t) + 1])
@@ -145,10 +146,12 @@ class CpuBackend final : public Backend {
     }
   }
 
+  void in_quick_succession(const std::function<void()>& calls) override { team_.stand_by(calls); }
+
  private:
   // Threads claim runs of tiles as they go, so a core that is shared or slow holds nobody up.
   void sweep(const Tiling& tiling, const void* args, int sums) {
-    const i64 claim = std::clamp<i64>(tiling.tiles / (8 * threads_), 1, kMaxTilesPerClaim);
+    const i64 claim = std::clamp<i64>(tiling.tiles / (8 * team_.size()), 1, kMaxTilesPerClaim);
     std::atomic<i64> next{0};
     const auto work = [&] {
       const FloatMode mode;
@@ -157,13 +160,12 @@ class CpuBackend final : public Backend {
       }
     };
     // All threads or one: libgomp ends the threads that a smaller team leaves out.
-    if (threads_ == 1 || tiling.elements < kParallelElements) return work();
-#pragma omp parallel num_threads(threads_)
-    work();
+    if (team_.size() == 1 || tiling.elements < kParallelElements) return work();
+    team_.share(work);
   }
 
   const KernelTable& kernels_;
-  int threads_;
+  Team team_;
   std::vector<std::unique_ptr<std::max_align_t[]>> workspaces_;
   std::vector<double> partials_;
 };

@@ -9,15 +9,16 @@ constexpr int kNoPass = -1;
 
 struct RulePasses {
   int measure;
+  int adapt;
   int update;
 };
 
 template <class Rule>
 constexpr RulePasses passes_of_rule() {
   if constexpr (Rule::kMeasures) {
-    return {kPassIndex<Measure<Rule>>, kPassIndex<Update<Rule>>};
+    return {kPassIndex<Measure<Rule>>, kPassIndex<Adapt<Rule>>, kPassIndex<Update<Rule>>};
   } else {
-    return {kNoPass, kPassIndex<Update<Rule>>};
+    return {kNoPass, kNoPass, kPassIndex<Update<Rule>>};
   }
 }
 
@@ -28,7 +29,7 @@ constexpr std::array<RulePasses, sizeof...(Rule)> passes_by_rule(List<Rule...>) 
 
 RulePasses passes_of(int rule) {
   static constexpr auto kOfPlainRules = passes_by_rule(PlainRules{});
-  return rule == kTraced ? RulePasses{kNoPass, kTraced} : kOfPlainRules[rule];
+  return rule == kTraced ? RulePasses{kNoPass, kNoPass, kTraced} : kOfPlainRules[rule];
 }
 
 bool is_plain(int rule) { return rule != kRuleIndex<Muon>; }
@@ -68,23 +69,36 @@ Jobs update_jobs(const std::vector<Worklist::Entry>& entries) {
   return jobs;
 }
 
-Updater::Updater(Worklist& work, const Guard& guard, float* ratios, Multiplier multiply)
+Updater::Updater(Worklist& work, const Guard& guard, float* ratios, double* sums,
+                 Multiplier multiply)
     : work_(work),
       args_{guard, work.backend->workspace(work.origins.size() * work.slot_bytes), work.slot_bytes,
-            ratios},
+            ratios, sums},
       prepares_(prepare_jobs(work.entries)),
       updates_(update_jobs(work.entries)) {
   for (const auto& [rule, batch] : prepares_) {
-    if (const int pass = passes_of(rule).measure; pass != kNoPass)
-      measures_.push_back({pass, batch});
+    const RulePasses passes = passes_of(rule);
+    if (passes.measure == kNoPass) continue;
+    measures_.push_back({passes.measure, batch});
+    if (!sums) continue;
+    adapt_pass_ = passes.adapt;
+    for (const Operands& tensor : batch->tensors) {
+      emptied_.tensors.push_back({{}, 0, tensor.slot, 0, nullptr, nullptr});
+    }
   }
   if (!measures_.empty()) work.backend->reserve(measures_);
   if (multiply) muon_.emplace(work, args_, std::move(multiply));
 }
 
-void Updater::run() {
+void Updater::measure() {
   work_.backend->prepare(prepares_, &args_, work_.options);
   if (!measures_.empty()) work_.backend->reduce(measures_, &args_, Scope::kEachTensor);
+}
+
+void Updater::update() {
+  if (!emptied_.tensors.empty()) {
+    work_.backend->reduce({{adapt_pass_, &emptied_}}, &args_, Scope::kEachTensor);
+  }
   work_.backend->run(updates_, &args_);
   if (muon_) muon_->run();
 }

@@ -20,18 +20,23 @@ void transcode(Worklist& work, const Transcode::Args& args);
 Jobs prepare_jobs(const std::vector<Worklist::Entry>& entries);
 Jobs update_jobs(const std::vector<Worklist::Entry>& entries);
 
-// Construction allocates and run() writes, so that a step on several devices can do all of the
+// Construction allocates and the methods write, so that a step on several devices can do all of the
 // first before any of the second.
 class Updater {
  public:
   // `multiply` is given if, and only if, the worklist has matrices.
-  Updater(Worklist& work, const Guard& guard, float* ratios, Multiplier multiply);
-  void run();
+  Updater(Worklist& work, const Guard& guard, float* ratios, double* sums, Multiplier multiply);
+
+  // Between these two, the sums of other ranks may be added to `sums`.
+  void measure();
+  void update();
 
  private:
   Worklist& work_;
   StepArgs args_;
   Jobs prepares_, measures_, updates_;
+  int adapt_pass_ = 0;
+  Batch emptied_{{DType::kFloat32, DType::kFloat32}, {}};
   std::optional<MuonUpdater> muon_;
 };
 

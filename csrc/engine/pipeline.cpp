@@ -62,14 +62,21 @@ void Pipeline::run() {
   link_->open();
   const std::unique_ptr<Link, void (*)(Link*)> closer(link_.get(), [](Link* l) { l->close(); });
   std::deque<Stage> stages;
-  for (auto next = chunks_.begin(); next != chunks_.end() || !stages.empty(); stages.pop_front()) {
+  auto next = chunks_.begin();
+  const auto await_next = [&] {
     while (next != chunks_.end() && stages.size() < kRingSlots) {
       stages.push_back(fetch(*next++, std::exchange(first_copies, {})));
     }
-    link_->await(stages.front().slot);
-    compute(stages.front());
-    link_->send_back(stages.front().slot, stages.front().returns);
-  }
+    if (!stages.empty()) link_->await(stages.front().slot);
+  };
+  Backend& backend = work_.route == Route::kOnCpu ? *cpu_ : link_->gpu();
+  await_next();  // the only long wait: it includes the making of the gradients
+  backend.in_quick_succession([&] {
+    for (; !stages.empty(); stages.pop_front(), await_next()) {
+      backend.run(update_jobs(stages.front().entries), &of_pieces_);
+      link_->send_back(stages.front().slot, stages.front().returns);
+    }
+  });
 }
 
 // Gives each piece its tensor's scalars, and its own place in the random stream. False if the step
@@ -112,11 +119,6 @@ Pipeline::Stage Pipeline::fetch(const Chunk& chunk, std::vector<Copy> copies) {
   }
   link_->fetch(stage.slot, copies);
   return stage;
-}
-
-void Pipeline::compute(const Stage& stage) {
-  Backend& backend = work_.route == Route::kOnCpu ? *cpu_ : link_->gpu();
-  backend.run(update_jobs(stage.entries), &of_pieces_);
 }
 
 }  // namespace fo

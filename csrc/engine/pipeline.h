@@ -44,7 +44,6 @@ class Pipeline {
 
   bool prepare();
   Stage fetch(const Chunk& chunk, std::vector<Copy> copies);
-  void compute(const Stage& stage);
 
   Worklist& work_;
   Ring ring_;

@@ -22,18 +22,12 @@ template <class... Rule>
 List<Rule..., Muon> rules_with(List<Rule...>);
 
 template <class... Rule>
-List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, MuonDirection, MuonNormalize,
-     MuonMove, Update<Rule>...>
+List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, Adapt<Lamb>, MuonDirection,
+     MuonNormalize, MuonMove, Update<Rule>...>
     passes_with(List<Rule...>);
 
 using Rules = decltype(rules_with(PlainRules{}));
 using Passes = decltype(passes_with(PlainRules{}));
-
-template <class... Rule>
-constexpr bool fit_their_slots(List<Rule...>) {
-  return ((sizeof(Slot<Rule, double>) <= kSlotBytes) && ...);
-}
-static_assert(fit_their_slots(Rules{}));
 
 inline constexpr int kRules = count_of(Rules{});
 inline constexpr int kPasses = count_of(Passes{});

@@ -23,10 +23,11 @@ struct StepArgs {
   Guard guard;
   void* slots;  // one for each tensor
   u32 slot_bytes;
-  float* ratios;  // what adapt() returned for each tensor, or the norm of Muon's direction
+  float* ratios;           // what adapt() returned for each tensor, or the norm of Muon's direction
+  double* sums = nullptr;  // if given, a rule's two for each tensor wait here for other ranks' own
 };
 
-// What a Slot of any built-in rule fits in.
+// What a Slot fits in, unless its rule's Schema asks for more.
 inline constexpr u32 kSlotBytes = 128;
 
 // What every rule's Slot starts with.

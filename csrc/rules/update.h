@@ -81,6 +81,15 @@ struct Update : RulePass<Rule> {
   }
 };
 
+template <class Rule>
+FO_INLINE void adapt(const StepArgs& args, u32 slot, const double* sums) {
+  auto& single = Slot<Rule, float>::at(args, slot);
+  auto& wide = Slot<Rule, double>::at(args, slot);
+  const double param_norm = sqrt(sums[0]), change_norm = sqrt(sums[1]);
+  args.ratios[slot] = single.is_double ? Rule::adapt(wide.scalars, param_norm, change_norm)
+                                       : Rule::adapt(single.scalars, param_norm, change_norm);
+}
+
 // For a rule that measures: advances the state, and takes the norms of the weights and the change.
 template <class Rule>
 struct Measure : RulePass<Rule>, PlainSums {
@@ -101,11 +110,30 @@ struct Measure : RulePass<Rule>, PlainSums {
   }
 
   static FO_INLINE void finish(const StepArgs& args, u32 slot, const double* sums) {
-    auto& single = Slot<Rule, float>::at(args, slot);
-    auto& wide = Slot<Rule, double>::at(args, slot);
-    const double param_norm = sqrt(sums[0]), change_norm = sqrt(sums[1]);
-    args.ratios[slot] = single.is_double ? Rule::adapt(wide.scalars, param_norm, change_norm)
-                                         : Rule::adapt(single.scalars, param_norm, change_norm);
+    if (!args.sums) return adapt<Rule>(args, slot, sums);
+    FO_UNROLL
+    for (int k = 0; k < kSums; ++k) args.sums[u64{slot} * kSums + k] = sums[k];
+  }
+};
+
+// Takes up what Measure left in StepArgs::sums. It is given empty tensors, and only finishes.
+template <class Rule>
+struct Adapt : PlainSums {
+  using Args = StepArgs;
+  using Variants = List<Uniform<DType::kFloat32>>;
+  static constexpr int kStates = 0, kSums = 1;
+  static constexpr bool kWrites = false, idle = true;
+
+  template <class Real>
+  static FO_INLINE Adapt begin(const Args&, u32) {
+    return {};
+  }
+
+  template <class, class Lanes>
+  static FO_INLINE void run(const Lanes&, const Adapt&, Formats, void* const*, Tally<Lanes>*) {}
+
+  static FO_INLINE void finish(const StepArgs& args, u32 slot, const double*) {
+    adapt<Rule>(args, slot, args.sums + u64{slot} * Measure<Rule>::kSums);
   }
 };
 

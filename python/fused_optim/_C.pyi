@@ -46,6 +46,7 @@ class Schema:
 ADAM: Schema
 SGD: Schema
 LAMB: Schema
+DEEPSPEED_LAMB: Schema
 LION: Schema
 ADAGRAD: Schema
 MUON: Schema
@@ -96,6 +97,7 @@ class Step(Call):
         state: Mapping[Tensor, Any],
         master_by_default: bool,
         homes: Homes | None,
+        sharded_type: type | None,
         resolve: Callable[
             [int, int, tuple[str, ...]], tuple[Tensor, Tensor, dict[str, Tensor], bool, Route]
         ],
@@ -113,11 +115,14 @@ class Step(Call):
         norm_out: Tensor | None,
         skipped_out: Tensor,
         ratios: list[Tensor],
+        sums: list[Tensor],
         make_ring: Callable[[int, Route, int], Tensor] | None,
         /,
     ) -> None: ...
     def routes(self) -> list[Route]: ...
     def calls_back(self) -> bool: ...
+    def resume(self) -> None: ...
+    def has_shards(self) -> bool: ...
     def has_started(self) -> bool: ...
     def offload(self) -> None: ...
     def wait(self) -> None: ...

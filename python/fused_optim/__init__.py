@@ -3,7 +3,7 @@
 # torch comes first, so that the compiled module finds torch's OpenMP runtime already loaded.
 import torch as _torch  # noqa: F401
 
-from . import ops
+from . import device, ops
 from ._adagrad import FusedAdagrad
 from ._adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
 from ._clip import clip_grad_norm_
@@ -30,6 +30,7 @@ __all__ = [
     "HybridAdam",
     "State",
     "clip_grad_norm_",
+    "device",
     "ops",
     "rule",
 ]

@@ -6,6 +6,7 @@ import sys
 import torch
 
 from . import _C, FusedAdamW, __version__, _machine
+from . import device as accelerator
 
 
 def _check_step(device: torch.device) -> None:
@@ -28,7 +29,9 @@ def main() -> None:
     cuda = f"CUDA {_C.CUDA_VERSION} for {_C.CUDA_ARCHITECTURES}" if _C.CUDA_VERSION else "not built"
     print(f"CUDA kernels: {cuda}")
 
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    print(f"Accelerator:  {accelerator.get_device_name()}, with {accelerator.get_nccl_backend()}")
+
+    gpus = range(torch.cuda.device_count() if accelerator.is_cuda_available else 0)
     failures = []
     for device in (torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)):
         try:

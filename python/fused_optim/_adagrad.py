@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import _C, _groups, _precision
 from ._optimizer import FusedOptimizer, Params
-from ._settings import Settings
+from ._settings import NormGroup, Settings
 
 
 class FusedAdagrad(FusedOptimizer):
@@ -45,6 +45,7 @@ class FusedAdagrad(FusedOptimizer):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -64,7 +65,9 @@ class FusedAdagrad(FusedOptimizer):
             "fused": fused,
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
         }
-        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        settings = Settings(
+            max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
+        )
         super().__init__(params, defaults, settings)
 
     def _initial_values(self, group: _groups.Group) -> dict[str, float]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _C, _groups, _precision
 from ._optimizer import Betas, FusedOptimizer, Params
 from ._placement import Placement, StateDir
-from ._settings import Settings
+from ._settings import NormGroup, Settings
 from ._signatures import with_defaults, without
 
 
@@ -41,6 +41,8 @@ class FusedAdam(FusedOptimizer):
         state_dtype: torch.float32, torch.bfloat16 or torch.int8, or the name of one.
         max_grad_norm: clip the gradients, in the step, to this global L2 norm. None or 0 is off;
             inf only measures `grad_norm`.
+        norm_group: a process group, or "world", whose ranks hold different gradients. The norm
+            and overflow then span them. DTensors use their mesh without it.
         skip_nonfinite: let a step with an inf or NaN gradient change nothing.
         fuse_grad_scaler: take torch.amp.GradScaler's scale and overflow flag in the kernel. None
             does so only if a parameter is float16.
@@ -68,6 +70,7 @@ class FusedAdam(FusedOptimizer):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -95,7 +98,9 @@ class FusedAdam(FusedOptimizer):
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
             **_groups.unless_default(bias_correction=(bias_correction, True)),
         }
-        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        settings = Settings(
+            max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
+        )
         super().__init__(params, defaults, settings)
 
 
@@ -141,6 +146,7 @@ class HybridAdam(FusedAdam):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -170,6 +176,7 @@ class HybridAdam(FusedAdam):
             seed=seed,
             state_dtype=state_dtype,
             max_grad_norm=max_grad_norm,
+            norm_group=norm_group,
             skip_nonfinite=skip_nonfinite,
             fuse_grad_scaler=fuse_grad_scaler,
             num_threads=num_threads,

@@ -55,6 +55,8 @@ class Buckets:
     def add(self, param: Tensor, group_index: int, index: int) -> None:
         local = _tensors.local_part(param)
         stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
+        if local.is_cpu and (spec := _tensors.spec_of(param)) and spec.mesh.device_type == "cuda":
+            torch.cuda.current_stream().synchronize()  # FSDP may still be copying the gradient here
         bucket = self._open[stream]
         bucket.params.append(param)
         bucket.places.setdefault(group_index, []).append(index)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from . import _formats, _groups, _precision, _settings, _state, _state_checks
+from . import _formats, _groups, _peer_checkpoints, _precision, _settings, _state, _state_checks
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -21,6 +21,7 @@ _TELLTALES = {
     "initial_accumulator_value": "Adagrad",
     "lambd": "ASGD",
     "line_search_fn": "LBFGS",
+    "max_coeff": "DeepSpeed's FusedLamb",
     "momentum_decay": "NAdam",
     "ns_steps": "Muon",
     "dampening": "SGD",
@@ -60,15 +61,15 @@ class Loader:
 
         others = dict(saved_state)
         for group_index, group in enumerate(merged):
-            for index, key in enumerate(group["params"]):
+            entries = [saved_state.get(key, {}) for key in group["params"]]
+            entries = [dict(entry) if isinstance(entry, Mapping) else entry for entry in entries]
+            self._optimizer._import_counts(group, [e for e in entries if e and isinstance(e, dict)])
+            for index, (key, entry) in enumerate(zip(group["params"], entries, strict=True)):
                 others.pop(key, None)
-                if (entry := saved_state.get(key, {})) == {}:
-                    continue
-                param = groups[group_index]["params"][index]
-                what = (
-                    f"{_groups.describe(groups[group_index], group_index, index)} in the checkpoint"
-                )
-                self._take_entry(param, group, entry, what)
+                if entry != {}:
+                    what = _groups.describe(groups[group_index], group_index, index)
+                    param = groups[group_index]["params"][index]
+                    self._take_entry(param, group, entry, f"{what} in the checkpoint")
         self._others = copy.deepcopy(others)
         self._old_state = dict(self._optimizer.state)
         return {**state_dict, "state": {}, "param_groups": merged}
@@ -84,11 +85,13 @@ class Loader:
 
     def _take_entry(self, param: Tensor, group: _groups.Group, entry: Any, what: str) -> None:
         schema = self._optimizer._schema.for_group(group)
+        if isinstance(entry, dict) and "master_param" not in schema.buffers:
+            _peer_checkpoints.convert_master(entry, param, what)
         _state_checks.check_entry(entry, param, schema, self._optimizer._needs_count(group), what)
         if entry.get("step") is not None:
             _state_checks.check_count(entry["step"], what)
         format = _formats.format_for(param, self._optimizer._precision_of(group), what)
-        self._entries.append((param, group, format, dict(entry)))
+        self._entries.append((param, group, format, entry))
 
     def _merge(self, index: int, saved: Mapping[str, Any]) -> _groups.Group:
         optimizer = self._optimizer
@@ -104,6 +107,8 @@ class Loader:
         if isinstance(given.get("lr"), Tensor) and isinstance(current["lr"], Tensor):
             given["lr"] = given["lr"].to(current["lr"].device)
         merged = {**current, **given}
+        if "step" not in given:  # a count belongs to the state that is being replaced
+            merged.pop("step", None)
         optimizer._schema.check(merged, optimizer.defaults, index)
         return merged
 

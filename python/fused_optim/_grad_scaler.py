@@ -34,13 +34,15 @@ class GradScaler(torch.amp.GradScaler):
 
         if record["stage"] is OptState.UNSCALED:
             flags = record["found_inf_per_device"].values()
-            optimizer._scaling = Scaling(overflow=sum(flag.to(scale.device) for flag in flags))
+            optimizer._original._scaling = Scaling(
+                overflow=sum(flag.to(scale.device) for flag in flags)
+            )
         else:
-            optimizer._scaling = Scaling(loss_scale=scale, find_overflow=True)
+            optimizer._original._scaling = Scaling(loss_scale=scale, find_overflow=True)
         try:
             loss: float | None = optimizer.step(*args, **kwargs)
         finally:
-            del optimizer._scaling
+            del optimizer._original._scaling
         skipped = optimizer.step_skipped.to(scale.device, torch.float32)
         record.update(stage=OptState.STEPPED, found_inf_per_device={scale.device: skipped})
         return loss

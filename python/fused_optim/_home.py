@@ -17,7 +17,7 @@ class Home(NamedTuple):
 
     @classmethod
     def beside(cls, param: Tensor) -> "Home":
-        return cls(_tensors.local_part(param).device)
+        return cls(_tensors.kernel_device(_tensors.local_part(param)))
 
     def holds(self, array: Tensor) -> bool:
         return array.device == self.device and (self.arena is None or self.arena.holds(array))

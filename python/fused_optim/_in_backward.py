@@ -44,6 +44,7 @@ def step_in_backward(optimizer: "FusedOptimizer") -> Iterator[None]:
         optimizer._is_in_backward = False
 
     optimizer._has_stepped_in_backward = True
+    optimizer._end_step()
     vars(optimizer)["_opt_called"] = True  # what schedulers look for
     after = (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
     for hook in itertools.chain.from_iterable(hooks.values() for hooks in after):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import _C, _groups, _precision
 from ._optimizer import Betas, FusedOptimizer, Params
-from ._settings import Settings
+from ._settings import NormGroup, Settings
 
 
 class FusedLAMB(FusedOptimizer):
@@ -54,6 +54,7 @@ class FusedLAMB(FusedOptimizer):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = 1.0,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -81,12 +82,19 @@ class FusedLAMB(FusedOptimizer):
                 differentiable=(differentiable, False),
             ),
         }
-        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
-        super().__init__(params, defaults, settings)
+        settings = Settings(
+            max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
+        )
+        super().__init__(params, self._complete(defaults), settings)
+
+    def _complete(self, defaults: _groups.Group) -> _groups.Group:
+        """A subclass adds its own options here."""
+        return defaults
 
     def trust_ratios(self) -> dict[Tensor, Tensor]:
         """norm(p) / norm(u) of each parameter in the last step, as 0-d tensors; 1 if skipped."""
-        if self._outcome is None or self._outcome.ratios is None:
+        outcome = self._original._outcome
+        if outcome is None or outcome.ratios is None:
             return {}
-        params, ratios = self._outcome.ratios
+        params, ratios = outcome.ratios
         return dict(zip(params, ratios.unbind(), strict=True))

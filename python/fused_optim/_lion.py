@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import _C, _groups, _precision
 from ._optimizer import Betas, FusedOptimizer, Params
-from ._settings import Settings
+from ._settings import NormGroup, Settings
 
 
 class FusedLion(FusedOptimizer):
@@ -39,6 +39,7 @@ class FusedLion(FusedOptimizer):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -56,7 +57,9 @@ class FusedLion(FusedOptimizer):
                 maximize=(maximize, False), differentiable=(differentiable, False)
             ),
         }
-        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        settings = Settings(
+            max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
+        )
         super().__init__(params, defaults, settings)
 
     def _needs_count(self, group: _groups.Group) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _C, _groups, _precision, _tensors
 from ._optimizer import FusedOptimizer, Params
-from ._settings import Settings
+from ._settings import NormGroup, Settings
 
 _FIX = "put it in a group with use_muon=False, which gets AdamW"
 
@@ -60,6 +60,7 @@ class FusedMuon(FusedOptimizer):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -82,7 +83,9 @@ class FusedMuon(FusedOptimizer):
                 maximize=(maximize, False), differentiable=(differentiable, False)
             ),
         }
-        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        settings = Settings(
+            max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
+        )
         super().__init__(params, defaults, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

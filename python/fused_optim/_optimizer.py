@@ -2,13 +2,24 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from . import _C, _export, _formats, _groups, _in_backward, _precision, _settings, _state
+from . import (
+    _C,
+    _export,
+    _formats,
+    _groups,
+    _in_backward,
+    _peer_checkpoints,
+    _precision,
+    _settings,
+    _state,
+)
 from ._checkpoint import Loader, check_kinship
 from ._entry import entry_point, never_compiled
 from ._home import Home
@@ -53,6 +64,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> None:
         _groups.normalize(defaults, defaults)
         self._schema.check(defaults, defaults, 0)
+        self._itself = weakref.ref(self)
         self._settings = settings
         self._seen = set()
         super().__init__(params, defaults)
@@ -62,12 +74,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The L2 norm of the last step's gradients, unscaled and unclipped; None if not taken."""
-        return self._outcome.grad_norm if self._outcome else None
+        outcome = self._original._outcome
+        return outcome.grad_norm if outcome else None
 
     @property
     def step_skipped(self) -> Tensor:
         """A 0-d bool tensor: whether the last step changed nothing because of an overflow."""
-        return self._outcome.skipped if self._outcome else torch.zeros((), dtype=torch.bool)
+        outcome = self._original._outcome
+        return outcome.skipped if outcome else torch.zeros((), dtype=torch.bool)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -76,10 +90,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Updates every parameter that has a gradient, and returns the closure's result."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = self._evaluate(closure)
         self._update()
         return loss
 
@@ -97,7 +108,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         >>> weight.detach(), weight.grad
         (tensor([0.7500, 0.7500]), None)
         """
-        return _in_backward.step_in_backward(self)
+        return _in_backward.step_in_backward(self._original)
 
     @staticmethod
     def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -136,7 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         The buffers stay on their devices, or go one by one to `device`.
         """
-        return _export.torch_state_dict(self, device)
+        return _export.torch_state_dict(self._original, device)
 
     @entry_point
     def master_weight(self, param: Tensor) -> Tensor:
@@ -149,11 +160,27 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def memory_report(self) -> _export.MemoryReport:
         """The bytes of state that this process holds: in all, per element, and by place and key."""
-        return _export.memory_report(self)
+        return _export.memory_report(self._original)
 
     def __getstate__(self) -> dict[str, Any]:
         ours = ("_settings", "_placement", "_next_random_id", "_has_warned", "_unfinished")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in ours}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._itself = weakref.ref(self)
+
+    @property
+    def _original(self) -> "FusedOptimizer":
+        """Fabric's wrapper takes our class, and hands on only reads of what the class lacks."""
+        return self._itself() or self
+
+    @staticmethod
+    def _evaluate(closure: Callable[[], float] | None) -> float | None:
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -185,6 +212,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _check_saved_group(self, saved: Mapping[str, Any], index: int) -> None:
         check_kinship(self, saved, index)
+
+    def _import_counts(self, group: _groups.Group, entries: list[_state.Entry]) -> None:
+        """May change a checkpoint's group and its entries, which are copies."""
+        _peer_checkpoints.move_counts(group, entries)
 
     def _loaded_step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         return self._step_count(entry, group)
@@ -247,11 +278,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         self._settings = self._settings.adopt_from(self.param_groups)
 
+    def _end_step(self) -> None:
+        """After a whole step, in backward or not."""
+
     @entry_point
-    def _update(self) -> None:
+    def _update(self, scaling: Scaling | None = None) -> None:
         try:
             self._begin_step()
-            take_step(self, self._scaling or self._scaling_from_torch())
+            take_step(self, scaling or self._scaling or self._scaling_from_torch())
+            self._end_step()
         except BaseException:
             # torch's GradScaler would leave these behind, and multiply the next scale by this one.
             for name in ("grad_scale", "found_inf"):
@@ -260,4 +295,4 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _scaling_from_torch(self) -> Scaling:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        return Scaling(1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf)
+        return Scaling(1.0 if scale is None else scale, found_inf)

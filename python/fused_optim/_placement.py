@@ -65,8 +65,13 @@ class Placement:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._compute, self._directory, self._gpu_bytes)
 
+    @property
+    def takes_any_device(self) -> bool:
+        """Parameters where no kernel runs are copied to the host for each step, and back."""
+        return self._gpu_bytes == 0
+
     def home_of(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> Home:
-        device = _tensors.local_part(param).device
+        device = Home.beside(param).device
         if device.type == "cpu":
             return Home(CPU, arena=self._arena_for(device) if self._directory else None)
         if self._stays(optimizer, param, group):
@@ -77,7 +82,7 @@ class Placement:
 
     def record(self, param: Tensor, home: Home, first_buffer: Tensor | None) -> None:
         """Lets the next step take the state as it is."""
-        if first_buffer is None:
+        if first_buffer is None or not _tensors.is_native(_tensors.local_part(param)):
             return
         gpu = _tensors.local_part(param).get_device()
         address = _tensors.local_part(first_buffer).data_ptr() if home.arena else 0

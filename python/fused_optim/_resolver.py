@@ -21,12 +21,9 @@ class Resolver:
     Nothing of the user's changes until the whole step has proved valid and `commit` is called.
     """
 
-    def __init__(
-        self, optimizer: "FusedOptimizer", takes_norms: bool, random_ids: Mapping[int, int]
-    ) -> None:
+    def __init__(self, optimizer: "FusedOptimizer", random_ids: Mapping[int, int]) -> None:
         """`random_ids` has, by id(parameter), those that were set aside beforehand."""
         self._optimizer = optimizer
-        self._takes_norms = takes_norms
         self._random_ids = random_ids
         self._staged: list[tuple[Tensor, tuple[str, ...], _state.Entry, Home]] = []
         self._stand_ins = _tensors.StandIns()
@@ -36,13 +33,15 @@ class Resolver:
         param = group["params"][index]
         what = _groups.describe(group, group_index, index)
         self._optimizer._check_param(param, group, what)
-        if _tensors.is_sharded(param):
-            self._check_sharded(param, what)
+        placement = self._optimizer._placement
+        anywhere = placement is not None and placement.takes_any_device
 
         local = _tensors.local_part(param)
-        _tensors.check_writable(local, what)
+        _tensors.check_writable(local, what, anywhere)
+        grad = _local_gradient(param, what) if _tensors.is_sharded(param) else param.grad
+        _check_gradient(local, grad, f"the gradient of {what}")
         weights = self._stand_ins.of(local)
-        grad = _gradient_for(weights, _tensors.local_part(param.grad), f"the gradient of {what}")
+        grad = _conformed(grad, weights)
         entry, home = self._state_for(param, group, names, what)
         state = {key: _tensors.as_real(_tensors.local_part(value)) for key, value in entry.items()}
         weights, grad = _tensors.as_real(weights), _tensors.as_real(grad)
@@ -60,18 +59,6 @@ class Resolver:
                 del entry[key]
             entry.update(built)
             self._optimizer._note_home(param, home, entry)
-
-    def _check_sharded(self, param: Any, what: str) -> None:
-        if self._takes_norms:
-            raise NotImplementedError(
-                f"{what} is a DTensor, and this step needs a norm or an overflow check across "
-                "ranks, which is not supported"
-            )
-        placements = getattr(param.grad, "placements", None)
-        if placements != param.placements:
-            raise ValueError(
-                f"{what} has placements {param.placements}, but its gradient has {placements}"
-            )
 
     def _state_for(
         self, param: Tensor, group: _groups.Group, names: tuple[str, ...], what: str
@@ -110,8 +97,21 @@ class Resolver:
         return self._optimizer._new_random_id() if reserved is None else reserved
 
 
-def _gradient_for(weights: Tensor, grad: Tensor, what: str) -> Tensor:
-    _tensors.check_readable(grad, what)
+def _local_gradient(param: Any, what: str) -> Tensor:
+    """Tensor parallelism leaves some gradients as partial sums, or cut otherwise."""
+    grad = param.grad
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"{what} has placements {param.placements}; a weight cannot be partial")
+    if getattr(grad, "device_mesh", None) != param.device_mesh:
+        raise ValueError(f"{what} is a DTensor, but its gradient is not one on the same mesh")
+    if grad.placements != param.placements:
+        grad = grad.detach().redistribute(placements=param.placements)
+    local: Tensor = _tensors.local_part(grad)
+    return local
+
+
+def _check_gradient(weights: Tensor, grad: Tensor, what: str) -> None:
+    _tensors.check_readable(grad, what, anywhere=True)
     _tensors.check_floating(grad, what)
     for name, given, expected in (
         ("shape", tuple(grad.shape), tuple(weights.shape)),
@@ -121,5 +121,8 @@ def _gradient_for(weights: Tensor, grad: Tensor, what: str) -> Tensor:
             raise ValueError(f"{what} has {name} {given}, but the parameter has {expected}")
     if grad.is_complex() != weights.is_complex():
         raise TypeError(f"{what} has dtype {grad.dtype}, but the parameter has {weights.dtype}")
+
+
+def _conformed(grad: Tensor, weights: Tensor) -> Tensor:
     dtype, widest = _tensors.readable_dtype(grad), _formats.Encoding.PLAIN.dtype(weights)
     return _tensors.conform(grad, weights, widest if dtype.itemsize > widest.itemsize else dtype)

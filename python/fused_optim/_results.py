@@ -52,9 +52,15 @@ def norm_of_each(
 
 
 def in_callers_order(call: _C.Call, parts: list[Tensor]) -> Tensor:
-    """Joins one value per tensor, given device by device."""
+    """Joins one row per tensor, given device by device."""
     if len(parts) == 1:
         return parts[0]
     origins = [origin for part in range(len(parts)) for origin in call.origins(part)]
     order = torch.tensor(origins, device=CPU).argsort().to(parts[0].device)
     return torch.cat([part.to(parts[0].device) for part in parts])[order]
+
+
+def deal_out(call: _C.Call, rows: Tensor, parts: list[Tensor]) -> None:
+    """The reverse of in_callers_order."""
+    for index, part in enumerate(parts):
+        part.copy_(rows if len(parts) == 1 else rows[call.origins(index)])

@@ -4,7 +4,14 @@ import dataclasses
 import itertools
 import numbers
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import torch
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+NormGroup: TypeAlias = "ProcessGroup | Literal['world'] | None"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +20,7 @@ class Settings:
     skip_nonfinite: bool
     fuse_grad_scaler: bool | None
     num_threads: int | None
+    norm_group: NormGroup = None
 
     def __post_init__(self) -> None:
         limit, threads = self.max_grad_norm, self.num_threads
@@ -25,6 +33,21 @@ class Settings:
         for name in ("skip_nonfinite", "fuse_grad_scaler"):
             if (value := getattr(self, name)) not in (None, False, True):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
+        if not (self.norm_group in (None, "world") or self._has_process_group()):
+            raise ValueError(
+                f"Invalid norm_group: {self.norm_group!r}; expected None, 'world', or a process "
+                "group that has this rank"
+            )
+
+    def _has_process_group(self) -> bool:
+        return isinstance(self.norm_group, getattr(torch.distributed, "ProcessGroup", ()))
+
+    def __deepcopy__(self, _: object) -> "Settings":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group means nothing in another process."""
+        return {**vars(self), "norm_group": None} if self._has_process_group() else vars(self)
 
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
         """These settings, changed by any that all the groups give, which then leave the groups."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _C, _formats, _groups, _precision, _state, _state_checks
 from ._optimizer import FusedOptimizer, Params
-from ._settings import Settings
+from ._settings import NormGroup, Settings
 
 
 class FusedSGD(FusedOptimizer):
@@ -51,6 +51,7 @@ class FusedSGD(FusedOptimizer):
         seed: int = 0,
         state_dtype: torch.dtype | str = torch.float32,
         max_grad_norm: float | None = None,
+        norm_group: NormGroup = None,
         skip_nonfinite: bool = False,
         fuse_grad_scaler: bool | None = None,
         num_threads: int | None = None,
@@ -74,7 +75,9 @@ class FusedSGD(FusedOptimizer):
         }
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-        settings = Settings(max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads)
+        settings = Settings(
+            max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
+        )
         super().__init__(params, defaults, settings)
 
     def _step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:

@@ -74,7 +74,7 @@ class Builder:
             param = _tensors.conform(self._local, plain, self.param.dtype)
             master = _tensors.conform(_tensors.local_part(self.source[key]), plain, dtype)
             _C.decode_weights(plain, param, master, _threads.thread_count())
-        return weights
+        return weights if _tensors.is_native(self._local) else weights.to(self._local.device)
 
     @property
     def _local(self) -> Tensor:
@@ -106,7 +106,14 @@ class Builder:
 
     def _like_param(self, key: str, dtype: torch.dtype) -> Tensor:
         given: Tensor | None = self.source.get(key)
-        if given is not None and self._may_keep(key, _tensors.local_part(given), dtype):
+        is_alike = given is not None and _tensors.is_sharded(given) == _tensors.is_sharded(
+            self.param
+        )
+        if (
+            given is not None
+            and is_alike
+            and self._may_keep(key, _tensors.local_part(given), dtype)
+        ):
             dense = self._local
             if not _tensors.is_direct(dense):  # then it is updated through a copy of this layout
                 dense = torch.empty_like(dense.detach(), dtype=torch.uint8)

@@ -27,7 +27,7 @@ def check_entry(
     if _formats.RANDOM_ID in entry:
         _check_flat(entry[_formats.RANDOM_ID], 1, torch.int32, f"{_formats.RANDOM_ID!r} of {what}")
     if entry.get("step") is not None:
-        _check_step(entry["step"], f"'step' of {what}")
+        check_step(entry["step"], f"'step' of {what}")
     _check_whole(entry, schema.required_buffers, needs_count, what)
 
 
@@ -72,7 +72,7 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
 
 def _check_like(value: Any, param: Tensor, dtype: torch.dtype, what: str) -> None:
     local, local_param = _tensors.local_part(value), _tensors.local_part(param)
-    _tensors.check_readable(local, what)
+    _tensors.check_readable(local, what, anywhere=True)
     _check_dtype(value, dtype, what)
     for given, expected in ((value.shape, param.shape), (local.shape, local_param.shape)):
         if given != expected:
@@ -82,7 +82,7 @@ def _check_like(value: Any, param: Tensor, dtype: torch.dtype, what: str) -> Non
 
 
 def _check_flat(value: Any, size: int, dtype: torch.dtype, what: str) -> None:
-    _tensors.check_readable(value, what)
+    _tensors.check_readable(value, what, anywhere=True)
     _check_dtype(value, dtype, what)
     if value.numel() != size:
         raise ValueError(f"{what} has {value.numel()} elements; expected {size}")
@@ -95,9 +95,9 @@ def _check_dtype(value: Tensor, dtype: torch.dtype, what: str) -> None:
         raise TypeError(f"{what} has dtype {value.dtype}; expected {dtype}")
 
 
-def _check_step(value: Any, what: str) -> None:
+def check_step(value: Any, what: str) -> None:
     if not isinstance(value, numbers.Real):
         value = _tensors.local_part(value)
-        _tensors.check_readable(value, what)
+        _tensors.check_readable(value, what, anywhere=True)
         if value.numel() != 1 or value.is_complex():
             raise ValueError(f"{what} must be one real number, not {value!r}")

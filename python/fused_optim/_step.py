@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _groups, _interrupts, _results, _tensors, _threads
+from ._ranks import Ranks
 from ._resolver import Resolved, Resolver
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class Scaling(NamedTuple):
     """What a GradScaler asks of a step."""
 
     loss_scale: Tensor | float = 1.0
-    overflow: Tensor | float = 0.0
+    overflow: Tensor | float | None = None  # None: nobody has looked
     find_overflow: bool = False
 
 
@@ -66,7 +67,7 @@ class Step:
         self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
         self._takes_norm = bool(settings.max_grad_norm) or self._skip_nonfinite
         random_ids = selection.random_ids if selection else {}
-        self._resolver = Resolver(optimizer, self._takes_norm or optimizer._measures, random_ids)
+        self._resolver = Resolver(optimizer, random_ids)
         self._plan = _plan(optimizer, self._resolver, selection)
         self._devices = _results.devices_of(self._plan)
 
@@ -75,9 +76,20 @@ class Step:
         self.offloads = any(self._is_offloaded)
         if self.offloads:
             _tensors.refuse_capture("an update whose state is on the host")
+
+        self._ranks = None
+        has_shards = self._plan.has_shards()
+        needs_sums = self._takes_norm or optimizer._measures or scaling.overflow is not None
+        if needs_sums and (has_shards or settings.norm_group is not None):
+            self._ranks = Ranks(optimizer.param_groups, self._plan.params(), settings.norm_group)
+        self._measures_shards = optimizer._measures and has_shards
+
         #: Whether `launch` does it all, with no Python in between for Ctrl-C to land in.
         self.is_one_call = not (
-            self.offloads or self._resolver.has_changes or self._plan.calls_back()
+            self.offloads
+            or self._measures_shards
+            or self._resolver.has_changes
+            or self._plan.calls_back()
         )
 
     def has_started(self) -> bool:
@@ -86,26 +98,24 @@ class Step:
     def launch(self) -> None:
         """Updates the parameters whose state is beside them."""
         optimizer, plan, devices = self._optimizer, self._plan, self._devices
-        loss_scale, overflow, _ = self._scaling
+        norm, overflow = self._norm(), self._overflow()
         if not devices:
-            grad_norm = torch.zeros((), dtype=torch.float32) if self._takes_norm else None
-            optimizer._outcome = Outcome(torch.as_tensor(overflow) != 0, grad_norm)
+            self._add_up_shards([])
+            optimizer._outcome = self._outcome_elsewhere(norm, overflow)
             return
 
         first = _results.CPU if self.offloads and self._is_offloaded[0] else devices[0]
-        norm: Tensor | float = 0.0
-        grad_norm = None
-        if self._takes_norm:
-            norm = _results.total_norm(plan, devices, 2.0, torch.float64)
-            grad_norm = torch.empty((), dtype=torch.float32, device=first)
+        grad_norm = torch.empty((), dtype=torch.float32, device=first) if self._takes_norm else None
         skipped = torch.empty((), dtype=torch.bool, device=first)
-        ratios = [
-            torch.empty(plan.count(part), dtype=torch.float32, device=device)
-            for part, device in enumerate(devices if optimizer._measures else ())
-        ]
-        guard = (loss_scale, overflow, optimizer._settings.max_grad_norm or math.inf)
+        ratios = self._for_each_tensor((), torch.float32) if optimizer._measures else []
+        sums = self._for_each_tensor((2,), torch.float64) if self._measures_shards else []
+        max_norm = optimizer._settings.max_grad_norm or math.inf
+        guard = (norm, self._scaling.loss_scale, overflow, max_norm, self._skip_nonfinite)
         make_ring = optimizer._placement.staging.ring if optimizer._placement else None
-        plan.apply(norm, *guard, self._skip_nonfinite, grad_norm, skipped, ratios, make_ring)
+        plan.apply(*guard, grad_norm, skipped, ratios, sums, make_ring)
+        if sums:
+            self._add_up_shards(sums)
+            plan.resume()
 
         params = plan.params()
         torch.autograd.graph.increment_version(params)
@@ -119,6 +129,42 @@ class Step:
     def finish(self) -> None:
         self._plan.wait()
         self._resolver.commit()
+
+    def _norm(self) -> Tensor | float:
+        arguments = (self._plan, self._devices, 2.0, torch.float64)
+        if not self._takes_norm:
+            return 0.0
+        if self._ranks is None:
+            return _results.total_norm(*arguments)
+        return self._ranks.norm(_results.norm_of_each(*arguments))
+
+    def _overflow(self) -> Tensor | float:
+        overflow = self._scaling.overflow
+        if overflow is None or self._ranks is None:
+            return 0.0 if overflow is None else overflow
+        return self._ranks.over_norm_group(torch.as_tensor(overflow).reshape(()).float().clone())
+
+    def _for_each_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
+        return [
+            torch.empty((self._plan.count(part), *shape), dtype=dtype, device=device)
+            for part, device in enumerate(self._devices)
+        ]
+
+    def _add_up_shards(self, sums: list[Tensor]) -> None:
+        if self._ranks and self._measures_shards:
+            none = torch.empty((0, 2), dtype=torch.float64, device=_results.CPU)
+            rows = _results.in_callers_order(self._plan, sums or [none])
+            _results.deal_out(self._plan, self._ranks.add_up(rows), sums)
+
+    def _outcome_elsewhere(self, norm: Tensor | float, overflow: Tensor | float) -> Outcome:
+        """Of a step that has no gradients on this rank."""
+        skipped = torch.as_tensor(overflow) != 0
+        if not isinstance(norm, Tensor):
+            return Outcome(skipped)
+        norm = norm.to(skipped.device) / torch.as_tensor(self._scaling.loss_scale).to(
+            skipped.device
+        )
+        return Outcome(skipped | (~norm.isfinite() & self._skip_nonfinite), norm.float())
 
 
 def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection | None) -> _C.Step:
@@ -141,6 +187,7 @@ def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection 
         optimizer.state,
         optimizer._master_by_default,
         optimizer._placement.homes if optimizer._placement else None,
+        _tensors.sharded_type(),
         resolver if selection is None else resolve_selected,
         _threads.thread_count(optimizer._settings.num_threads),
     )

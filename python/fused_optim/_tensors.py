@@ -7,11 +7,30 @@ import torch
 from torch import Tensor
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Where the kernels run. ROCm's torch calls its GPUs cuda too.
+NATIVE_DEVICES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
+
+
+def sharded_type() -> type | None:
+    """DTensor, which is slow to import, if it is in use."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def is_sharded(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, so only if in use
-    return module is not None and isinstance(tensor, module.DTensor)
+    return isinstance(tensor, sharded_type() or ())
+
+
+def spec_of(tensor: Tensor) -> Any:
+    """A DTensor's mesh and placements; None for any other tensor."""
+    return getattr(tensor, "_spec", None)
+
+
+def is_native(tensor: Tensor) -> bool:
+    return tensor.device.type in NATIVE_DEVICES
+
+
+def kernel_device(tensor: Tensor) -> torch.device:
+    return tensor.device if is_native(tensor) else torch.device("cpu")
 
 
 def local_part(tensor: Any) -> Any:
@@ -35,8 +54,11 @@ def refuse_capture(work: str) -> None:
         raise RuntimeError(f"a CUDA graph cannot capture {work}")
 
 
-def check_readable(tensor: object, what: str) -> None:
-    """Raises unless `tensor` holds plain values in memory, one for each index."""
+def check_readable(tensor: object, what: str, anywhere: bool = False) -> None:
+    """Raises unless `tensor` holds plain values in memory, one for each index.
+
+    With `anywhere`, that may be the memory of a device that has no kernels.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{what} must be a tensor, not {type(tensor).__name__}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -44,8 +66,13 @@ def check_readable(tensor: object, what: str) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "a nested tensor" if tensor.is_nested else f"of layout {tensor.layout}"
         raise RuntimeError(f"{what} is {kind}; sparse and other such tensors are not supported")
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{what} is on the {tensor.device.type} device; expected cpu or cuda")
+    if tensor.is_meta:
+        raise ValueError(f"{what} is on the meta device; expected cpu or cuda")
+    if not (anywhere or is_native(tensor)):
+        raise ValueError(
+            f"{what} is on {tensor.device}, which is neither a CPU nor an NVIDIA GPU. Only CPUAdam "
+            "and CPUAdamW take parameters there"
+        )
     if tensor.numel() > 0:
         last = sum((size - 1) * stride for size, stride in _dimensions(tensor))
         needed = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
@@ -60,8 +87,8 @@ def check_floating(tensor: Tensor, what: str) -> None:
         )
 
 
-def check_writable(tensor: Tensor, what: str) -> None:
-    check_readable(tensor, what)
+def check_writable(tensor: Tensor, what: str, anywhere: bool = False) -> None:
+    check_readable(tensor, what, anywhere)
     check_floating(tensor, what)
     if tensor.dtype.to_real() not in _KERNEL_DTYPES:
         raise TypeError(f"{what} has dtype {tensor.dtype}; expected one of 16 bits or more")
@@ -120,10 +147,11 @@ class StandIns:
         return bool(self._pairs)
 
     def of(self, tensor: Tensor) -> Tensor:
-        """`tensor` itself if it is direct."""
-        if is_direct(tensor):
+        """`tensor` itself if it is direct, and where the kernels are."""
+        if is_direct(tensor) and is_native(tensor):
             return tensor
-        self._pairs.append((tensor, copy_like(tensor, tensor, tensor.dtype)))
+        stand_in = torch.empty_like(tensor.detach(), device=kernel_device(tensor))
+        self._pairs.append((tensor, stand_in.copy_(tensor.detach())))
         return self._pairs[-1][1]
 
     def write_back(self) -> None:

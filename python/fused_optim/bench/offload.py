@@ -1,6 +1,7 @@
 """Times offload on Llama 3.2 1B in bfloat16, beside DeepSpeed and torchao if they are installed."""
 
 import argparse
+import ctypes
 import functools
 import gc
 import importlib.util
@@ -122,6 +123,7 @@ def _iterate(make: Callable[[torch.nn.Module], Update], repeats: int) -> Row:
     losses = []
     model(tokens, labels=tokens).loss.backward()  # loads the libraries, which take host memory
     model.zero_grad()
+    _release_memory()
     before = _memory.resident_bytes()
     update = make(model)
 
@@ -155,7 +157,9 @@ def _median_seconds(call: _timing.Call, repeats: int) -> float:
 
 def _release_memory() -> None:
     gc.collect()
-    torch._C._host_emptyCache()  # torch keeps the pinned memory that a peer has freed
+    # torch and the C library both keep freed memory, which the next contender would get unseen.
+    torch._C._host_emptyCache()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_installed(package: str) -> bool:

@@ -1,0 +1,41 @@
+// What a step will do, made afresh from the groups and the state, and validated.
+#pragma once
+
+#include "bindings/call.h"
+#include "bindings/homes.h"
+#include "bindings/walk.h"
+
+namespace fo {
+
+class Plan : public Call {
+ public:
+  // Writes nothing. For a parameter that the kernels cannot take as it stands, calls
+  // resolve(group index, parameter index, buffer names), which raises or returns what they can
+  // take: (parameter, gradient, state entry, whether those stand for complex tensors, route).
+  // `homes` is null if all state is resident, and `sharded_type` is as Shards takes it.
+  Plan(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
+       bool master_by_default, const Homes* homes, py::handle sharded_type, py::handle resolve,
+       int threads);
+
+  // Those that have gradients, in the groups' order.
+  const py::list& params() const { return params_; }
+
+  // One for each of devices().
+  std::vector<Route> routes() const;
+
+  // Whether any parameter is a DTensor, with a gradient or without.
+  bool has_shards() const { return has_shards_; }
+
+ private:
+  // `key` is the parameter as the groups have it. Without a route, its home says which.
+  bool try_add(const Parameter& parameter, py::handle key, Precision precision,
+               std::optional<Route> route);
+  void add_resolved(const Parameter& parameter, py::handle resolve);
+  void compile(const Schema& schema);
+
+  const Homes* homes_;  // read only by the constructor
+  py::list params_;
+  bool has_shards_ = false;
+};
+
+}  // namespace fo

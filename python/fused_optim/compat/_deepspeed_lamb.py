@@ -1,0 +1,135 @@
+"""DeepSpeed's LAMB, which is not apex's."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fused_optim
+
+from .. import _C, _groups
+from .._optimizer import Betas, Params
+from .._step import Scaling
+from ._manners import PLAIN
+
+
+class FusedLamb(fused_optim.FusedLAMB):
+    """With FusedAdam's m and v::
+
+        u = m / (sqrt(v + eps) if eps_inside_sqrt else sqrt(v) + eps) + weight_decay * p
+        r = clamp(norm(p) / norm(u), min_coeff, max_coeff), or 1 if either norm is 0
+        p -= lr * sqrt(1 - beta2**t) / (1 - beta1**t) * r * u
+
+    `max_grad_norm` clips by the `grad_norms` given to step(), and without those by the global norm.
+    """
+
+    _schema = _C.DEEPSPEED_LAMB
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        eps_inside_sqrt: bool = False,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+        max_coeff: float = 10.0,
+        min_coeff: float = 0.01,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        if amsgrad:
+            raise RuntimeError("FusedLamb does not support the AMSGrad variant")
+        self._own_defaults = {
+            "max_coeff": max_coeff,
+            "min_coeff": min_coeff,
+            **_groups.unless_default(eps_inside_sqrt=(eps_inside_sqrt, False)),
+        }
+        options = {**PLAIN, **options, "bias_correction": bias_correction}
+        super().__init__(
+            params, lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm, **options
+        )
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], float] | None = None,
+        grads: Any = None,
+        output_params: Any = None,
+        scale: float = 1.0,
+        grad_norms: Any = None,
+    ) -> float | None:
+        """`grads` stand in for .grad, and `output_params` get copies of the new weights.
+
+        Those two, and `grad_norms`, are lists for each group. Gradients are divided by `scale`.
+        """
+        loss = self._evaluate(closure)
+        params = [param for group in self.param_groups for param in group["params"]]
+        outputs = self._for_each_param(output_params, "output_params")
+        for param, output in zip(params, outputs, strict=True):
+            if output is not None and output.shape != param.shape:
+                raise ValueError(f"output_params has shape {output.shape} for one of {param.shape}")
+        given = self._for_each_param(grads, "grads")
+        gradients = [p.grad if g is None else g for p, g in zip(params, given, strict=True)]
+
+        settings = self._settings = self._settings.adopt_from(self.param_groups)
+        try:
+            if settings.max_grad_norm and grad_norms is not None:
+                gradients = self._clipped(gradients, grad_norms, settings.max_grad_norm, scale)
+                self._settings = dataclasses.replace(settings, max_grad_norm=None)
+            with _in_place_of_grads(params, gradients):
+                self._update(None if scale == 1 else Scaling(scale))
+        finally:
+            self._settings = settings
+        for param, grad, output in zip(params, gradients, outputs, strict=True):
+            if grad is not None and output is not None:
+                output.detach().copy_(param.detach())
+        return loss
+
+    def get_lamb_coeffs(self) -> list[float]:
+        """The last step's r, of each parameter that had a gradient."""
+        ratios = list(self.trust_ratios().values())
+        return torch.stack(ratios).tolist() if ratios else []
+
+    def _complete(self, defaults: _groups.Group) -> _groups.Group:
+        return {**defaults, **self._own_defaults}
+
+    def _clipped(
+        self, grads: list[Tensor | None], grad_norms: Any, limit: float, scale: float
+    ) -> list[Tensor | None]:
+        lists = [norms if isinstance(norms, list) else [norms] for norms in grad_norms]
+        pairs = zip(grads, self._for_each_param(lists, "grad_norms"), strict=True)
+        return [
+            grad
+            if grad is None
+            else grad.to(torch.promote_types(grad.dtype, torch.float32))
+            / max(1, (float(norm) / scale + 1e-6) / limit)
+            for grad, norm in pairs
+        ]
+
+    def _for_each_param(self, given: Any, name: str) -> list[Any]:
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if given is None:
+            return [None] * sum(sizes)
+        lists = list(given)
+        lists = lists if lists and isinstance(lists[0], list) else [lists]
+        if [len(each) for each in lists] != sizes:
+            raise ValueError(f"{name} must have a list for each group, of lengths {sizes}")
+        return [value for each in lists for value in each]
+
+
+@contextlib.contextmanager
+def _in_place_of_grads(params: list[Any], grads: list[Tensor | None]) -> Iterator[None]:
+    changed = [(p, g) for p, g in zip(params, grads, strict=True) if g is not p.grad]
+    before = [(param, param.grad, param.grad_dtype) for param, _ in changed]
+    try:
+        for param, grad in changed:
+            param.grad_dtype, param.grad = None, grad
+        yield
+    finally:
+        for param, grad, dtype in before:
+            param.grad, param.grad_dtype = grad, dtype

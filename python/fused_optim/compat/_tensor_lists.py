@@ -1,0 +1,55 @@
+"""Taking one step on bare lists of tensors, as the peers' low-level ops do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _tensors
+from .._optimizer import FusedOptimizer
+from .._step import Scaling
+
+Lists = Sequence[Sequence[Tensor]]
+
+
+def check_lists(tensor_lists: Lists, *counts: int) -> None:
+    if len(tensor_lists) not in counts:
+        expected = " or ".join(map(str, counts))
+        raise ValueError(f"tensor_lists must have {expected} lists, not {len(tensor_lists)}")
+    if len(lengths := {len(tensors) for tensors in tensor_lists}) > 1:
+        raise ValueError(f"tensor_lists must be equally long, not {sorted(lengths)}")
+
+
+def step_on(
+    make: Callable[..., FusedOptimizer],
+    grads: Sequence[Tensor],
+    params: Sequence[Tensor],
+    buffers: dict[str, Sequence[Tensor]],
+    step: Any,
+    scaling: Scaling | None = None,
+) -> None:
+    """`step` counts from 1. The optimizer lasts for this call, and borrows the tensors."""
+    if not params:
+        return
+    if not step >= 1:
+        raise ValueError(f"step counts from 1, but is {step}")
+    aliases = [param.detach() for param in params]
+    optimizer = make(aliases, master_weights=False)
+    counts = torch.full(
+        (len(params),), float(step) - 1, dtype=torch.float32, device=params[0].device
+    )
+    for index, (alias, grad, count) in enumerate(zip(aliases, grads, counts.unbind(), strict=True)):
+        alias.grad_dtype = None
+        alias.grad = grad
+        optimizer.state[alias] = {"step": count, **{k: v[index] for k, v in buffers.items()}}
+    for name, tensors in buffers.items():
+        for index, tensor in enumerate(tensors):
+            _tensors.check_writable(tensor, f"{name}[{index}]")
+    optimizer._update(scaling)
+
+    # Buffers of another dtype or layout were converted for the step.
+    for name, tensors in buffers.items():
+        for alias, given in zip(aliases, tensors, strict=True):
+            if (updated := optimizer.state[alias][name]) is not given:
+                given.detach().copy_(updated)

@@ -1,0 +1,122 @@
+"""apex.optimizers, apex.multi_tensor_apply, apex.contrib.clip_grad and amp_C.
+
+Each class also takes the keywords of the class that it extends.
+"""
+
+from typing import Any
+
+import torch
+
+import fused_optim
+
+from .. import clip_grad_norm_
+from .._optimizer import Betas, Params
+from . import _ops as amp_C
+from ._manners import PLAIN, GroupStep, OldArguments, ZeroGrad
+from ._ops import (
+    MultiTensorApply,
+    multi_tensor_adam,
+    multi_tensor_applier,
+    multi_tensor_l2norm,
+    multi_tensor_lamb,
+    multi_tensor_scale,
+    multi_tensor_sgd,
+)
+
+__all__ = [
+    "FusedAdam",
+    "FusedLAMB",
+    "FusedSGD",
+    "MultiTensorApply",
+    "amp_C",
+    "clip_grad_norm_",
+    "multi_tensor_adam",
+    "multi_tensor_applier",
+    "multi_tensor_l2norm",
+    "multi_tensor_lamb",
+    "multi_tensor_scale",
+    "multi_tensor_sgd",
+]
+
+
+class FusedAdam(OldArguments, GroupStep, ZeroGrad, fused_optim.FusedAdam):
+    """With `capturable`, each group's lr and step are tensors beside its parameters."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        **options: Any,
+    ) -> None:
+        self.set_grad_none, self._counts_on_device = set_grad_none, capturable
+        options = {"fuse_grad_scaler": bool(capturable), **options}
+        options.update(bias_correction=bias_correction, master_weights=master_weights)
+        options.update(decoupled_weight_decay=adam_w_mode, capturable=capturable)
+        fused_optim.FusedAdam.__init__(
+            self, params, lr, betas, eps, weight_decay, amsgrad, **options
+        )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self._counts_on_device and param_group["params"]:
+            device = param_group["params"][0].device
+            param_group["lr"] = torch.as_tensor(param_group["lr"], dtype=torch.float32).to(device)
+
+
+class FusedLAMB(GroupStep, ZeroGrad, fused_optim.FusedLAMB):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float = 1.0,
+        use_nvlamb: bool = False,
+        **options: Any,
+    ) -> None:
+        if amsgrad:
+            raise RuntimeError("FusedLAMB does not support the AMSGrad variant")
+        self.set_grad_none = set_grad_none
+        options = {**PLAIN, **options}
+        options.update(bias_correction=bias_correction, decoupled_weight_decay=adam_w_mode)
+        options.update(grad_averaging=grad_averaging, use_nvlamb=use_nvlamb)
+        options.update(max_grad_norm=max_grad_norm)
+        fused_optim.FusedLAMB.__init__(self, params, lr, betas, eps, weight_decay, **options)
+
+
+class FusedSGD(ZeroGrad, fused_optim.FusedSGD):
+    """`materialize_master_grads` concerned only apex.amp, and changes nothing."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+        **options: Any,
+    ) -> None:
+        self.set_grad_none = set_grad_none
+        options = {**PLAIN, **options, "wd_after_momentum": wd_after_momentum}
+        fused_optim.FusedSGD.__init__(
+            self, params, lr, momentum, dampening, weight_decay, nesterov, **options
+        )

@@ -1,0 +1,169 @@
+"""colossalai.nn.optimizer, colossalai.utils.multi_tensor_applier, and the builders of its kernels.
+
+Each class also takes the keywords of the class that it extends.
+"""
+
+import tempfile
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+import fused_optim
+
+from .._optimizer import Betas, Params
+from .._placement import StateDir
+from . import _ops
+from ._manners import PLAIN, GroupStep, ZeroGrad, divided_by, refuse
+from ._ops import multi_tensor_applier
+from .apex import FusedLAMB
+
+__all__ = [
+    "CPUAdam",
+    "CPUAdamBuilder",
+    "CPUAdamOptimizer",
+    "FusedAdam",
+    "FusedLAMB",
+    "FusedOptimBuilder",
+    "FusedSGD",
+    "HybridAdam",
+    "multi_tensor_applier",
+]
+
+
+class FusedAdam(GroupStep, ZeroGrad, fused_optim.FusedAdam):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        adamw_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        **options: Any,
+    ) -> None:
+        self.set_grad_none = set_grad_none
+        options = {**PLAIN, **options, "bias_correction": bias_correction, "adamw_mode": adamw_mode}
+        fused_optim.FusedAdam.__init__(
+            self, params, lr, betas, eps, weight_decay, amsgrad, **options
+        )
+
+    def step(  # type: ignore[override]
+        self,
+        closure: Callable[[], float] | None = None,
+        grads: None = None,
+        output_params: None = None,
+        scale: None = None,
+        grad_norms: None = None,
+        div_scale: float = -1,
+    ) -> float | None:
+        refuse(grads=grads, output_params=output_params, scale=scale, grad_norms=grad_norms)
+        loss = self._evaluate(closure)
+        self._update(divided_by(div_scale))
+        return loss
+
+
+class FusedSGD(fused_optim.FusedSGD):
+    def __init__(
+        self,
+        params: Params,
+        lr: float,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        **options: Any,
+    ) -> None:
+        options = {**PLAIN, **options, "wd_after_momentum": wd_after_momentum}
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)
+
+
+class CPUAdam(fused_optim.CPUAdam):
+    """As in ColossalAI, state stays on its parameter's device.
+
+    With any `nvme_offload_fraction` above 0, all host state is in memory-mapped files, and the
+    operating system chooses how much of it stays in memory.
+    """
+
+    num_fp32_shards_per_param = 4
+
+    def __init__(
+        self,
+        model_params: Params,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        adamw_mode: bool = True,
+        nvme_offload_fraction: float = 0.0,
+        nvme_offload_dir: StateDir = None,
+        **options: Any,
+    ) -> None:
+        if not 0 <= nvme_offload_fraction <= 1:
+            raise ValueError(f"nvme_offload_fraction must be from 0 to 1: {nvme_offload_fraction}")
+        options = {**PLAIN, **options, "bias_correction": bias_correction, "adamw_mode": adamw_mode}
+        if nvme_offload_fraction > 0:
+            options["state_dir"] = nvme_offload_dir or tempfile.gettempdir()
+        fused_optim.HybridAdam.__init__(self, model_params, lr, betas, eps, weight_decay, **options)
+
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], float] | None = None, div_scale: float = -1
+    ) -> float | None:
+        loss = self._evaluate(closure)
+        self._update(divided_by(div_scale))
+        return loss
+
+
+class HybridAdam(CPUAdam):
+    """CPUAdam, which takes parameters on either device already."""
+
+
+class CPUAdamOptimizer:
+    """Only `adamw_mode` is kept: each step is given the rest."""
+
+    def __init__(
+        self,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        adamw_mode: bool,
+    ) -> None:
+        self._mode = int(adamw_mode)
+
+    def step(
+        self,
+        step: int,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        bias_correction: bool,
+        param: Tensor,
+        grad: Tensor,
+        exp_avg: Tensor,
+        exp_avg_sq: Tensor,
+        loss_scale: float,
+    ) -> None:
+        lists = [[grad], [param], [exp_avg], [exp_avg_sq]]
+        options = (lr, beta1, beta2, eps, step, self._mode, bias_correction, weight_decay)
+        _ops.multi_tensor_adam(0, None, lists, *options, loss_scale)
+
+
+class FusedOptimBuilder:
+    def load(self, verbose: bool | None = None) -> types.ModuleType:
+        """Has multi_tensor_adam, _sgd, _lamb, _l2norm and _scale."""
+        return _ops
+
+
+class CPUAdamBuilder:
+    def load(self, verbose: bool | None = None) -> types.SimpleNamespace:
+        return types.SimpleNamespace(CPUAdamOptimizer=CPUAdamOptimizer)
