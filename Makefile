@@ -7,7 +7,7 @@ TORCH ?= torch
 ARGS ?=
 
 # Extras of pyproject.toml.
-EXTRAS ?= test,lint,models
+EXTRAS ?= test,lint
 
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f)

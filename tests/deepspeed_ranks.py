@@ -39,6 +39,8 @@ def run(cls, zero, first, last, resume=False):
 
 
 if __name__ == "__main__":
+    # Leaves out a faster all-reduce for CPUs, which takes over a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if ON_GPU else "gloo")
     stages = [(FusedAdamW, {"stage": stage}) for stage in (0, 2, 3)]
     offload = (CPUAdamW, {"stage": 2, "offload_optimizer": {"device": "cpu"}})

@@ -58,7 +58,7 @@ def ascend(monkeypatch, tmp_path):
     monkeypatch.setitem(vars(module), "is_npu_available", module.is_torch_npu_available())
     (tool := tmp_path / "npu-smi").write_text(
         '#!/bin/sh\n[ "$*" = "info -t board -i 4" ] || exit 1\n'
-        'printf "\\tNPU ID : 4\\n\\tSoftware Version     : 25.3.RC1.2\\n\\tFirmware Version : 7.8\\n"\n'
+        'printf "\\tNPU ID : 4\\n\\tSoftware Version     : 25.3.RC1.2\\n\\tFirmware : 7\\n"\n'
     )
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -1,31 +1,60 @@
 """The code in docstrings and in the manual runs."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 
 import pytest
 
 import fused_optim
-from harness import ROOT
+from harness import ROOT, python, torchrun
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if BLOCK.search(page.read_text())
-]
+RECIPES = ROOT / "docs/frameworks.md"
+PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {RECIPES}
 
 
 def test_docstrings():
-    names = [f"fused_optim.{module.name}" for module in pkgutil.iter_modules(fused_optim.__path__)]
+    names = [module.name for module in pkgutil.walk_packages(fused_optim.__path__, "fused_optim.")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 20
     assert sum(result.failed for result in results) == 0
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    sorted(page for page in PAGES if BLOCK.search(page.read_text())),
+    ids=lambda page: page.name,
+)
 def test_pages(page):
     names = {}
     for block in BLOCK.findall(page.read_text()):
         exec(block, names)
     assert names["optimizer"].state
+
+
+def recipes(section, folder, preamble=""):
+    """A script of the page's beginning and one section."""
+    beginning, *sections = RECIPES.read_text().split("\n## ")
+    [text] = [text for text in sections if text.startswith(section)]
+    script = folder / "recipes.py"
+    script.write_text(
+        "\n".join(
+            [preamble, *BLOCK.findall(beginning), *BLOCK.findall(text), "assert optimizer.state"]
+        )
+    )
+    return script
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+def test_the_distributed_recipes(tmp_path):
+    no_compiling = (
+        "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False"
+    )
+    script = recipes("torch.distributed", tmp_path, no_compiling)
+    torchrun(2, script, CHECKPOINTS=str(tmp_path), CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
+def test_the_trainers_recipes(tmp_path):
+    python(recipes("Trainers", tmp_path), CHECKPOINTS=str(tmp_path))
