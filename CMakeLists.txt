@@ -3,6 +3,7 @@ project(fused_optim LANGUAGES CXX)
 
 set(FUSED_OPTIM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
 option(FUSED_OPTIM_WERROR "Treat compiler warnings as errors" OFF)
+option(FUSED_OPTIM_SANITIZE "Build the host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -17,6 +18,11 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 include_directories(csrc)
 # Every device gives the same bits only if no compiler fuses a multiply and an add unasked.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")
+if(FUSED_OPTIM_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
+  add_link_options(${sanitizers})
+endif()
 
 # NO_EXTRAS leaves out link-time optimisation, which could mix code for different instruction sets.
 pybind11_add_module(_C MODULE NO_EXTRAS

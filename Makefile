@@ -14,13 +14,30 @@ NATIVE := $(shell find csrc -type f)
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE) \
 	$(shell find python -name '*.py' -o -name '*.pyi')
 
-.PHONY: train test bench lint format
+.PHONY: train test soak sanitize bench wheel lint format
 
 train: $(VENV)/.installed
 	$(BIN)/python examples/train.py $(ARGS)
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest $(ARGS)
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m pytest --soak -m soak $(ARGS)
+
+# Python is not built with the sanitizers, so their runtime must be loaded first, and the C++ library
+# with it. Leaks are left to the soak tests: Python itself frees little at exit.
+sanitize: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		-C cmake.define.FUSED_OPTIM_SANITIZE=ON -C cmake.define.FUSED_OPTIM_CUDA=OFF -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 CUDA_VISIBLE_DEVICES= \
+		PYTHONPATH=$(CURDIR)/build/sanitized $(BIN)/python -m pytest -m "not huge" $(ARGS)
+
+wheel:
+	$(PYTHON) -m venv build/release
+	build/release/bin/python -m pip install --quiet build auditwheel wheel
+	release/wheel.sh build/release/bin/python
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m fused_optim.bench $(ARGS)

@@ -1,3 +1,5 @@
+import shutil
+
 import hypothesis
 import pytest
 import torch
@@ -11,7 +13,19 @@ hypothesis.settings.load_profile("seeded")
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the tests marked soak at full length")
+
+
+@pytest.fixture
+def length(request):
+    """Picks the short form of a soak test, or with --soak the long one."""
+    return lambda short, long: long if request.config.getoption("--soak") else short
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("compiler") and not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

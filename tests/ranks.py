@@ -7,6 +7,7 @@ import copy
 import functools
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -34,7 +35,7 @@ MAKERS = [
     functools.partial(CPUAdamW, eps=1e-3),
     functools.partial(CPUAdamW, eps=1e-3, offload_compute="gpu"),
     functools.partial(HybridAdam, eps=1e-3, gpu_state_bytes=300),
-    functools.partial(rules.AdamW, eps=1e-3),
+    *([functools.partial(rules.AdamW, eps=1e-3)] if shutil.which("c++") else []),
 ]
 
 

@@ -16,6 +16,7 @@ CUDA_12 = "50;52;60;70;72;75;80;86;89;90"
 CUDA_13 = "75;80;86;89;90;100;110;103;120;121"
 
 
+@pytest.mark.compiler
 def test_the_module_links_neither_torch_nor_a_cuda_library():
     listing = subprocess.check_output(["readelf", "-d", fused_optim._C.__file__], text=True)
     needed = re.findall(r"NEEDED.*\[(.*)\]", listing)

@@ -50,7 +50,9 @@ def runner(device, monkeypatch):
     return _run.Runner(torch.device(device), 0.0, 1e9, names)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.compiler] * (name == "rule")) for name in CASES]
+)
 def test_ours_and_torch_pass_each_cases_check(runner, name):
     row = runner.run(CASES[name], "small")
     assert row.notes == []
@@ -93,6 +95,7 @@ def test_the_example_explains_a_bad_file(tmp_path, text, message):
 
 
 def test_the_offload_example_learns(device):
+    pytest.importorskip("transformers")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     options = ["--size", "tiny", "--context", 32, "--steps", 20]
     report = python(ROOT / "examples/offload.py", *options, **hidden).stdout
@@ -102,6 +105,7 @@ def test_the_offload_example_learns(device):
 
 
 def test_the_finetuning_example_learns_a_file(tmp_path):
+    pytest.importorskip("transformers")
     (file := tmp_path / "text").write_text("The naïve café opens.\r\n" * 60, encoding="utf-16")
     options = ["--text", file, "--optimizer", "CPUAdam", "--steps", 3, "--context", 16]
     report = python(ROOT / "examples/finetune.py", *options).stdout

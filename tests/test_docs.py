@@ -4,6 +4,7 @@ import doctest
 import importlib.util
 import pkgutil
 import re
+import shutil
 
 import pytest
 
@@ -15,6 +16,7 @@ RECIPES = ROOT / "docs/frameworks.md"
 PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {RECIPES}
 
 
+@pytest.mark.compiler
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(fused_optim.__path__, "fused_optim.")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
@@ -28,6 +30,8 @@ def test_docstrings():
     ids=lambda page: page.name,
 )
 def test_pages(page):
+    if "@rule(" in page.read_text() and not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
     names = {}
     for block in BLOCK.findall(page.read_text()):
         exec(block, names)
@@ -57,4 +61,5 @@ def test_the_distributed_recipes(tmp_path):
 
 
 def test_the_trainers_recipes(tmp_path):
+    pytest.importorskip("lightning")
     python(recipes("Trainers", tmp_path), CHECKPOINTS=str(tmp_path))

@@ -131,6 +131,7 @@ def test_a_step_that_cannot_compile_changes_nothing(monkeypatch):
     assert_same(optimizer, before)
 
 
+@pytest.mark.compiler
 def test_threads_compile_once_and_the_time_is_logged(device, caplog):
     caplog.set_level(logging.INFO, "fused_optim")
     optimizers = [rules.Descent(parameters(device), 0.1) for _ in range(4)]
@@ -139,6 +140,7 @@ def test_threads_compile_once_and_the_time_is_logged(device, caplog):
     assert record.getMessage().startswith("Compiled Descent for ")
 
 
+@pytest.mark.compiler
 def test_eight_processes_start_at_once():
     script = """
 import os, torch, rules
@@ -156,6 +158,7 @@ os.write(1, f"{weights.item()} ".encode())
     assert len(list(cache.directory().iterdir())) == 1
 
 
+@pytest.mark.compiler
 def test_the_host_compilers_log_is_in_the_error():
     with pytest.raises(RuntimeError, match="no_such_name"):
         HostCompiler().compile("int x = no_such_name;")

@@ -34,6 +34,7 @@ def include_folders():
     return [*map(Path, re.findall(r'INCLUDES="-I([^"]+)"', plan)), *wheels]
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("header", "checks"),
     [

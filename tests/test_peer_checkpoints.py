@@ -88,6 +88,7 @@ def assert_continues_as(theirs, classes):
         torch.testing.assert_close(params_of(optimizer), params_of(theirs))
 
 
+@pytest.mark.compiler
 @pytest.mark.filterwarnings("ignore")
 def test_the_real_deepspeed_cpu_adam(real):
     theirs = real.adam.DeepSpeedCPUAdam(parameters(), lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)

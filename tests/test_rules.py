@@ -33,6 +33,7 @@ from harness import (
 from models import train, twins
 
 ADAMW = Kind("rule", rules.AdamW, reference.adam, {"lr": 0.05, "weight_decay": 0.125}, ())
+pytestmark = pytest.mark.compiler
 SHAPES = [(65, 67), (0,), (), (17001,)]
 
 
