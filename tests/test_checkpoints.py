@@ -8,6 +8,7 @@ from harness import (
     ADAMW,
     KINDS,
     LAMB,
+    LION,
     MOMENTUM,
     NAN,
     STATEFUL,
@@ -144,7 +145,21 @@ def test_a_checkpoint_of_another_optimizer_is_refused(kind):
     others += [other for other in KINDS if other.rule is not kind.rule]
     for other in others:
         checkpoint = trained(other, parameters()).state_dict()
-        assert_refused(trained(kind, parameters()), checkpoint, "cannot load it")
+        # Lion's groups have no key that Adam's lack, so there it is the state that gives it away.
+        is_like = other is LION and "exp_avg_sq" in kind.buffers
+        assert_refused(
+            trained(kind, parameters()), checkpoint, "lacks" if is_like else "cannot load it"
+        )
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [("step", 2**70, "whole number"), ("theirs", torch.ones(2, device="meta"), "meta device")],
+)
+def test_what_would_fail_only_while_copying_is_refused_before(kind, key, value, message):
+    checkpoint = copy.deepcopy(trained(kind, parameters()).state_dict())
+    checkpoint["state"][2][key] = value
+    assert_refused(trained(kind, parameters()), checkpoint, message)
 
 
 @pytest.mark.parametrize("kind", [ADAMW, LAMB], ids=str)

@@ -1,5 +1,6 @@
 """state_dir, and the rest of CPUAdam and HybridAdam that needs no GPU."""
 
+import contextlib
 import copy
 import errno
 import gc
@@ -78,16 +79,33 @@ def test_state_that_was_moved_returns_to_its_file(tmp_path):
     assert optimizer.memory_report() == report
 
 
+@contextlib.contextmanager
+def files_of_at_most(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_load_that_runs_out_of_disk_does_not_pass_for_a_whole_one(tmp_path):
+    step_together(source := CPUAdam(parameters(shapes=[(5,), (1 << 20,)])))
+    optimizer = CPUAdam(clones(params_of(source)), state_dir=tmp_path)
+    with files_of_at_most(1 << 20), pytest.raises(OSError, match="could not reserve"):
+        optimizer.load_state_dict(source.state_dict())
+    with pytest.raises(RuntimeError, match="load_state_dict was stopped midway"):
+        optimizer.step()
+    optimizer.load_state_dict(source.state_dict())
+    assert_same(optimizer, source)
+
+
 def test_a_file_that_cannot_grow_is_an_exception_and_changes_nothing(tmp_path):
     optimizer = CPUAdam(parameters(shapes=[(5,), (1 << 20,)]), state_dir=tmp_path)
     give_grads(params_of(optimizer))
-    before, limits = snapshot(optimizer), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    try:
-        with pytest.raises(OSError, match="could not reserve 4194304 bytes") as caught:
-            optimizer.step()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    before, refused = snapshot(optimizer), pytest.raises(OSError, match="reserve 4194304 bytes")
+    with files_of_at_most(1 << 20), refused as caught:
+        optimizer.step()
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(tmp_path))
     assert_same(optimizer, before)
     optimizer.step()

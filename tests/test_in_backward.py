@@ -190,9 +190,9 @@ def test_half_a_step_does_not_pass_for_a_whole_one(device, cls, error):
     with failing_at(model.layers[1][0].bias, error), pytest.raises(error):
         train(model, optimizer, in_backward=True)
     assert [int(entry["step"]) for entry in optimizer.state.values()] == [1] * 4
-    with pytest.warns(UserWarning, match="unfinished step"):
+    with pytest.warns(UserWarning, match="not whole"):
         optimizer.state_dict()
-    with pytest.raises(RuntimeError, match=f"{error.__name__} stopped it after 4 of 10"):
+    with pytest.raises(RuntimeError, match=f"{error.__name__} stopped the last step after 4 of 10"):
         optimizer.step()
     train(model, optimizer, in_backward=True)
     assert optimizer.state[model.embedding.weight]["step"] == 3

@@ -4,9 +4,19 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from . import _formats, _groups, _peer_checkpoints, _precision, _settings, _state, _state_checks
+from . import (
+    _formats,
+    _groups,
+    _peer_checkpoints,
+    _precision,
+    _settings,
+    _state,
+    _state_checks,
+    _tensors,
+)
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -78,6 +88,8 @@ class Loader:
         """Copies parameter by parameter, each replacing its old state, to need little memory."""
         ids = [int(saved.get(_formats.RANDOM_ID, -1)) for *_, saved in self._entries]
         self._optimizer._next_random_id = 1 + max(ids, default=-1)
+        # Only a lack of memory or of disk, or Ctrl-C, can stop this.
+        self._optimizer._unfinished = "load_state_dict was stopped midway"
         for param, group, format, saved in self._entries:
             self._optimizer.state[param] = self._own_entry(param, group, format, saved)
         self._optimizer.state.update(self._others)
@@ -91,6 +103,9 @@ class Loader:
         if entry.get("step") is not None:
             _state_checks.check_count(entry["step"], what)
         format = _formats.format_for(param, self._optimizer._precision_of(group), what)
+        device = self._optimizer._home_of(param, group).device
+        for key in entry.keys() - _formats.keys_of(schema.buffers):
+            entry[key] = _copy_of_unknown(entry[key], device, f"{key!r} of {what}")
         self._entries.append((param, group, format, entry))
 
     def _merge(self, index: int, saved: Mapping[str, Any]) -> _groups.Group:
@@ -125,12 +140,15 @@ class Loader:
         optimizer._note_home(param, home, entry)
 
         ours = _formats.keys_of(schema.buffers)
-        for key, value in saved.items():
-            if key not in ours and isinstance(value, Tensor):
-                entry[key] = value.detach().to(home.device, copy=True)
-            elif key not in ours:
-                entry[key] = copy.deepcopy(value)
-        return entry
+        return entry | {key: value for key, value in saved.items() if key not in ours}
+
+
+def _copy_of_unknown(value: Any, device: torch.device, what: str) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
+        _tensors.check_readable(value, what, anywhere=True)
+    return value.detach().to(device, copy=True)
 
 
 def _parts_of(

@@ -102,7 +102,7 @@ class _BackwardStep:
             is_cut_short = self._is_running or self._buckets.has_failed
             if updated and (is_cut_short or is_left or updated < len(self._taken)):
                 self._optimizer._unfinished = (
-                    f"{type(error).__name__} stopped it after {updated} of "
+                    f"{type(error).__name__} stopped the last step after {updated} of "
                     f"{len(self.params)} parameters"
                 )
 

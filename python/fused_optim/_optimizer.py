@@ -54,7 +54,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _has_warned = False
     _is_in_backward = False
     _has_stepped_in_backward = False
-    # Why the last step updated only some parameters; None if it did not.
+    # Why the last step or load reached only some parameters; None if it reached all.
     _unfinished: str | None = None
     # While the constructor runs, the parameters so far.
     _seen: set[int] | None = None
@@ -129,7 +129,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         if self._unfinished:
-            warnings.warn(f"This state is of an unfinished step: {self._unfinished}", stacklevel=2)
+            warnings.warn(f"This state is not whole: {self._unfinished}", stacklevel=2)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -273,8 +273,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if reason := self._unfinished:
             self._unfinished = None
             raise RuntimeError(
-                f"The last step is unfinished: {reason}. Load a checkpoint, or step again to go on "
-                "from these weights"
+                f"The optimizer is not whole: {reason}. Load a checkpoint, or step again to go on "
+                "from here"
             )
         self._settings = self._settings.adopt_from(self.param_groups)
 

@@ -49,7 +49,7 @@ def take_step(optimizer: "FusedOptimizer", scaling: Scaling) -> None:
         except BaseException as error:
             is_after_the_call = step.is_one_call and not isinstance(error, Exception)
             if step.has_started() and not is_after_the_call:
-                optimizer._unfinished = f"{type(error).__name__} stopped it midway"
+                optimizer._unfinished = f"{type(error).__name__} stopped the last step midway"
             raise
 
 
