@@ -60,6 +60,7 @@ target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 include(cmake/Dlpack.cmake)
 include(cmake/EmbeddedHeaders.cmake)
 include(cmake/CpuKernels.cmake)
+add_all_cpu_kernels(_C)
 include(cmake/CudaKernels.cmake)
 
 install(TARGETS _C LIBRARY DESTINATION fused_optim)

@@ -10,7 +10,7 @@ ARGS ?=
 EXTRAS ?= test,lint
 
 BIN := $(VENV)/bin
-NATIVE := $(shell find csrc -type f)
+NATIVE := $(shell find csrc -type f) tests/emulated/checksum.cpp
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE) \
 	$(shell find python -name '*.py' -o -name '*.pyi')
 

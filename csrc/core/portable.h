@@ -36,6 +36,15 @@ FO_INLINE To bit_cast(const From& from) {
   return to;
 }
 
+template <class T>
+FO_INLINE void zero(T& object) {
+#if defined(__CUDA_ARCH__)
+  memset(&object, 0, sizeof(T));
+#else
+  __builtin_memset(static_cast<void*>(&object), 0, sizeof(T));
+#endif
+}
+
 template <class A, class B>
 inline constexpr bool kSame = false;
 template <class A>

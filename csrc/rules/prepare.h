@@ -78,6 +78,7 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   if (!skip) *step = count;
 
   auto& slot = Slot<Rule, Real>::at(args, index);
+  zero(slot);  // its padding too, which kernels load along with the rest
   slot.idle = skip;
   slot.moves = option[kLr] != 0;
   slot.is_double = kSame<Real, double>;
