@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import hypothesis
 import pytest
@@ -67,6 +68,14 @@ def compute(request, monkeypatch):
     monkeypatch.setattr(_staging, "CHUNK_BYTES", dict.fromkeys(_staging.CHUNK_BYTES, 1 << 15))
     monkeypatch.setattr(_staging, "_host_rings", type(_staging._host_rings)())
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """A process started in the background inherits SIGINT as ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import deepspeed
 import torch
 
 from fused_optim import CPUAdamW, FusedAdamW
-from harness import assert_same
+from harness import assert_same, leave
 from models import Network, batches
 
 ON_GPU = torch.cuda.is_available()
@@ -49,4 +49,4 @@ if __name__ == "__main__":
         unbroken, _, resumed = run(*setup, 0, 4), run(*setup, 0, 2), run(*setup, 2, 4, resume=True)
         assert_same(resumed, unbroken)
         torch.testing.assert_close(unbroken, expected)
-    torch.distributed.destroy_process_group()
+    leave()

@@ -237,6 +237,13 @@ def python(*arguments, check=True, **environment):
     return result
 
 
+def leave():
+    """Ends a rank at once. While Python shuts down, a thread of gloo's now and then aborts it."""
+    torch.distributed.barrier()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def torchrun(ranks, script, *arguments, **environment):
     """Starts that many ranks on the loopback interface."""
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]

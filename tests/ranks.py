@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import rules
 from fused_optim import CPUAdamW, FusedAdamW, FusedMuon, GradScaler, HybridAdam, _resolver
 from fused_optim import clip_grad_norm_ as clip
-from harness import ADAMW, ELEMENTWISE, INF, KINDS, LAMB, assert_same, give_grads, parameters
+from harness import ADAMW, ELEMENTWISE, INF, KINDS, LAMB, assert_same, give_grads, leave, parameters
 
 DEVICE, FOLDER, *CHECKS = sys.argv[1:]
 # A small eps would magnify the differences between two orders of summing a gradient.
@@ -72,13 +72,13 @@ def assert_trains_alike(model, optimizer, make, part, parts):
     return reference
 
 
-def muon(params, **options):
+def muons_adamw(params, **options):
     params = list(params)
     return FusedMuon([{"params": params, "use_muon": False, "eps": 1e-3}], **options)
 
 
 def data_parallel(rank, size):
-    for make in [*MAKERS, muon]:
+    for make in [*MAKERS, muons_adamw]:
         clipped = functools.partial(make, max_grad_norm=0.1)
         model = torch.nn.parallel.DistributedDataParallel(network(), gradient_as_bucket_view=True)
         assert_trains_alike(model, clipped(model.parameters()), clipped, rank, size)
@@ -117,7 +117,7 @@ def sharded(mesh, dtype=torch.float32, **options):
 
 def fully_sharded(mesh, rank, size):
     offload = {"offload_policy": CPUOffloadPolicy(pin_memory=DEVICE == "cuda")}
-    for make in [*MAKERS, muon]:
+    for make in [*MAKERS, muons_adamw]:
         for options in ({}, offload):
             clipped, model = functools.partial(make, max_grad_norm=0.1), sharded(mesh, **options)
             optimizer = clipped(model.parameters())
@@ -243,7 +243,7 @@ def grid():
     both, one = (mesh, [Shard(0), Shard(1)]), (mesh, [Replicate(), Shard(0)])
     mixed_placements([both, one, (outer, [Shard(0)]), (inner, [Shard(1)]), None])
 
-    for make in [*MAKERS, muon]:
+    for make in [*MAKERS, muons_adamw]:
         clipped = functools.partial(make, max_grad_norm=0.1)
         model = sharded(mesh)  # replicated over one dimension, and sharded over the other
         assert_trains_alike(model, clipped(model.parameters()), clipped, dist.get_rank(), 4)
@@ -320,5 +320,4 @@ if __name__ == "__main__":
     dist.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
     for check in CHECKS:
         globals()[check]()
-    dist.barrier()
-    dist.destroy_process_group()
+    leave()

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib.util
+import inspect
 import pkgutil
 import re
 import shutil
@@ -9,7 +10,7 @@ import shutil
 import pytest
 
 import fused_optim
-from harness import ROOT, python, torchrun
+from harness import ROOT, leave, python, torchrun
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RECIPES = ROOT / "docs/frameworks.md"
@@ -38,16 +39,13 @@ def test_pages(page):
     assert names["optimizer"].state
 
 
-def recipes(section, folder, preamble=""):
+def recipes(section, folder, preamble="", ending=""):
     """A script of the page's beginning and one section."""
     beginning, *sections = RECIPES.read_text().split("\n## ")
     [text] = [text for text in sections if text.startswith(section)]
     script = folder / "recipes.py"
-    script.write_text(
-        "\n".join(
-            [preamble, *BLOCK.findall(beginning), *BLOCK.findall(text), "assert optimizer.state"]
-        )
-    )
+    blocks = [*BLOCK.findall(beginning), *BLOCK.findall(text)]
+    script.write_text("\n".join([preamble, *blocks, "assert optimizer.state", ending]))
     return script
 
 
@@ -56,7 +54,12 @@ def test_the_distributed_recipes(tmp_path):
     no_compiling = (
         "import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False"
     )
-    script = recipes("torch.distributed", tmp_path, no_compiling)
+    script = recipes(
+        "torch.distributed",
+        tmp_path,
+        no_compiling,
+        inspect.getsource(leave) + "import sys; leave()",
+    )
     torchrun(2, script, CHECKPOINTS=str(tmp_path), CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 

@@ -8,7 +8,6 @@ import inspect
 import os
 import pickle
 import resource
-import signal
 from pathlib import Path
 
 import pytest
@@ -148,7 +147,7 @@ def test_a_pickle_from_before_offload_gets_a_placement():
     assert CPUAdamW.__module__ == "fused_optim._adam"  # which such pickles name
 
 
-def test_ctrl_c_does_not_part_new_weights_from_their_state(monkeypatch):
+def test_ctrl_c_does_not_part_new_weights_from_their_state(monkeypatch, ctrl_c):
     params = parameters()
     plain, interrupted = FusedAdamW(params), FusedAdamW(clones(params))
     give_grads(params)
@@ -159,7 +158,7 @@ def test_ctrl_c_does_not_part_new_weights_from_their_state(monkeypatch):
     monkeypatch.setattr(
         _resolver.Resolver,
         "commit",
-        lambda self: (signal.raise_signal(signal.SIGINT), commit(self)),
+        lambda self: (ctrl_c(), commit(self)),
     )
     with pytest.raises(KeyboardInterrupt):
         interrupted.step()

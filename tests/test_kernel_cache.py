@@ -57,7 +57,7 @@ def _empty(tmp_path, monkeypatch):
 @pytest.fixture
 def nvrtc():
     try:
-        return _C.nvrtc_architectures()
+        return [each for each in _C.nvrtc_architectures() if each >= 70]
     except RuntimeError as error:
         if "nvrtc" in os.environ.get("EXTRAS", ""):
             raise

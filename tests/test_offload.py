@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import os
-import signal
 import threading
 
 import pytest
@@ -319,7 +317,7 @@ def test_two_threads_take_turns(compute):
         assert_same(offloaded, resident)
 
 
-def test_ctrl_c_waits_until_the_step_is_whole(compute):
+def test_ctrl_c_waits_until_the_step_is_whole(compute, ctrl_c):
     resident, offloaded = pair(compute)
     step_together(resident)
     for param, model in zip(params_of(offloaded), params_of(resident), strict=True):
@@ -327,7 +325,7 @@ def test_ctrl_c_waits_until_the_step_is_whole(compute):
     make_ring = offloaded._placement.staging.ring
 
     def interrupted(*arguments):
-        os.kill(os.getpid(), signal.SIGINT)
+        ctrl_c()
         return make_ring(*arguments)
 
     offloaded._placement.staging.ring = interrupted
