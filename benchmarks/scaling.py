@@ -1,13 +1,12 @@
 """Shows that an optimizer's time is linear in its tensors: the columns should be much alike."""
 
+import argparse
 import time
 from collections.abc import Callable
 
 import torch
 
 import fused_optim
-
-COUNTS = (40_000, 400_000)
 
 
 def microseconds_per_tensor(count: int, device: torch.device) -> dict[str, float]:
@@ -31,10 +30,15 @@ def microseconds_per_tensor(count: int, device: torch.device) -> dict[str, float
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("counts", type=int, nargs="*", default=[40_000, 400_000], help="of tensors")
+    counts = parser.parse_args().counts
+    if min(counts) < 1:
+        parser.error("each count must be at least 1")
     device = torch.device(fused_optim.device.get_device_name())
     microseconds_per_tensor(10, device)  # imports and loads what the first call needs
-    columns = [microseconds_per_tensor(count, device) for count in COUNTS]
-    print(f"{f'µs a tensor on {device}':<22}", *(f"{count:>9,}" for count in COUNTS))
+    columns = [microseconds_per_tensor(count, device) for count in counts]
+    print(f"{f'µs a tensor on {device}':<22}", *(f"{count:>9,}" for count in counts))
     for name in columns[0]:
         print(f"{name:<22}", *(f"{column[name]:>9.2f}" for column in columns))
 
