@@ -29,6 +29,7 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/bindings/call.cpp
   csrc/bindings/jit.cpp
   csrc/bindings/libraries.cpp
+  csrc/bindings/mirror.cpp
   csrc/bindings/module.cpp
   csrc/bindings/options.cpp
   csrc/bindings/pages.cpp

@@ -48,10 +48,12 @@ Worklist& Call::work_on(Device device, Route route) {
   for (Worklist& work : parts_) {
     if (work.device == device && work.route == route) return work;
   }
-  return parts_.emplace_back(device, route,
-                             device.is_cpu()
-                                 ? cpu::make_backend(threads_)
-                                 : cuda::make_backend(device.gpu, current_stream(device.gpu)));
+  Worklist& work = parts_.emplace_back(
+      device, route,
+      device.is_cpu() ? cpu::make_backend(threads_)
+                      : cuda::make_backend(device.gpu, current_stream(device.gpu)));
+  work.origins.reserve(expected_);
+  return work;
 }
 
 }  // namespace fo

@@ -32,7 +32,10 @@ class Call {
   Number number(py::handle value, Device device);
 
  protected:
-  explicit Call(int threads) : threads_(threads) {}
+  // `expected` is a guess at the number of tensors.
+  explicit Call(int threads, std::size_t expected = 0) : threads_(threads), expected_(expected) {
+    held_.reserve(expected);
+  }
 
   Worklist& work_on(Device device, Route route = Route::kResident);
   void hold(py::handle object) { held_.push_back(py::reinterpret_borrow<py::object>(object)); }
@@ -52,6 +55,7 @@ class Call {
   int threads_;
 
  private:
+  std::size_t expected_;
   std::vector<py::object> held_;
 };
 

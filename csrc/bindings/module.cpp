@@ -3,6 +3,7 @@
 
 #include "bindings/jit.h"
 #include "bindings/libraries.h"
+#include "bindings/mirror.h"
 #include "bindings/pages.h"
 #include "bindings/peek.h"
 #include "bindings/step.h"
@@ -98,6 +99,7 @@ void define_facts(py::module_& module) {
   module.attr("CUDA_ARCHITECTURES") = FO_CUDA_ARCHITECTURES;
   module.attr("SCALE_BLOCK") = kScaleBlock;
   module.attr("MIN_QUANTIZED_SIZE") = kMinQuantizedSize;
+  module.attr("MIRRORS_TENSORS") = is_mirror_in_use();
   module.def("active_isa", [] { return cpu::active_isa().name; });
   module.def("built_isas", [] {
     py::dict supported;
@@ -122,6 +124,7 @@ void define_facts(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
   fo::probe_torch();
+  fo::check_mirror();
   fo::cuda::set_allocator(fo::allocate_on_gpu);
   fo::cuda::set_locator(fo::locate_library);
   fo::define_schemas(module);

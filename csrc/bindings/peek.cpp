@@ -1,13 +1,10 @@
 #include "bindings/peek.h"
 
-#include <cstring>
-
 namespace fo {
 namespace {
 
 constexpr int kUnknown = -1;
 constexpr int kLinkWords = 4;
-constexpr int kTensorWords = 26;
 constexpr int kLineBytes = 64;
 
 // Positions in words: of the pointers from Python's tensor to torch's and from that to its storage,
@@ -16,12 +13,6 @@ int g_tensor_link = kUnknown;
 int g_storage_link = kUnknown;
 int g_flags_word = kUnknown;
 u64 g_negative_bit = 0;
-
-u64 word_of(u64 object, int position) {
-  u64 word;
-  std::memcpy(&word, reinterpret_cast<const char*>(object) + position * sizeof word, sizeof word);
-  return word;
-}
 
 u64 address_of(py::handle object) { return reinterpret_cast<u64>(object.ptr()); }
 
@@ -50,12 +41,6 @@ void find_negative_bit(py::handle tensor, u64 impl, py::handle set_negative) {
   }
 }
 
-// 0 if it cannot be found.
-u64 impl_of(py::handle object) {
-  const bool is_known = g_tensor_link != kUnknown && object && is_ordinary_tensor(object);
-  return is_known ? word_of(address_of(object), g_tensor_link) : 0;
-}
-
 void prefetch_lines(u64 address, int lines) {
   for (int line = 0; address != 0 && line < lines; ++line) {
     __builtin_prefetch(reinterpret_cast<const char*>(address) + line * kLineBytes);
@@ -76,6 +61,13 @@ void probe_torch() {
   if (!set_negative.is_none()) find_negative_bit(tensor, impl, set_negative);
 }
 
+u64 impl_of(py::handle object) {
+  const bool is_known = g_tensor_link != kUnknown && object && is_ordinary_tensor(object);
+  return is_known ? word_of(address_of(object), g_tensor_link) : 0;
+}
+
+u64 storage_of(u64 impl) { return word_of(impl, g_storage_link); }
+
 bool is_negated(py::handle tensor) {
   const u64 impl = g_flags_word == kUnknown ? 0 : impl_of(tensor);
   if (impl && !(word_of(impl, g_flags_word) & g_negative_bit)) return false;
@@ -86,7 +78,7 @@ void prefetch_tensors(const std::vector<py::handle>& objects) {
   for (const py::handle object : objects) prefetch_lines(address_of(object), 1);
   for (const py::handle object : objects) prefetch_lines(impl_of(object), 4);
   for (const py::handle object : objects) {
-    if (const u64 impl = impl_of(object)) prefetch_lines(word_of(impl, g_storage_link), 2);
+    if (const u64 impl = impl_of(object)) prefetch_lines(storage_of(impl), 2);
   }
 }
 

@@ -1,8 +1,8 @@
 // Shortcuts that look into torch's objects, at positions found by probing a tensor at import.
-// Where the probe finds nothing, each does the slow thing or nothing. No address, shape or dtype is
-// ever read this way.
+// Where the probe finds nothing, each does the slow thing or nothing.
 #pragma once
 
+#include <cstring>
 #include <vector>
 
 #include "bindings/tensors.h"
@@ -11,6 +11,21 @@ namespace fo {
 
 // Call once, after connect_to_torch.
 void probe_torch();
+
+// A c10::TensorImpl has at most this many.
+inline constexpr int kTensorWords = 26;
+
+inline u64 word_of(u64 object, int position) {
+  u64 word;
+  std::memcpy(&word, reinterpret_cast<const char*>(object) + position * sizeof word, sizeof word);
+  return word;
+}
+
+// The address of the c10::TensorImpl behind an ordinary tensor; 0 if it cannot be found.
+u64 impl_of(py::handle object);
+
+// That of its c10::StorageImpl; 0 if it has none.
+u64 storage_of(u64 impl);
 
 // Whether torch holds the negatives of the tensor's values, which a View cannot tell. Asking torch
 // lets go of the GIL, which another thread may then keep for milliseconds, so this looks at the

@@ -9,7 +9,7 @@ namespace fo {
 Plan::Plan(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
            bool master_by_default, const Homes* homes, py::handle sharded_type, py::handle resolve,
            int threads)
-    : Call(threads), homes_(homes) {
+    : Call(threads, count_params(groups)), homes_(homes) {
   const Shards shards(sharded_type);
   const auto try_add_shard = [&](const Parameter& whole) {
     Parameter shard = whole;
@@ -94,8 +94,10 @@ bool Plan::try_add(const Parameter& parameter, py::handle key, Precision precisi
     group.work = &work_on(weights.device, home->route);
     group.options_index = group.work->add_options(group.options.for_device(model.device, *this));
   }
+  Operands& added = group.work->add(rule, formats, static_cast<u32>(params_.size()));
+  operands.slot = added.slot;
   operands.options = group.options_index;
-  group.work->add(rule, formats, operands, static_cast<u32>(params_.size()));
+  added = operands;
   if (matrix) group.work->matrices.resize(group.work->origins.size(), *matrix);
   hold(param);
   hold(grad);

@@ -8,7 +8,7 @@
 namespace fo {
 
 Sweep::Sweep(const py::list& inputs, const py::list& outputs, py::handle resolve, int threads)
-    : Call(threads) {
+    : Call(threads, inputs.size()) {
   for (u32 index = 0; index < inputs.size(); ++index) {
     const py::object input = inputs[index], output = outputs[index];
     if (try_add(input, output, index)) continue;
@@ -23,14 +23,16 @@ bool Sweep::try_add(py::handle input, py::handle output, u32 index) {
   // Neither a norm nor scaling in place depends on the sign.
   const bool in_place = input.is(output);
   if (!in_place && (is_negated(input) || is_negated(output))) return false;
-  View from;
+  View from, other;
   if (!try_view_floats(input, from) || !is_dense(from)) return false;
-  View to = from;
-  if (!in_place && !(try_view_floats(output, to) && is_laid_out_like(to, from))) return false;
+  if (!in_place && !(try_view_floats(output, other) && is_laid_out_like(other, from))) return false;
+  const View& to = in_place ? from : other;
 
   if (!latest_ || latest_->device != from.device) latest_ = &work_on(from.device);
-  latest_->add(kNoRule, {from.dtype, to.dtype},
-               {{from.data, to.data}, from.size, 0, 0, nullptr, nullptr}, index);
+  Operands& operands = latest_->add(kNoRule, {from.dtype, to.dtype}, index);
+  operands.arrays[kInput] = from.data;
+  operands.arrays[kOutput] = to.data;
+  operands.size = from.size;
   hold(input);
   if (!in_place) hold(output);
   return true;

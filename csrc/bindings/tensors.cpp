@@ -2,6 +2,8 @@
 
 #include <dlpack.h>
 
+#include "bindings/mirror.h"
+
 namespace fo {
 namespace {
 
@@ -69,6 +71,15 @@ bool describe(py::handle object, DLTensor& tensor, View& view) {
   return read_device(tensor.device, view.device);
 }
 
+bool try_view_through_dlpack(py::handle object, View& view) {
+  DLTensor tensor;
+  if (!describe(object, tensor, view) || !read_dtype(tensor.dtype, view.dtype) ||
+      is_freed(object, view))
+    return false;
+  learn_kind(object, view);
+  return true;
+}
+
 py::object device_object(Device device) {
   return device.is_cpu() ? py::object(py::str("cpu")) : py::object(py::int_(device.gpu));
 }
@@ -119,9 +130,7 @@ bool is_ordinary_tensor(py::handle object) {
 }
 
 bool try_view(py::handle object, View& view) {
-  DLTensor tensor;
-  return describe(object, tensor, view) && read_dtype(tensor.dtype, view.dtype) &&
-         !is_freed(object, view);
+  return try_view_in_mirror(object, view) || try_view_through_dlpack(object, view);
 }
 
 void* result_memory(py::handle object, Device device, i64 bytes) {

@@ -41,7 +41,7 @@ class Conversion : Call {
 
  private:
   void run(Formats formats, Transcode::Args args) {
-    work_on(plain_.device).add(kNoRule, formats, operands_, 0);
+    work_on(plain_.device).add(kNoRule, formats, 0) = operands_;
     run_parts([&](std::size_t part) { transcode(parts_[part], args); });
   }
 

@@ -36,6 +36,16 @@ bool have_same_options(py::handle a, py::handle b) {
 
 }  // namespace
 
+std::size_t count_params(const py::list& groups) {
+  std::size_t count = 0;
+  for (const py::handle group : groups) {
+    const py::object params =
+        PyDict_Check(group.ptr()) ? find_in(group, names().params) : py::object();
+    if (params && PyList_Check(params.ptr())) count += PyList_GET_SIZE(params.ptr());
+  }
+  return count;
+}
+
 Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
            bool master_by_default)
     : schema_(schema),

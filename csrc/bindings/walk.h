@@ -25,6 +25,9 @@ struct Parameter {
   StateTensors state;
 };
 
+// At most so many parameters have gradients, if the groups are well formed.
+std::size_t count_params(const py::list& groups);
+
 class Walk {
  public:
   Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,

@@ -44,15 +44,22 @@ struct Worklist {
     return static_cast<u32>(options.size() - 1);
   }
 
-  void add(int rule, Formats formats, Operands tensor, u32 origin) {
+  // A record that is blank but for its slot, to be filled in before the next is added.
+  Operands& add(int rule, Formats formats, u32 origin) {
+    Operands& tensor = batch_for(rule, formats).tensors.emplace_back();
     tensor.slot = static_cast<u32>(origins.size());
     origins.push_back(origin);
+    return tensor;
+  }
+
+ private:
+  Batch& batch_for(int rule, Formats formats) {
     for (Entry& entry : entries) {
-      if (entry.rule == rule && entry.batch.formats == formats) {
-        return entry.batch.tensors.push_back(tensor);
-      }
+      if (entry.rule == rule && entry.batch.formats == formats) return entry.batch;
     }
-    entries.push_back({rule, {formats, {tensor}}});
+    entries.push_back({rule, {formats, {}}});
+    if (entries.size() == 1) entries.back().batch.tensors.reserve(origins.capacity());
+    return entries.back().batch;
   }
 };
 

@@ -7,6 +7,7 @@ from torch import Tensor
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 SCALE_BLOCK: int
+MIRRORS_TENSORS: bool
 MIN_QUANTIZED_SIZE: int
 RING_SLOTS: int
 GRANULE: int
