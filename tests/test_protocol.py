@@ -7,6 +7,10 @@ import weakref
 
 import pytest
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from fused_optim import FusedAdam, FusedLAMB, FusedSGD
 from harness import (
@@ -19,6 +23,8 @@ from harness import (
     snapshot,
     step_together,
 )
+
+GLOBAL_HOOKS = {"pre": register_optimizer_step_pre_hook, "post": register_optimizer_step_post_hook}
 
 
 def test_a_closure_runs_with_gradients_on_and_its_loss_is_returned(kind, device):
@@ -43,6 +49,26 @@ def test_hooks_fire_once(kind):
     optimizer.register_step_post_hook(lambda *_: calls.append(("after", len(optimizer.state))))
     step_together(optimizer)
     assert calls == [("before", 0), ("after", 3)]
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_any_one_hook_fires_until_it_is_removed(when, is_global):
+    optimizer, calls = FusedAdam(parameters()), []
+    own = getattr(optimizer, f"register_step_{when}_hook")
+    register = GLOBAL_HOOKS[when] if is_global else own
+    with register(lambda stepped, *_: calls.append(stepped)):
+        step_together(optimizer)
+    step_together(optimizer)
+    assert calls == [optimizer]
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_the_profiler_sees_a_step():
+    optimizer = FusedAdam(parameters())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step_together(optimizer)
+    assert "Optimizer.step#FusedAdam.step" in [event.name for event in profile.events()]
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

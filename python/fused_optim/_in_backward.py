@@ -1,16 +1,14 @@
 """A step taken from autograd's hooks."""
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from . import _backward_checks, _formats, _groups, _tensors
+from . import _backward_checks, _formats, _groups, _hooks, _tensors
 from ._buckets import Buckets
 from ._entry import entry_point
 
@@ -24,9 +22,7 @@ def step_in_backward(optimizer: "FusedOptimizer") -> Iterator[None]:
     _backward_checks.check_options(optimizer)
     if not optimizer._has_stepped_in_backward:
         _backward_checks.check_surroundings(optimizer)
-    before = (_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks)
-    for hook in itertools.chain.from_iterable(hooks.values() for hooks in before):
-        hook(optimizer, (optimizer,), {})
+    _hooks.call_before_step(optimizer)
 
     step = _BackwardStep(optimizer)
     optimizer._is_in_backward = True
@@ -46,9 +42,7 @@ def step_in_backward(optimizer: "FusedOptimizer") -> Iterator[None]:
     optimizer._has_stepped_in_backward = True
     optimizer._end_step()
     vars(optimizer)["_opt_called"] = True  # what schedulers look for
-    after = (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
-    for hook in itertools.chain.from_iterable(hooks.values() for hooks in after):
-        hook(optimizer, (optimizer,), {})
+    _hooks.call_after_step(optimizer)
 
 
 class _BackwardStep:

@@ -14,6 +14,7 @@ from . import (
     _export,
     _formats,
     _groups,
+    _hooks,
     _in_backward,
     _peer_checkpoints,
     _precision,
@@ -21,7 +22,7 @@ from . import (
     _state,
 )
 from ._checkpoint import Loader, check_kinship
-from ._entry import entry_point, never_compiled
+from ._entry import entry_point
 from ._home import Home
 from ._placement import Placement
 from ._step import Outcome, Scaling, take_step
@@ -112,8 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
-        # torch.compile would warn about the profiler's range, and finds nothing to compile here.
-        return never_compiled(torch.optim.Optimizer.profile_hook_step(func))
+        return _hooks.around(func)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch compares a new group with each earlier one, which is quadratic: show it none.

@@ -1,9 +1,7 @@
 """The options that belong to a whole optimizer, not to a group."""
 
 import dataclasses
-import itertools
 import numbers
-import operator
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
@@ -52,7 +50,7 @@ class Settings:
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
         """These settings, changed by any that all the groups give, which then leave the groups."""
         # Each step comes here, perhaps with thousands of groups.
-        if not any(any(map(operator.contains, groups, itertools.repeat(key))) for key in KEYS):
+        if all(map(_KEY_SET.isdisjoint, groups)):
             return self
         changes = {}
         for key in KEYS:
@@ -79,6 +77,7 @@ class Settings:
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(Settings))
+_KEY_SET = frozenset(KEYS)
 
 
 def drop_from(group: dict[str, Any]) -> None:
