@@ -48,6 +48,7 @@ UNWRITABLE = {
     "unfolded": (lambda device: random(9, device).unfold(0, 3, 2), "overlaps itself"),
     "scattered": (lambda d: random(40, d).as_strided((3, 3), (4, 8)), "overlaps itself"),
     "8-bit": (lambda device: random(4, device).to(torch.float8_e5m2), "float8"),
+    "zeros": (lambda device: torch._efficientzerotensor(4, device=device), "ZeroTensor"),
 }
 
 

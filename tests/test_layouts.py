@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fused_optim import ops
 from harness import STATEFUL, Trial, assert_same, give_grads, parameters, random
 from layouts import LAYOUTS
 
@@ -37,6 +38,17 @@ def test_expanded_gradients(kind, device):
     trial.params[0].grad = random(40, device).expand(6, 40)
     trial.params[1].grad = random((), device).expand(50)
     trial.check_step()
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(kind, device):
+    trial = Trial(kind, parameters(device), max_grad_norm=2.0)
+    trial.run(steps=1)
+    trial.params[0].grad = None
+    trial.params[0].sgn().sum().backward()
+    assert trial.params[0].grad._is_zerotensor()
+    trial.check_step()
+    grads = [param.grad for param in trial.params]
+    assert_same(ops.l2norm(grads), ops.l2norm(grads[1:]))
 
 
 def test_conjugate_views(kind, device):

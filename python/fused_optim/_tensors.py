@@ -92,6 +92,8 @@ def check_writable(tensor: Tensor, what: str, anywhere: bool = False) -> None:
     check_floating(tensor, what)
     if tensor.dtype.to_real() not in _KERNEL_DTYPES:
         raise TypeError(f"{what} has dtype {tensor.dtype}; expected one of 16 bits or more")
+    if tensor._is_zerotensor():
+        raise ValueError(f"{what} is a ZeroTensor, which cannot be written; clone it")
     if _overlaps_itself(tensor):
         raise ValueError(
             f"{what} overlaps itself in memory (shape {tuple(tensor.shape)}, "
@@ -101,7 +103,7 @@ def check_writable(tensor: Tensor, what: str, anywhere: bool = False) -> None:
 
 def is_direct(tensor: Tensor) -> bool:
     """Whether its memory is one unbroken run of its values, as they are."""
-    return _is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return _is_dense(tensor) and not _is_lazy(tensor)
 
 
 def is_laid_out_like(tensor: Tensor, model: Tensor) -> bool:
@@ -113,7 +115,7 @@ def has_order_of(tensor: Tensor, model: Tensor) -> bool:
     if tensor.shape != model.shape:
         return False
     same_order = tensor.numel() == 0 or _dimensions(tensor) == _dimensions(model)
-    return same_order and not (tensor.is_conj() or tensor.is_neg())
+    return same_order and not _is_lazy(tensor)
 
 
 def readable_dtype(tensor: Tensor) -> torch.dtype:
@@ -157,6 +159,11 @@ class StandIns:
     def write_back(self) -> None:
         for original, stand_in in self._pairs:
             original.data.copy_(stand_in)
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """Whether its values are not those in its memory. autograd's zeros have no memory at all."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _dimensions(tensor: Tensor) -> list[tuple[int, int]]:
