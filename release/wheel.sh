@@ -23,7 +23,7 @@ fi
 
 export CXX="$toolchain/bin/$machine-conda-linux-gnu-g++"
 export CUDAHOSTCXX="$CXX" CUDACXX="$toolchain/bin/nvcc" PATH="$PATH:$toolchain/bin"
-export CMAKE_CUDA_ARCHITECTURES="70-real;80-real;90-real;100-real;120"
+export CMAKE_CUDA_ARCHITECTURES="$(cat release/architectures)"
 # This compiler's C++ library is newer than manylinux's.
 export LDFLAGS="-static-libstdc++ -static-libgcc"
 export SKBUILD_CMAKE_DEFINE="FUSED_OPTIM_CUDA=ON"
