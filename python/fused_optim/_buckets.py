@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from . import _interrupts, _tensors
+from . import _interrupts, _shards
 from ._step import Scaling, Selection, Step
 
 if TYPE_CHECKING:
@@ -53,9 +53,9 @@ class Buckets:
         self.has_failed = False
 
     def add(self, param: Tensor, group_index: int, index: int) -> None:
-        local = _tensors.local_part(param)
+        local = _shards.local_part(param)
         stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
-        if local.is_cpu and (spec := _tensors.spec_of(param)) and spec.mesh.device_type == "cuda":
+        if local.is_cpu and (spec := _shards.spec_of(param)) and spec.mesh.device_type == "cuda":
             torch.cuda.current_stream().synchronize()  # FSDP may still be copying the gradient here
         bucket = self._open[stream]
         bucket.params.append(param)

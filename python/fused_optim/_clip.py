@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from . import _results, _sweeps, _tensors
+from . import _results, _shards, _sweeps
 from ._entry import entry_point
 
 
@@ -41,7 +41,7 @@ def clip_grad_norm_(
     grads = [grad for param in params if (grad := param.grad) is not None]
     if not grads:
         return torch.zeros((), dtype=torch.float32)
-    if _tensors.is_sharded(grads[0]):
+    if _shards.is_sharded(grads[0]):
         return torch.nn.utils.clip_grad_norm_(params, limit, order, error_if_nonfinite, foreach)
 
     places: list[int] = []  # filled on first use: only the slow path names gradients

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import Tensor
 
-from . import _formats, _host_memory, _precision, _tensors
+from . import _formats, _host_memory, _precision, _shards
 from ._home import Home
 from ._state import Builder
 
@@ -33,9 +33,9 @@ def memory_report(optimizer: "FusedOptimizer") -> MemoryReport:
     for param, entry in optimizer.state.items():
         if not (isinstance(param, Tensor) and entry):
             continue
-        elements += _tensors.local_part(param).numel()
+        elements += _shards.local_part(param).numel()
         for key, value in entry.items():
-            if isinstance(local := _tensors.local_part(value), Tensor):
+            if isinstance(local := _shards.local_part(value), Tensor):
                 by_device[str(local.device)] += local.nbytes
                 by_key[key] += local.nbytes
                 by_memory[_host_memory.kind_of(local)] += local.nbytes

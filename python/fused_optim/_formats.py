@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, _tensors
+from . import _C, _shards
 from ._precision import Precision
 
 RANDOM_ID = "random_id_philoxv1"
@@ -57,7 +57,7 @@ def format_for(param: Tensor, precision: Precision, what: str) -> Format:
         raise ValueError(
             f"{what} is float16, but stochastic_rounding is for bfloat16: use master_weights=True"
         )
-    if precision.state_dtype == torch.int8 and _tensors.is_sharded(param):
+    if precision.state_dtype == torch.int8 and _shards.is_sharded(param):
         raise NotImplementedError(
             f"{what} is a DTensor, and state_dtype=torch.int8 cannot be resharded: "
             "use torch.bfloat16"
@@ -86,7 +86,7 @@ def count_of_scales(param: Tensor) -> int:
 
 def entry_bytes(param: Tensor, format: Format, buffers: int) -> int:
     """Of all that this process holds as the parameter's state."""
-    elements: int = _tensors.local_part(param).numel()
+    elements: int = _shards.local_part(param).numel()
     buffer = elements * format.encoding.dtype(param).itemsize
     if format.encoding is Encoding.BLOCKS:
         buffer += count_of_scales(param) * torch.int16.itemsize

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, _tensors
+from . import _C, _shards, _tensors
 from ._host_memory import Arena
 
 
@@ -17,7 +17,7 @@ class Home(NamedTuple):
 
     @classmethod
     def beside(cls, param: Tensor) -> "Home":
-        return cls(_tensors.kernel_device(_tensors.local_part(param)))
+        return cls(_tensors.kernel_device(_shards.local_part(param)))
 
     def holds(self, array: Tensor) -> bool:
         return array.device == self.device and (self.arena is None or self.arena.holds(array))
@@ -34,6 +34,6 @@ class Home(NamedTuple):
         if self.arena is None:
             return tensor
         # That one was never touched, so it took no memory. It has shown the layout.
-        model = _tensors.local_part(tensor)
+        model = _shards.local_part(tensor)
         array = self.arena.zeros(model.numel(), dtype).as_strided_(model.shape, model.stride())
-        return _tensors.with_local_part(tensor, array)
+        return _shards.with_local_part(tensor, array)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from . import _backward_checks, _formats, _groups, _hooks, _tensors
+from . import _backward_checks, _formats, _groups, _hooks, _shards
 from ._buckets import Buckets
 from ._entry import entry_point
 
@@ -57,7 +57,7 @@ class _BackwardStep:
                     raise ValueError(f"{what} is listed twice; give each weight once")
                 self.params.append(param)
         trained = filter(_groups.may_get_gradient, self.params)
-        self._buckets = Buckets(optimizer, sum(_tensors.local_part(p).nbytes for p in trained))
+        self._buckets = Buckets(optimizer, sum(_shards.local_part(p).nbytes for p in trained))
         self._taken: set[int] = set()
         self._is_running = False  # whether a backward pass has come here and not yet ended
         self._lock = threading.Lock()  # autograd has a thread for each device
@@ -144,7 +144,7 @@ def _is_reached(param: Tensor) -> bool:
     """Whether it has a gradient, or the running backward pass will give it one."""
     if param.grad is not None or not param.requires_grad:
         return param.grad is not None
-    if _tensors.is_sharded(param):  # FSDP's shards are outside the graph
+    if _shards.is_sharded(param):  # FSDP's shards are outside the graph
         return True
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(param).node

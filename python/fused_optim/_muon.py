@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _precision, _tensors
+from . import _C, _groups, _precision, _shards
 from ._optimizer import FusedOptimizer, Params
 from ._settings import NormGroup, Settings
 
@@ -116,7 +116,7 @@ class FusedMuon(FusedOptimizer):
             )
         if param.is_complex():
             raise RuntimeError(f"Muon does not support complex parameters, as {what} is: {_FIX}")
-        if _tensors.is_sharded(param):
+        if _shards.is_sharded(param):
             raise NotImplementedError(f"Muon needs whole matrices, but {what} is a DTensor: {_FIX}")
 
     def _check_saved_group(self, saved: Mapping[str, Any], index: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _formats, _state_checks, _tensors
+from . import _formats, _shards, _state_checks, _tensors
 
 
 def move_counts(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
@@ -25,7 +25,7 @@ def convert_master(entry: dict[str, Any], param: Tensor, what: str) -> None:
     """TransformerEngine's is a float copy or, for bfloat16, the very low bits that we keep."""
     if (master := entry.pop("master_param", None)) is None or param.dtype not in _formats.MASTERS:
         return
-    _tensors.check_readable(_tensors.local_part(master), f"'master_param' of {what}", anywhere=True)
+    _tensors.check_readable(_shards.local_part(master), f"'master_param' of {what}", anywhere=True)
     if param.dtype == torch.bfloat16 and master.is_floating_point():
         wide = master.float()
         distance = wide.view(torch.int32) - wide.bfloat16().float().view(torch.int32)

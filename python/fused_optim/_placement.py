@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _C, _formats, _groups, _tensors, _threads
+from . import _C, _formats, _groups, _shards, _tensors, _threads
 from ._home import Home
 from ._host_memory import Arena
 from ._results import CPU
@@ -82,10 +82,10 @@ class Placement:
 
     def record(self, param: Tensor, home: Home, first_buffer: Tensor | None) -> None:
         """Lets the next step take the state as it is."""
-        if first_buffer is None or not _tensors.is_native(_tensors.local_part(param)):
+        if first_buffer is None or not _tensors.is_native(_shards.local_part(param)):
             return
-        gpu = _tensors.local_part(param).get_device()
-        address = _tensors.local_part(first_buffer).data_ptr() if home.arena else 0
+        gpu = _shards.local_part(param).get_device()
+        address = _shards.local_part(first_buffer).data_ptr() if home.arena else 0
         self.homes.set(param, gpu, home.route, address)
 
     def _arena_for(self, device: torch.device) -> Arena:
@@ -114,13 +114,13 @@ class Placement:
             self._granted[device] += granted
         for group in optimizer.param_groups:
             for param in filter(_groups.may_get_gradient, group["params"]):
-                if param not in self._grants and not _tensors.local_part(param).is_cpu:
+                if param not in self._grants and not _shards.local_part(param).is_cpu:
                     self._decide(optimizer, param, group)
 
     def _decide(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> bool:
         device, granted = self._grants.get(param, (CPU, 0))
         self._granted[device] -= granted
-        device = _tensors.local_part(param).device
+        device = _shards.local_part(param).device
         format = _formats.format_for(param, optimizer._precision_of(group), "a parameter")
         names = optimizer._schema.buffers_for(group, optimizer.defaults)
         needed = _formats.entry_bytes(param, format, len(names))

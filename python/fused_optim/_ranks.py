@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _groups, _tensors
+from . import _capture, _groups, _shards
 from ._settings import NormGroup
 
 
@@ -26,13 +26,13 @@ class Ranks:
 
         alike: dict[tuple[int, Any], list[int]] = {}
         for row, param in enumerate(self._params):
-            if spec := _tensors.spec_of(param):
+            if spec := _shards.spec_of(param):
                 alike.setdefault((id(spec.mesh), spec.placements), []).append(row)
         self._meshes: list[tuple[Any, list[int]]] = []
         # The rows that each process group shards, and the kind of device that it takes.
         self._sharded: dict[tuple[Any, str], list[int]] = {}
         for rows_alike in alike.values():
-            spec = _tensors.spec_of(self._params[rows_alike[0]])
+            spec = _shards.spec_of(self._params[rows_alike[0]])
             if spec.mesh.get_coordinate() is None:  # this rank has no part in it
                 continue
             self._meshes.append((spec.mesh, rows_alike))
@@ -89,5 +89,5 @@ def _on(device: torch.device, rows: list[int]) -> Tensor | slice:
     """An index that makes nobody wait for the GPU."""
     if rows and rows == list(range(rows[0], rows[0] + len(rows))):
         return slice(rows[0], rows[0] + len(rows))
-    _tensors.refuse_capture("a norm across ranks of parameters that are sharded in several ways")
+    _capture.refuse("a norm across ranks of parameters that are sharded in several ways")
     return torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)

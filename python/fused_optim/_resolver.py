@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from . import _C, _formats, _groups, _state, _state_checks, _tensors
+from . import _C, _capture, _formats, _groups, _shards, _state, _state_checks, _tensors
 from ._home import Home
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ class Resolver:
         placement = self._optimizer._placement
         anywhere = placement is not None and placement.takes_any_device
 
-        local = _tensors.local_part(param)
+        local = _shards.local_part(param)
         _tensors.check_writable(local, what, anywhere)
-        grad = _local_gradient(param, what) if _tensors.is_sharded(param) else param.grad
+        grad = _local_gradient(param, what) if _shards.is_sharded(param) else param.grad
         _check_gradient(local, grad, f"the gradient of {what}")
         weights = self._stand_ins.of(local)
         grad = _conformed(grad, weights)
         entry, home = self._state_for(param, group, names, what)
-        state = {key: _tensors.as_real(_tensors.local_part(value)) for key, value in entry.items()}
+        state = {key: _tensors.as_real(_shards.local_part(value)) for key, value in entry.items()}
         weights, grad = _tensors.as_real(weights), _tensors.as_real(grad)
         return weights, grad, state, param.is_complex(), home.route
 
@@ -76,13 +76,13 @@ class Resolver:
 
         home = optimizer._home_of(param, group)
         if home.route != _C.Route.RESIDENT:
-            _tensors.refuse_capture(f"the update of {what}, whose state is on the host")
+            _capture.refuse(f"the update of {what}, whose state is on the host")
 
         initial = optimizer._initial_values(group)
         builder = _state.Builder(param, entry, schema, lambda _: True, home, initial)
         built = builder.build(format, names, count, lambda: self._random_id_of(param))
         if any(value is not entry.get(key) for key, value in built.items()):
-            if _tensors.is_capturing():
+            if _capture.is_running():
                 raise RuntimeError(
                     f"{what} has no state on its device yet, and a CUDA graph would reset it on "
                     "every replay: take one step before capturing"
@@ -106,7 +106,7 @@ def _local_gradient(param: Any, what: str) -> Tensor:
         raise ValueError(f"{what} is a DTensor, but its gradient is not one on the same mesh")
     if grad.placements != param.placements:
         grad = grad.detach().redistribute(placements=param.placements)
-    local: Tensor = _tensors.local_part(grad)
+    local: Tensor = _shards.local_part(grad)
     return local
 
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from . import _C, _tensors
+from . import _C, _capture
 
 CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def devices_of(call: _C.Call) -> list[torch.device]:
     """Where the call's tensors are. Refuses work that a CUDA graph would silently leave out."""
     gpus = call.devices()
     if -1 in gpus:
-        _tensors.refuse_capture("work on CPU tensors")
+        _capture.refuse("work on CPU tensors")
     return [_device(gpu) for gpu in gpus]
 
 

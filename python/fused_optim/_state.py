@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C, _formats, _tensors, _threads
+from . import _C, _formats, _shards, _tensors, _threads
 from ._formats import Encoding
 from ._home import Home
 
@@ -70,15 +70,15 @@ class Builder:
         weights = self._filled(Encoding.PLAIN.dtype(self.param), self.param)
         key, dtype = _formats.MASTERS.get(self.param.dtype, ("", torch.float32))
         if key in self.source:
-            plain = _tensors.local_part(weights)
+            plain = _shards.local_part(weights)
             param = _tensors.conform(self._local, plain, self.param.dtype)
-            master = _tensors.conform(_tensors.local_part(self.source[key]), plain, dtype)
+            master = _tensors.conform(_shards.local_part(self.source[key]), plain, dtype)
             _C.decode_weights(plain, param, master, _threads.thread_count())
         return weights if _tensors.is_native(self._local) else weights.to(self._local.device)
 
     @property
     def _local(self) -> Tensor:
-        local: Tensor = _tensors.local_part(self.param)
+        local: Tensor = _shards.local_part(self.param)
         return local
 
     def _is_signed(self, name: str) -> bool:
@@ -101,23 +101,17 @@ class Builder:
         """A new tensor like the parameter. None gives zeros."""
         tensor = self.home.new_like(self.param, dtype, zeroed=values is None)
         if values is not None:
-            _tensors.local_part(tensor).copy_(_tensors.local_part(values).detach())
+            _shards.local_part(tensor).copy_(_shards.local_part(values).detach())
         return tensor
 
     def _like_param(self, key: str, dtype: torch.dtype) -> Tensor:
         given: Tensor | None = self.source.get(key)
-        is_alike = given is not None and _tensors.is_sharded(given) == _tensors.is_sharded(
-            self.param
-        )
-        if (
-            given is not None
-            and is_alike
-            and self._may_keep(key, _tensors.local_part(given), dtype)
-        ):
+        is_alike = given is not None and _shards.is_sharded(given) == _shards.is_sharded(self.param)
+        if given is not None and is_alike and self._may_keep(key, _shards.local_part(given), dtype):
             dense = self._local
             if not _tensors.is_direct(dense):  # then it is updated through a copy of this layout
                 dense = torch.empty_like(dense.detach(), dtype=torch.uint8)
-            if _tensors.has_order_of(_tensors.local_part(given), dense):
+            if _tensors.has_order_of(_shards.local_part(given), dense):
                 return given
         return self._filled(dtype, given)
 
@@ -140,5 +134,5 @@ class Builder:
         fits = (value.shape, value.dtype, value.device) == ((), dtype, device)
         if fits and type(value) is Tensor and self.may_share(key):
             return value
-        values = _tensors.local_part(value).detach().reshape(())
+        values = _shards.local_part(value).detach().reshape(())
         return torch.empty((), dtype=dtype, device=device).copy_(values)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C, _formats, _tensors
+from . import _C, _formats, _shards, _tensors
 from ._formats import Encoding
 
 
@@ -33,13 +33,13 @@ def check_entry(
 
 def check_count(step: Tensor | float, what: str) -> None:
     """Waits for the GPU if the count is there."""
-    count = float(_tensors.local_part(step))
+    count = float(_shards.local_part(step))
     if not (0 <= count < 2**63 and count.is_integer()):
         raise ValueError(f"'step' of {what} is {count}; expected a whole number from 0")
 
 
 def has_started(buffer: Tensor) -> bool:
-    return bool(_tensors.local_part(buffer).any())
+    return bool(_shards.local_part(buffer).any())
 
 
 def _check_whole(
@@ -71,7 +71,7 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
 
 
 def _check_like(value: Any, param: Tensor, dtype: torch.dtype, what: str) -> None:
-    local, local_param = _tensors.local_part(value), _tensors.local_part(param)
+    local, local_param = _shards.local_part(value), _shards.local_part(param)
     _tensors.check_readable(local, what, anywhere=True)
     _check_dtype(value, dtype, what)
     for given, expected in ((value.shape, param.shape), (local.shape, local_param.shape)):
@@ -97,7 +97,7 @@ def _check_dtype(value: Tensor, dtype: torch.dtype, what: str) -> None:
 
 def check_step(value: Any, what: str) -> None:
     if not isinstance(value, numbers.Real):
-        value = _tensors.local_part(value)
+        value = _shards.local_part(value)
         _tensors.check_readable(value, what, anywhere=True)
         if value.numel() != 1 or value.is_complex():
             raise ValueError(f"{what} must be one real number, not {value!r}")

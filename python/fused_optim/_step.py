@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _interrupts, _results, _tensors, _threads
+from . import _C, _capture, _groups, _interrupts, _results, _shards, _threads
 from ._ranks import Ranks
 from ._resolver import Resolved, Resolver
 
@@ -75,7 +75,7 @@ class Step:
         self._is_offloaded = [route != _C.Route.RESIDENT for route in routes]
         self.offloads = any(self._is_offloaded)
         if self.offloads:
-            _tensors.refuse_capture("an update whose state is on the host")
+            _capture.refuse("an update whose state is on the host")
 
         self._ranks = None
         has_shards = self._plan.has_shards()
@@ -187,7 +187,7 @@ def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection 
         optimizer.state,
         optimizer._master_by_default,
         optimizer._placement.homes if optimizer._placement else None,
-        _tensors.sharded_type(),
+        _shards.sharded_type(),
         resolver if selection is None else resolve_selected,
         _threads.thread_count(optimizer._settings.num_threads),
     )

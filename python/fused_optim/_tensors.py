@@ -1,8 +1,5 @@
 """Why the kernels cannot take a tensor, or the stand-in that they can."""
 
-import sys
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,47 +8,12 @@ _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 NATIVE_DEVICES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
 
 
-def sharded_type() -> type | None:
-    """DTensor, which is slow to import, if it is in use."""
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-
-
-def is_sharded(tensor: object) -> bool:
-    return isinstance(tensor, sharded_type() or ())
-
-
-def spec_of(tensor: Tensor) -> Any:
-    """A DTensor's mesh and placements; None for any other tensor."""
-    return getattr(tensor, "_spec", None)
-
-
 def is_native(tensor: Tensor) -> bool:
     return tensor.device.type in NATIVE_DEVICES
 
 
 def kernel_device(tensor: Tensor) -> torch.device:
     return tensor.device if is_native(tensor) else torch.device("cpu")
-
-
-def local_part(tensor: Any) -> Any:
-    return tensor._local_tensor if is_sharded(tensor) else tensor
-
-
-def with_local_part(tensor: Any, local: Tensor) -> Tensor:
-    """`local` in the place of a new tensor, or of its shard."""
-    if is_sharded(tensor):
-        tensor._local_tensor, local = local, tensor
-    return local
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def refuse_capture(work: str) -> None:
-    """For work that a CUDA graph would silently leave out."""
-    if is_capturing():
-        raise RuntimeError(f"a CUDA graph cannot capture {work}")
 
 
 def check_readable(tensor: object, what: str, anywhere: bool = False) -> None:

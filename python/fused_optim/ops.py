@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from . import _entry, _results, _sweeps, _tensors
+from . import _capture, _entry, _results, _sweeps
 
 __all__ = ["add_noise_", "l2norm", "scale_"]
 
@@ -80,7 +80,7 @@ def add_noise_(
         raise ValueError(f"std must be finite, not {std}")
     if seed is not None and not (isinstance(seed, _numbers.Integral) and 0 <= seed < 2**64):
         raise ValueError(f"Invalid seed: {seed!r}; expected an integer from 0 to 2**64 - 1")
-    _tensors.refuse_capture("add_noise_, since each replay would add the same noise")
+    _capture.refuse("add_noise_, since each replay would add the same noise")
     targets = _sweeps.as_list(tensors)
     adding = _rewrite(targets, targets, "tensors[{}]")
     if seed is None:

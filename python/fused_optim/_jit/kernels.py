@@ -10,7 +10,7 @@ import time
 
 import torch
 
-from .. import _C, _tensors
+from .. import _C, _capture
 from . import cache
 from .compilers import Compiler, HostCompiler, Nvrtc
 from .source import Source
@@ -25,7 +25,7 @@ def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     """`gpu` is -1 for the CPU. `name` is for messages."""
     key = (source, variant, gpu if gpu >= 0 else _C.active_isa())
     if key not in _loaded:
-        _tensors.refuse_capture(f"the first step of {name}, which loads its kernels")
+        _capture.refuse(f"the first step of {name}, which loads its kernels")
         with _lock:
             if key not in _loaded:
                 _loaded[key] = _load(name, source, gpu, variant)
