@@ -63,6 +63,21 @@ struct Lanes {
     }
   }
 
+  FO_INLINE Pack<Bits, kValues> read_bytes(const void* array) const {
+    const auto bytes = read<typename Narrow<V>::Bytes>(array);
+    Pack<Bits, kValues> words;
+    FO_UNROLL
+    for (int i = 0; i < kValues; ++i) words[i] = Narrow<V>::extend_bytes(bytes[i]);
+    return words;
+  }
+
+  FO_INLINE void write_bytes(void* array, const Pack<Bits, kValues>& words) const {
+    Pack<typename Narrow<V>::Bytes, kValues> bytes;
+    FO_UNROLL
+    for (int i = 0; i < kValues; ++i) bytes[i] = Narrow<V>::truncate_to_bytes(words[i]);
+    write(array, bytes);
+  }
+
   // Lanes past the tensor's end become `filler`.
   FO_INLINE Pack<Wide, kWides> widen(const Pack<V, kValues>& values, double filler) const {
     constexpr int kParts = kWides / kValues, kLanes = Math<Wide>::kLanes;

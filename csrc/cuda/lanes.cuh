@@ -25,6 +25,10 @@ struct Lanes {
     T items[kChunk];
   };
 
+  struct alignas(kChunk) PackedBytes {
+    u32 items[kChunk / 4];
+  };
+
   i64 first;
   int count;  // elements from `first` to the end of the tile; may be negative
 
@@ -61,6 +65,45 @@ struct Lanes {
         FO_UNROLL
         for (int j = i; j < i + kChunk; ++j) {
           if (has(j)) to[offset(j)] = pack[j];
+        }
+      }
+    }
+  }
+
+  // Four to a word: given single bytes, the compiler spends a tenth of its integer work on masks.
+  FO_INLINE Pack<u32, kValues> read_bytes(const void* array) const {
+    const u8* from = global<u8>(array) + first;
+    Pack<u32, kValues> bytes;
+    FO_UNROLL
+    for (int i = 0; i < kValues; i += kChunk) {
+      if (is_whole(from, i)) {
+        const auto words = *reinterpret_cast<const PackedBytes*>(from + offset(i));
+        FO_UNROLL
+        for (int j = 0; j < kChunk; ++j)
+          bytes[i + j] = __byte_perm(words.items[j / 4], 0, 0x4440 + j % 4);
+      } else {
+        FO_UNROLL
+        for (int j = i; j < i + kChunk; ++j) bytes[j] = has(j) ? from[offset(j)] : 0;
+      }
+    }
+    return bytes;
+  }
+
+  FO_INLINE void write_bytes(void* array, const Pack<u32, kValues>& bytes) const {
+    u8* to = global<u8>(array) + first;
+    const auto pair = [&](int i) { return __byte_perm(bytes[i], bytes[i + 1], 0x40); };
+    FO_UNROLL
+    for (int i = 0; i < kValues; i += kChunk) {
+      if (is_whole(to, i)) {
+        PackedBytes words;
+        FO_UNROLL
+        for (int j = 0; j < kChunk; j += 4)
+          words.items[j / 4] = __byte_perm(pair(i + j), pair(i + j + 2), 0x5410);
+        *reinterpret_cast<PackedBytes*>(to + offset(i)) = words;
+      } else {
+        FO_UNROLL
+        for (int j = i; j < i + kChunk; ++j) {
+          if (has(j)) to[offset(j)] = static_cast<u8>(bytes[j]);
         }
       }
     }

@@ -21,7 +21,14 @@ struct BlockCode {
     u32 shift;  // from 16 to 23, so that powers of two lie on the grid
 
     static FO_INLINE Grid from_scale(u32 scale) { return {scale >> 3 << 18, 16 + (scale & 7)}; }
-    FO_INLINE u32 origin() const { return base - (1u << shift); }
+    FO_INLINE u32 spacing() const {
+      u32 power = 1u << shift;
+#if defined(__CUDA_ARCH__)
+      asm("" : "+r"(power));  // so that a product stays one, off the busy integer unit
+#endif
+      return power;
+    }
+    FO_INLINE u32 origin() const { return base - spacing(); }
     FO_INLINE u32 scale() const { return base >> 18 << 3 | (shift - 16); }
 
     static FO_INLINE Grid spanning(u32 low, u32 high) {
@@ -53,14 +60,14 @@ struct BlockCode {
   static FO_INLINE Values<Lanes> load(const Lanes& lanes, const void* array, const void* scales) {
     using V = typename Lanes::Value;
     using Bits = typename Math<V>::Bits;
-    const auto bytes = lanes.template read<typename Narrow<V>::Bytes>(array);
+    const auto bytes = lanes.read_bytes(array);
     const auto scale = lanes.read_scales(scales);
     Values<Lanes> values;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       const Grid grid = Grid::from_scale(scale[i / Lanes::kValuesPerScale]);
-      const Bits byte = Narrow<V>::extend_bytes(bytes[i]), code = byte & kNaN;
-      Bits bits = code == 0 ? Bits{} : code * (1u << grid.shift) + grid.origin();
+      const Bits byte = bytes[i], code = byte & kNaN;
+      Bits bits = code == 0 ? Bits{} : code * grid.spacing() + grid.origin();
       bits = code == kNaN ? Bits{} + 0x7fc00000u : bits;
       values[i] = bit_cast<V>(kSigned ? bits | (byte << 24 & 0x80000000u) : bits);
     }
@@ -71,8 +78,7 @@ struct BlockCode {
   template <class Lanes>
   static FO_INLINE void store(const Lanes& lanes, void* array, void* scales,
                               const Values<Lanes>& values, const BitsOf<Lanes>& random) {
-    using V = typename Lanes::Value;
-    using Bits = typename Math<V>::Bits;
+    using Bits = typename Lanes::Bits;
     BitsOf<Lanes> magnitude, negated;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
@@ -82,7 +88,7 @@ struct BlockCode {
     const auto high = lanes.block_max(magnitude), negated_low = lanes.block_max(negated);
 
     Pack<u32, Lanes::kScales> scale;
-    Pack<typename Narrow<V>::Bytes, Lanes::kValues> bytes;
+    BitsOf<Lanes> bytes;
     FO_UNROLL
     for (int block = 0; block < Lanes::kScales; ++block) {
       const Grid grid = Grid::spanning(0u - negated_low[block], high[block]);
@@ -94,10 +100,10 @@ struct BlockCode {
         const Bits dithered = magnitude[i] + (random[i] >> (32 - grid.shift));
         Bits code = ((dithered > origin ? dithered : Bits{} + origin) - origin) >> grid.shift;
         if (kSigned) code |= bit_cast<Bits>(values[i]) >> 24 & 0x80u;
-        bytes[i] = Narrow<V>::truncate_to_bytes(values[i] != values[i] ? Bits{} + kNaN : code);
+        bytes[i] = values[i] != values[i] ? Bits{} + kNaN : code;
       }
     }
-    lanes.write(array, bytes);
+    lanes.write_bytes(array, bytes);
     lanes.write_scales(scales, scale);
   }
 };

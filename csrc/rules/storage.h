@@ -5,6 +5,7 @@
 //   read<T>(array)            their raw contents, as Pack<T, kValues>
 //   write(array, pack)        the reverse. Neither touches memory past the tensor's end, and lanes
 //                             past the end read as zero
+//   read_bytes, write_bytes   those two for bytes, each held in the low end of a word of Bits
 //   Wide, kWides, widen()     the same elements as doubles
 //   kTallies                  how many Wide accumulators a running sum is spread over
 //   random(stream)            each element's random word, as Pack<Bits, kValues>
