@@ -55,6 +55,12 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/engine/pipeline.cpp
 )
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+# GCC would copy and clear each tensor's small records with x86's `rep`, which is slow to start.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mstringop-strategy=libcall has_stringop_strategy)
+if(has_stringop_strategy)
+  target_compile_options(_C PRIVATE -mstringop-strategy=libcall)
+endif()
 # Keeps our static CUDA runtime from standing in for torch's, or torch's for ours.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -41,9 +41,10 @@ void find_negative_bit(py::handle tensor, u64 impl, py::handle set_negative) {
   }
 }
 
+// To the second-level cache, which can have more misses in flight than the first.
 void prefetch_lines(u64 address, int lines) {
   for (int line = 0; address != 0 && line < lines; ++line) {
-    __builtin_prefetch(reinterpret_cast<const char*>(address) + line * kLineBytes);
+    __builtin_prefetch(reinterpret_cast<const char*>(address) + line * kLineBytes, 0, 2);
   }
 }
 
@@ -78,7 +79,10 @@ void prefetch_tensors(const std::vector<py::handle>& objects) {
   for (const py::handle object : objects) prefetch_lines(address_of(object), 1);
   for (const py::handle object : objects) prefetch_lines(impl_of(object), 4);
   for (const py::handle object : objects) {
-    if (const u64 impl = impl_of(object)) prefetch_lines(storage_of(impl), 2);
+    const u64 impl = impl_of(object);
+    if (impl == 0) continue;
+    prefetch_lines(storage_of(impl), 2);
+    prefetch_lines(word_of(impl, g_storage_link + 1), 2);  // autograd's record, which has .grad
   }
 }
 

@@ -38,4 +38,7 @@ bool is_negated(py::handle tensor);
 void prefetch_tensors(const std::vector<py::handle>& objects);
 void prefetch_dicts(const std::vector<py::handle>& objects);
 
+// Enough tensors for the waits to overlap, and few enough to stay in the cache.
+inline constexpr std::size_t kPrefetchBatch = 16;
+
 }  // namespace fo

@@ -9,7 +9,13 @@ namespace fo {
 
 Sweep::Sweep(const py::list& inputs, const py::list& outputs, py::handle resolve, int threads)
     : Call(threads, inputs.size()) {
+  std::vector<py::handle> ahead;
   for (u32 index = 0; index < inputs.size(); ++index) {
+    if (index % kPrefetchBatch == 0) {
+      PyObject** items = PySequence_Fast_ITEMS(inputs.ptr());
+      ahead.assign(items + index, items + std::min(index + kPrefetchBatch, inputs.size()));
+      prefetch_tensors(ahead);
+    }
     const py::object input = inputs[index], output = outputs[index];
     if (try_add(input, output, index)) continue;
     const py::tuple resolved = resolve(index);

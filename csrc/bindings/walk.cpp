@@ -5,9 +5,6 @@
 namespace fo {
 namespace {
 
-// Enough for the waits on memory to overlap, and few enough to stay in the first-level cache.
-constexpr std::size_t kBatch = 16;
-
 struct Names {
   py::handle params = intern("params"), grad = intern("grad"), param_names = intern("param_names");
 };
@@ -59,7 +56,7 @@ const std::vector<Parameter>& Walk::next() {
   while (groups_.size() > 1) groups_.pop_front();
 
   wanted_.clear();
-  while (batch_.size() < kBatch && advance_group()) {
+  while (batch_.size() < kPrefetchBatch && advance_group()) {
     wanted_.push_back(PyTuple_GET_ITEM(params_.ptr(), next_param_));
     batch_.push_back(
         {&groups_.back(), next_group_ - 1, next_param_++, borrow(wanted_.back()), {}, {}, {}});
