@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from fused_optim import CPUAdamW, clip_grad_norm_, ops
+import rules
+from fused_optim import CPUAdamW, FusedMuon, clip_grad_norm_, ops
 from fused_optim.bench._memory import free_host_bytes
-from harness import ADAMW, INF, assert_same
+from harness import ADAMW, INF, MOMENTUM, assert_same
 
 pytestmark = pytest.mark.huge
 
@@ -75,6 +76,53 @@ def test_ops(device, size):
     param = values.new_empty(()).expand(size)
     param.grad = values
     assert clip_grad_norm_([param], INF, norm_type=INF) == 2**20
+
+
+def test_noise(device):
+    require_memory(device, 2 * (size := 2**32 + 2**20))
+    values = filled(size, 0.0, device)
+    ops.add_noise_([values], 2.0, seed=1)
+    for piece in values.split(2**28):
+        assert float(piece.float().std()) == pytest.approx(2.0, rel=0.01)
+    assert not torch.equal(values[: 2**20], values[-(2**20) :])
+
+
+@pytest.mark.cuda
+def test_a_rule():
+    require_memory("cuda", 8 * (size := 2**32 + 5))
+    param = filled(size, 1.0, "cuda")
+    param.grad = filled(size, 0.5, "cuda")
+    optimizer = rules.Lion([param], lr=0.25, betas=(0.5, 0.75))
+    optimizer.step()
+    assert_all_equal(param, param.new_tensor(0.75))
+    assert_all_equal(optimizer.state[param]["exp_avg"], torch.tensor(0.125))
+
+
+@pytest.mark.cuda
+def test_decoding_and_encoding():
+    require_memory("cuda", 13 * (size := 2**32 + 5))
+    param = filled(size, 1.0, "cuda")
+    param.grad = filled(size, 0.5, "cuda")
+    options = {"lr": 2**-10, "weight_decay": 0.0, "master_weights": True, "state_dtype": "int8"}
+    optimizer = MOMENTUM([param], **options)
+    optimizer.step()
+    assert_all_equal(optimizer.master_weight(param), torch.tensor(1 - 2**-11))
+    optimizer.load_state_dict(optimizer.torch_state_dict())
+    assert_all_equal(optimizer.torch_state_dict()["state"][0]["momentum_buffer"], torch.tensor(0.5))
+
+
+@pytest.mark.cuda
+def test_muon():
+    """The gradient is identity matrices side by side, whose rows are already orthogonal."""
+    side, blocks = 1024, 4097
+    require_memory("cuda", 13 * side * side * blocks)
+    param = filled(side * side * blocks, 0.0, "cuda").view(side, -1)
+    param.grad = torch.eye(side).to(param).repeat(1, blocks)
+    FusedMuon([param], lr=math.sqrt(blocks)).step()
+    diagonals = param.view(side, blocks, side).diagonal(dim1=0, dim2=2)
+    assert -1.25 < diagonals.min() == diagonals.max() < -0.6  # the iteration's range
+    diagonals.zero_()
+    assert_all_equal(param.view(-1), param.new_zeros(()))
 
 
 def test_the_norm_of_a_billion_elements(device):
