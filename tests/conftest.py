@@ -16,6 +16,15 @@ CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the tests marked soak at full length")
+    parser.addoption(
+        "--shard", default="0/1", metavar="I/N", help="run every Nth test from the Ith"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, stride = map(int, config.getoption("--shard").split("/"))
+    items[:] = items[first::stride]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from fused_optim import CPUAdamW, FusedAdamW, GradScaler, HybridAdam
 from harness import ADAMW, ELEMENTWISE, LAMB, MODES, assert_same, snapshot
 from models import Network, batches, train, twins
 
-pytestmark = pytest.mark.usefixtures("small_buckets")
+pytestmark = [pytest.mark.cublas, pytest.mark.usefixtures("small_buckets")]
 each_kind = pytest.mark.parametrize("kind", ELEMENTWISE, ids=str)
 
 

@@ -30,12 +30,16 @@ def assert_moved_alike(ours, theirs, start):
         assert (a - b).norm() <= 0.03 * (b - origin).norm()
 
 
+def multiplying(**options):
+    return pytest.param(options, marks=pytest.mark.cublas)
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"nesterov": False, "momentum": 0.5, "weight_decay": 0.0},
-        {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 2, "ns_coefficients": (2.0, -1.5, 0.5)},
+        multiplying(),
+        multiplying(nesterov=False, momentum=0.5, weight_decay=0.0),
+        multiplying(adjust_lr_fn="match_rms_adamw", ns_steps=2, ns_coefficients=(2.0, -1.5, 0.5)),
         {"adjust_lr_fn": "original", "ns_steps": 0, "eps": 100.0},
     ],
 )
@@ -52,6 +56,7 @@ def test_torchs_results(backend, options):
         )
 
 
+@pytest.mark.cublas
 def test_the_direction_is_the_polynomial_of_the_singular_values(device):
     param = torch.zeros(40, 70, device=device)
     param.grad = random(param.shape, device)
@@ -63,6 +68,7 @@ def test_the_direction_is_the_polynomial_of_the_singular_values(device):
     assert (param.cpu() + u * s @ vh).norm() < 0.03 * s.norm()
 
 
+@pytest.mark.cublas
 def test_layouts_dtypes_groups_and_empty_matrices(device):
     start = [random((30, 50), device).T, random((40, 40), device).T, random((60, 60), device)[::2]]
     start += [random((20, 30), device, torch.float64), random((50, 30), device)]
@@ -80,6 +86,7 @@ def test_layouts_dtypes_groups_and_empty_matrices(device):
     assert ours.state[params_of(ours)[-1]]["step"] == 1
 
 
+@pytest.mark.cublas
 def test_every_format(mode, device):
     dtype, options = MODES[mode]
     start = parameters(device, dtype, [(64, 96), (5, 7)])
@@ -97,6 +104,7 @@ def test_every_format(mode, device):
 
 
 @pytest.mark.parametrize("mark", [{"use_muon": False}, {"use_fallback": True}])
+@pytest.mark.cublas
 def test_marked_groups_get_adamw(device, mark):
     matrices, others = parameters(device, shapes=SHAPES[:2]), parameters(device)
     both = FusedMuon([{"params": matrices}, {"params": others, **mark}], lr=0.02)
@@ -114,6 +122,7 @@ def test_marked_groups_get_adamw(device, mark):
     assert both.torch_state_dict()["state"][2].keys() == {"step", "exp_avg", "exp_avg_sq"}
 
 
+@pytest.mark.cublas
 def test_clipping_spans_both_kinds_and_a_skipped_step_changes_nothing(device):
     def make(params, **options):
         return FusedMuon(
@@ -136,6 +145,7 @@ def test_clipping_spans_both_kinds_and_a_skipped_step_changes_nothing(device):
     assert_same(fused, before)
 
 
+@pytest.mark.cublas
 def test_zero_gradients_and_zero_learning_rate(device):
     optimizer = FusedMuon(params := parameters(device, shapes=SHAPES), weight_decay=0.0)
     before = snapshot(optimizer)["weights"]
@@ -146,6 +156,7 @@ def test_zero_gradients_and_zero_learning_rate(device):
     assert_same(snapshot(optimizer)["weights"], before)
 
 
+@pytest.mark.cublas
 def test_checkpoints_go_to_torch_and_back(device):
     theirs = torch.optim.Muon(parameters(device, shapes=SHAPES), lr=0.02, momentum=0.8)
     step_together(theirs, steps=2)
@@ -202,6 +213,7 @@ def test_stepping_in_backward_is_refused():
 
 
 @pytest.mark.cuda
+@pytest.mark.cublas
 def test_many_large_matrices_take_a_bounded_workspace():
     start = [torch.randn(1024, 4096, device="cuda") for _ in range(45)]
     ours, theirs = FusedMuon(clones(start)), torch.optim.Muon(clones(start))
@@ -216,6 +228,7 @@ def test_many_large_matrices_take_a_bounded_workspace():
 
 
 @pytest.mark.cuda
+@pytest.mark.cublas
 def test_a_graph_replays_it_from_its_side_stream():
     params = parameters("cuda", shapes=SHAPES)
     eager, graphed = FusedMuon(params), FusedMuon(clones(params))

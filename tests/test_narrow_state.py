@@ -89,9 +89,8 @@ def test_training_tracks_float32_state(kind, backend, state_dtype):
         # An error of 2^-9 in the mean flips fewer than 2^-9 of the signs, each by 2.
         bound = 2 * 2**-4.5
     assert (moved - expected).norm() / expected.norm() < bound
-    assert float(
-        moved.detach() @ expected.detach() / expected.detach().square().sum()
-    ) == pytest.approx(1, abs=0.005)
+    along = (moved * expected).sum() / expected.square().sum()
+    assert float(along.detach()) == pytest.approx(1, abs=0.005)
 
 
 @each_dtype

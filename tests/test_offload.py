@@ -103,6 +103,7 @@ def test_any_dtype_layout_and_device_in_one_optimizer(compute):
 
 
 @pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])
+@pytest.mark.cublas
 def test_scaling_clipping_accumulating_and_scheduling(compute, scaler_class):
     def run(model, optimizer):
         scaler = scaler_class("cuda", init_scale=16.0)
@@ -168,6 +169,7 @@ def test_slots_are_not_reused_while_copies_are_held_up(compute):
         assert_same(offloaded, resident)
 
 
+@pytest.mark.cublas
 def test_real_forward_and_backward_passes(compute):
     models = twins("cuda", torch.bfloat16, width=256)
     resident = FusedAdamW(models[0].parameters(), master_weights=True)
@@ -286,6 +288,7 @@ def test_graph_capture_is_refused(compute, steps):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cublas
 def test_hundreds_of_optimizers_in_hooks_share_their_staging(compute):
     models = twins("cuda", torch.bfloat16, depth=100)
     resident = FusedAdamW(models[0].parameters(), master_weights=True, lr=1e-5)

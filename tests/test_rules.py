@@ -115,6 +115,7 @@ def test_changing_hyperparameters_compiles_nothing(device, caplog):
     assert not caplog.records
 
 
+@pytest.mark.cublas
 def test_scaling_skipping_and_stepping_in_backward(device):
     models = twins(device)
     plain, early = (rules.AdamW(model.parameters()) for model in models)
