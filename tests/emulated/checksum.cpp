@@ -50,7 +50,7 @@ void train(int rule, Formats formats) {
     Worklist work({}, Route::kResident, cpu::make_backend(2));
     work.slot_bytes = sizeof(Slot<Lamb, double>);
     work.add_options(options);
-    work.add(rule, formats, tensor, 0);
+    work.add(rule, formats, 0) = tensor;
     double norm;
     take_norm(work, {2, &norm, true}, Scope::kAllTensors);
     const Guard guard{Number::of(norm), Number::of(1), Number::of(0), 100, true, nullptr, nullptr};
