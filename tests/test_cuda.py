@@ -91,6 +91,29 @@ def test_a_graph_of_many_launches_and_the_ops(kind):
     assert_same(graphed, eager)
 
 
+def test_two_graphs_and_eager_steps_take_turns(kind):
+    params = parameters("cuda")
+    eager, mixed = kind(params, max_grad_norm=1.0), kind(clones(params), max_grad_norm=1.0)
+    step_together(eager, mixed)
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    for graph in (first, second):
+        with torch.cuda.graph(graph):
+            mixed.step()
+    for step in (mixed.step, second.replay, second.replay, first.replay, mixed.step, first.replay):
+        eager.step()
+        step()
+        assert_same(mixed, eager)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("call", [ops.l2norm, lambda tensors: ops.scale_(tensors, 2.0)])
+def test_an_op_that_raises_in_a_graph_after_making_a_copy(call):
+    gapped = torch.ones(8, device="cuda")[::2]
+    with pytest.raises(TypeError, match="dtype"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call([gapped, torch.ones(2, dtype=torch.int32)])
+    assert ops.l2norm([gapped]) == 2
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize(("device", "message"), [("cuda", "before capturing"), ("cpu", "on CPU")])
 def test_what_a_graph_would_get_wrong_is_refused(kind, device, message):
@@ -103,6 +126,16 @@ def test_what_a_graph_would_get_wrong_is_refused(kind, device, message):
         trial.optimizer.step()
     assert_same(trial.optimizer, before)
     trial.run()
+
+
+def test_those_captures_with_the_async_allocator():
+    """There a tensor freed at the wrong moment breaks a replay, or aborts the process."""
+    chosen = [__file__, "-k", "graph and (adamw or lamb or an_op)", "-p", "no:cacheprovider"]
+    harmless = ["-Wignore:Attempting uncaptured free", "-Wignore:freeAsync() was called"]
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    report = python("-m", "pytest", *chosen, *harmless, **allocator, PYTEST_ADDOPTS="").stdout
+    assert " passed" in report
+    assert " skipped" not in report
 
 
 @each_scaler

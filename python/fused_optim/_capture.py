@@ -7,6 +7,15 @@ def is_running() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def allocates_on_replay() -> bool:
+    """Whether a tensor made now will have no memory until the graph runs.
+
+    So it is with torch's cudaMallocAsync allocator, which aborts the process if such a tensor
+    outlives the capture and is freed before the first replay.
+    """
+    return is_running() and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+
+
 def refuse(work: str) -> None:
     """For work that a CUDA graph would silently leave out."""
     if is_running():

@@ -1,12 +1,13 @@
 """What every way into the kernels needs around it."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
 
-from . import _threads
+from . import _capture, _threads
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -20,13 +21,18 @@ def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Hides `function` from torch.compile, and keeps it from hanging in a forked child."""
+    """Makes `function` safe under torch.compile, in a forked child, and in a failing capture."""
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not _threads.is_forked():
-            return function(*args, **kwargs)
-        with _threads.torch_on_one_thread():
-            return function(*args, **kwargs)
+        try:
+            if not _threads.is_forked():
+                return function(*args, **kwargs)
+            with _threads.torch_on_one_thread():
+                return function(*args, **kwargs)
+        except Exception as error:
+            if _capture.allocates_on_replay():  # the traceback would keep its tensors too long
+                traceback.clear_frames(error.__traceback__)
+            raise
 
     return never_compiled(run)

@@ -50,6 +50,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     # None if all state stays beside its parameters.
     _placement: Placement | None = None
     _outcome: Outcome | None = None
+    # Outcomes that a capture made or replaced, where a later step could not safely free them.
+    _kept_for_graphs: tuple[Outcome | None, ...] = ()
     _scaling: Scaling | None = None
     _next_random_id = 0
     _has_warned = False

@@ -101,7 +101,7 @@ class Step:
         norm, overflow = self._norm(), self._overflow()
         if not devices:
             self._add_up_shards([])
-            optimizer._outcome = self._outcome_elsewhere(norm, overflow)
+            self._report(self._outcome_elsewhere(norm, overflow))
             return
 
         first = _results.CPU if self.offloads and self._is_offloaded[0] else devices[0]
@@ -120,7 +120,7 @@ class Step:
         params = plan.params()
         torch.autograd.graph.increment_version(params)
         measured = (params, _results.in_callers_order(plan, ratios)) if ratios else None
-        optimizer._outcome = Outcome(skipped, grad_norm, measured)
+        self._report(Outcome(skipped, grad_norm, measured))
 
     def offload(self) -> None:
         """Takes the others through the pipeline."""
@@ -129,6 +129,12 @@ class Step:
     def finish(self) -> None:
         self._plan.wait()
         self._resolver.commit()
+
+    def _report(self, outcome: Outcome) -> None:
+        optimizer = self._optimizer
+        if _capture.allocates_on_replay():
+            optimizer._kept_for_graphs += (optimizer._outcome, outcome)
+        optimizer._outcome = outcome
 
     def _norm(self) -> Tensor | float:
         arguments = (self._plan, self._devices, 2.0, torch.float64)
