@@ -46,7 +46,8 @@ fused_optim.device.set_expandable_segments(True)
 kept = torch.ones(9, device="cuda")
 print(torch.cuda.memory_snapshot()[0]["is_expandable"])
 """
-    assert python("-c", script).stdout.strip() == "True"
+    result = python("-c", script, PYTORCH_CUDA_ALLOC_CONF="backend:native")
+    assert result.stdout.strip() == "True"
 
 
 @pytest.fixture

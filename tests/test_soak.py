@@ -68,7 +68,7 @@ def test_many_optimizers_made_and_dropped(name, device, length, tmp_path):
     assert_memory_is_flat(run, length(40, 1000), device)
 
 
-@pytest.mark.parametrize("name", [*MAKERS, "muon"])
+@pytest.mark.parametrize("name", [*MAKERS, pytest.param("muon", marks=pytest.mark.cublas)])
 def test_two_threads_on_two_streams(name, device, length):
     make = FusedMuon if name == "muon" else MAKERS[name]
 
