@@ -1,10 +1,12 @@
 """Bad input raises, names the parameter and the cause, writes nothing, and breaks nothing."""
 
+import weakref
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fused_optim import clip_grad_norm_, ops
+from fused_optim import _capture, clip_grad_norm_, ops
 from harness import (
     ADAMW,
     INF,
@@ -252,3 +254,27 @@ def test_bad_arguments_to_ops(device, call, message):
     with pytest.raises(ERRORS, match=message):
         call(tensor)
     assert tensor.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("call", ["step", "l2norm", "scale_"])
+def test_an_error_keeps_no_tensor_that_a_capture_would_own(call, monkeypatch):
+    tensors, made, empty_like = [torch.ones(8)[::2], torch.ones(2)], [], torch.empty_like
+    give_grads(tensors)
+    optimizer = ADAMW(tensors)
+    freed(tensors[1])
+
+    def watched(*args, **kwargs):
+        made.append(weakref.ref(tensor := empty_like(*args, **kwargs)))
+        return tensor
+
+    monkeypatch.setattr(torch, "empty_like", watched)
+    monkeypatch.setattr(_capture, "allocates_on_replay", lambda: True)
+    calls = {
+        "step": optimizer.step,
+        "l2norm": lambda: ops.l2norm(tensors),
+        "scale_": lambda: ops.scale_(tensors, 2.0),
+    }
+    with pytest.raises(RuntimeError) as caught:
+        calls[call]()
+    assert {reference() is None for reference in made} == {True}
+    caught.match("freed")

@@ -1,7 +1,6 @@
 """What every way into the kernels needs around it."""
 
 import functools
-import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -31,8 +30,9 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
             with _threads.torch_on_one_thread():
                 return function(*args, **kwargs)
         except Exception as error:
-            if _capture.allocates_on_replay():  # the traceback would keep its tensors too long
-                traceback.clear_frames(error.__traceback__)
+            if _capture.allocates_on_replay():  # its frames hold tensors that must be freed now
+                error.__traceback__ = None
+                raise error
             raise
 
     return never_compiled(run)
