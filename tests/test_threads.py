@@ -50,14 +50,14 @@ assert os.wait()[1] == 0
 
 def test_the_threads_asked_for_run_on_torchs_one_openmp_runtime():
     script = """
-import fused_optim, os, torch
+import fused_optim, os, re, torch
 weights = torch.ones(1_000_000)
 weights.grad = torch.ones(1_000_000)
 fused_optim.CPUAdam([weights]).step()
 before = len(os.listdir("/proc/self/task"))
 fused_optim.CPUAdam([weights], num_threads=5).step()
 print(len(os.listdir("/proc/self/task")) - before)
-print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
+print(len(set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read()))))
 """
     assert python("-c", script, OMP_NUM_THREADS="1").stdout.split() == ["4", "1"]
 

@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from fused_optim import CPUAdamW, FusedAdam, FusedAdamW, FusedSGD
-from harness import clones, parameters, step_together
+from harness import MOMENTUM, Trial, clones, parameters, step_together
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -52,13 +52,20 @@ def test_torchs_configurations(info, device, dtype):
 def test_torchs_errors(info):
     cases = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     # Those with foreach=True are limits of torch's foreach code, which ours does not have.
+    # For the dampening, see the next test.
     cases = [case for case in cases if not case.optimizer_error_input.kwargs.get("foreach")]
+    cases = [case for case in cases if case.optimizer_error_input.kwargs.get("dampening") != 1.5]
     assert len(cases) >= 7
     for case in cases:
         given = case.optimizer_error_input
         params = parameters() if given.params is None else given.params
         with pytest.raises(case.error_type, match=case.error_regex):
             OURS[info.optim_cls](params, **given.kwargs)
+
+
+def test_dampening_above_one_stays_allowed():
+    """torch 2.16 refuses it, but programs and checkpoints from before may have it."""
+    Trial(MOMENTUM, parameters(), dampening=1.5).run()
 
 
 @each_info
