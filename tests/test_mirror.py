@@ -9,7 +9,7 @@ from harness import ADAMW, SGD, Trial, assert_same, parameters, python, random
 
 def test_it_is_used_on_the_releases_that_it_was_checked_against():
     release = tuple(map(int, torch.__version__.split(".")[:2]))
-    assert (release <= (2, 14)) == _C.MIRRORS_TENSORS
+    assert (release <= (2, 16)) == _C.MIRRORS_TENSORS
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,16 @@ def test_copy_on_write_twins_keep_their_values(device):
     trial.optimizer.step()
     assert_same(twins, values)
     assert not any(map(torch.equal, written, values))
+
+
+def test_storage_that_torch_forbids_writing_to(device):
+    trial = Trial(ADAMW, parameters(device, shapes=[(5,), (7,)]))
+    trial.run()
+    values = trial.params[0].clone()
+    torch._C._set_throw_on_mutable_data_ptr(trial.params[1])
+    with pytest.raises(TypeError, match="cannot take parameter 1"):
+        trial.optimizer.step()
+    assert_same(trial.params[0], values)
 
 
 def test_storage_that_is_freed_and_comes_back_elsewhere(device):

@@ -9,7 +9,7 @@ namespace {
 
 // Before raising this, compare the two structs below with that release's TensorImpl.h and
 // StorageImpl.h, and check that data_ptr() depends on nothing new.
-constexpr std::pair<int, int> kNewestTorch{2, 14};
+constexpr std::pair<int, int> kNewestTorch{2, 16};
 
 constexpr u64 kInlineDims = 5;
 
@@ -27,7 +27,11 @@ struct __attribute__((may_alias)) StorageFields {
   char* data;
   u64 owner[3], bytes;
   u8 flags[3];
-  u8 needs_care;  // it is copy-on-write, or may not be touched
+  // Either is set if it is copy-on-write, or may not be touched. The flag that says so is the first
+  // before torch 2.16 and the second from then on, and the other is never set without it.
+  u8 care[2];
+
+  bool needs_care() const { return care[0] | care[1]; }
 };
 
 struct Kind {
@@ -60,7 +64,7 @@ u64 everyday_impl(py::handle object) {
   if (impl == 0 || word_of(impl, 0) != g_plain_vtable) return 0;
   const TensorFields& tensor = *fields_of(impl);
   const StorageFields* storage = storage_fields_of(impl);
-  const bool has_memory = tensor.size > 0 && storage && storage->data && !storage->needs_care;
+  const bool has_memory = tensor.size > 0 && storage && storage->data && !storage->needs_care();
   return has_memory && tensor.ndim <= kInlineDims ? impl : 0;
 }
 
