@@ -1,5 +1,7 @@
 """Noticing that a CUDA graph is being captured."""
 
+import functools
+
 import torch
 
 
@@ -13,7 +15,13 @@ def allocates_on_replay() -> bool:
     So it is with torch's cudaMallocAsync allocator, which aborts the process if such a tensor
     outlives the capture and is freed before the first replay.
     """
-    return is_running() and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    return torch.cuda.is_initialized() and _allocator() == "cudaMallocAsync" and is_running()
+
+
+@functools.cache
+def _allocator() -> str:
+    """It cannot be changed once CUDA has started."""
+    return torch.cuda.get_allocator_backend()
 
 
 def refuse(work: str) -> None:
