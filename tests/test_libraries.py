@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from cuda import pathfinder
 
-from fused_optim import _libraries
-from harness import ROOT
+from fused_optim import _C, _libraries
+from harness import ROOT, python
 
 # Ours and theirs agree if they pass each value in the same kind of register.
 CHECK = """
@@ -68,3 +68,30 @@ def test_a_missing_library_names_its_package(name, package, monkeypatch):
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", missing)
     with pytest.raises(RuntimeError, match=f"pip install nvidia-{package}"):
         _libraries.locate(name)
+
+
+@pytest.mark.compiler
+@pytest.mark.skipif(not _C.CUDA_VERSION, reason="needs the CUDA kernels")
+@pytest.mark.parametrize(
+    ("lacking", "advice"),
+    [(None, "update the NVIDIA driver"), ("cuLaunchKernel", "needs CUDA 12.1 or later")],
+)
+def test_an_old_driver_is_named_as_the_cause(lacking, advice, tmp_path):
+    """The stand-in has only the functions that we look up, and says that it is for CUDA 11.0."""
+    names = re.findall(r"F\((cu[A-Z]\w+)", (ROOT / "csrc/cuda/declarations.h").read_text())
+    functions = [f"int {name}() {{ return 0; }}" for name in names if name != lacking]
+    functions.append("int cuDriverGetVersion(int* version) { *version = 11000; return 0; }")
+    driver = tmp_path / "libcuda.so.1"
+    command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
+    subprocess.run(command, input="\n".join(functions), text=True, check=True)
+    script = "from fused_optim import _C; _C.Pages(4096, -1).pin(0)"
+    result = python("-c", script, check=False, LD_LIBRARY_PATH=str(tmp_path))
+    assert advice in result.stderr
+
+
+@pytest.mark.cuda
+def test_a_gpu_with_no_code_is_told_how_to_rebuild():
+    """With both variables set, the driver may use neither a build's machine code nor its PTX."""
+    script = "import torch; from fused_optim import ops; ops.l2norm([torch.ones(4).cuda()])"
+    result = python("-c", script, check=False, CUDA_FORCE_PTX_JIT="1", CUDA_DISABLE_PTX_JIT="1")
+    assert "rebuild with this GPU in TORCH_CUDA_ARCH_LIST" in result.stderr
