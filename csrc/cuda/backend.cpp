@@ -40,9 +40,10 @@ Kernel kernel_for(const Job& job) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int gpu, cudaStream_t stream) : gpu_(gpu), stream_(stream) {
-    Context::instance().require(gpu);
-  }
+  CudaBackend(int gpu, cudaStream_t stream)
+      : gpu_(gpu),
+        stream_(stream),
+        kernels_await_(Context::instance().code_architecture(gpu) >= 90) {}
 
   void* workspace(std::size_t bytes) override {
     return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
@@ -154,13 +155,26 @@ class CudaBackend final : public Backend {
     void* addresses[] = {const_cast<void*>(static_cast<const void*>(arguments))...};
     if (is_compiled)
       return launch_compiled(kernel, static_cast<u32>(blocks), threads, stream_, addresses);
-    check(cudaLaunchKernel(kernel, dim3(static_cast<u32>(blocks)), dim3(threads), addresses, 0,
-                           stream_),
-          "launch a kernel");
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        dim3(static_cast<u32>(blocks)), dim3(threads), 0, stream_, &early,
+        may_start_early() ? 1u : 0u};
+    check(cudaLaunchKernelExC(&config, kernel, addresses), "launch a kernel");
+  }
+
+  // Not in a graph, which needs CUDA 12.3 for that and has little gap to hide.
+  bool may_start_early() const {
+    if (!kernels_await_) return false;
+    cudaStreamCaptureStatus capture;
+    check(cudaStreamIsCapturing(stream_, &capture), "launch a kernel");
+    return capture == cudaStreamCaptureStatusNone;
   }
 
   int gpu_;
   cudaStream_t stream_;
+  bool kernels_await_;  // see await_previous_kernel
   std::vector<std::shared_ptr<void>> workspaces_;
   void* scratch_ = nullptr;
   std::size_t scratch_bytes_ = 0;

@@ -56,13 +56,13 @@ Context& Context::instance() {
   return *context;
 }
 
-void Context::require(int gpu) {
+int Context::code_architecture(int gpu) {
   const std::lock_guard lock(mutex_);
-  if (usable_.count(gpu)) return;
+  if (code_architectures_.count(gpu)) return code_architectures_[gpu];
   const OnDevice on_device(gpu);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, rule_prepare_kernel(0)), "load its kernels");
-  usable_.insert(gpu);
+  return code_architectures_[gpu] = attributes.ptxVersion;
 }
 
 std::shared_ptr<void> Context::workspace(int gpu, std::size_t bytes) const {

@@ -5,7 +5,6 @@
 
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "cuda/backend.h"
 
@@ -36,8 +35,9 @@ class Context {
   // Created on first use and never destroyed: at exit the driver may be gone before we are.
   static Context& instance();
 
-  // Throws unless the driver works and this build has code for the GPU.
-  void require(int gpu);
+  // The architecture, such as 90, that our code on this GPU was compiled for, which may be older
+  // than the GPU's own. Throws unless the driver works and this build has code for the GPU.
+  int code_architecture(int gpu);
 
   // Memory for one call. It comes from torch's allocator, which orders its reuse on the current
   // stream and keeps it for a CUDA graph that captured it.
@@ -65,7 +65,7 @@ class Context {
   Context() = default;
 
   std::mutex mutex_;
-  std::set<int> usable_;
+  std::map<int, int> code_architectures_;
   std::map<std::pair<int, Route>, Channel> channels_;
   std::map<int, void*> cublas_handles_;
   std::map<int, Generator> generators_;

@@ -8,6 +8,21 @@
 
 namespace fo::cuda {
 
+// From sm_90, the kernels here may start before the previous one in the stream has ended, which
+// hides the gap between them. So each calls this before it touches global memory.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// For a kernel of a few blocks, which leaves room for the next one's to wait in.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Combines every thread's sums in a fixed order. Thread 0 ends up with the result.
 template <class Pass, int kBlockThreads>
 __device__ __forceinline__ void combine_block(const typename Pass::Args& args, double* sums) {
@@ -103,6 +118,7 @@ template <class Pass, class Variant>
 __global__ void __launch_bounds__(kThreads, kMinBlocks<Variant>)
     pass_kernel(const __grid_constant__ typename Pass::Args args,
                 const __grid_constant__ TensorTable table) {
+  await_previous_kernel();
   run_tile<Pass, Variant>(args, table);
 }
 
@@ -111,6 +127,8 @@ template <class Pass>
 __global__ void __launch_bounds__(kFoldThreads)
     fold_kernel(const __grid_constant__ typename Pass::Args args, const double* partials,
                 const Span* spans, i64 tiles) {
+  admit_next_kernel();
+  await_previous_kernel();
   const Span span = spans ? spans[blockIdx.x] : Span{0, tiles, 0};
   double sums[Pass::kSums];
   FO_UNROLL
@@ -139,6 +157,8 @@ __device__ __forceinline__ void prepare_tensor(const StepArgs& args, const Prepa
 template <class Rule>
 __global__ void prepare_kernel(const __grid_constant__ StepArgs args,
                                const __grid_constant__ PrepareTable table) {
+  admit_next_kernel();
+  await_previous_kernel();
   prepare_tensor<Rule>(args, table);
 }
 
