@@ -1,5 +1,6 @@
 """CPUAdam and HybridAdam on CUDA parameters."""
 
+import contextlib
 import copy
 import gc
 import threading
@@ -78,6 +79,26 @@ def test_full_sized_chunks(compute, mode):
         optimizer.step()
         optimizer.step()
     assert_same(offloaded, resident)
+
+
+def test_a_gibibyte_of_state_takes_only_its_rings_of_the_gpu():
+    params = clones([torch.ones(9 << 20, dtype=torch.bfloat16)] * 12, "cuda")
+    grads = [torch.ones_like(param) for param in params]  # held, or freeing them would hide memory
+    most = {("cpu", False): 0, ("cpu", True): 0, ("gpu", False): 64, ("gpu", True): 320}
+    for (compute, in_backward), mebibytes in most.items():
+        optimizer = CPUAdamW(params, offload_compute=compute)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        for _ in range(2):
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+            with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+                sum(param.sum() for param in params).backward()
+            optimizer.step()
+        assert optimizer.memory_report()["by_device"]["cpu"] > 1 << 30
+        assert torch.cuda.max_memory_allocated() - before < (mebibytes + 1) << 20
+        assert torch.cuda.memory_allocated() - before < 1 << 20
 
 
 def test_any_dtype_layout_and_device_in_one_optimizer(compute):
