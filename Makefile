@@ -1,63 +1,96 @@
-# Each target sets up what it needs, in a virtual environment of its own.
+# Each target installs what it needs into a virtual environment. CONTRIBUTING.md has the workflow.
 PYTHON ?= python3
 VENV ?= .venv
-# A pip requirement. Pin it to choose a build of torch.
+# A pip requirement. Pin it to choose the build of torch that a new environment gets.
 TORCH ?= torch
 # Passed on to pytest, the example or the benchmark: make train ARGS="--text book.txt"
 ARGS ?=
-
-# Extras of pyproject.toml.
-EXTRAS ?= test,lint
+# The extras of pyproject.toml that the tests run with, separated by commas.
+EXTRAS ?= test
 
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc -type f) tests/emulated/checksum.cpp
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE) \
-	$(shell find python -name '*.py' -o -name '*.pyi')
+BUILT := $(VENV)/.built
+TESTABLE := $(BUILT) $(VENV)/.extras-$(EXTRAS)
+LINTERS := $(VENV)/.extras-lint
 
-.PHONY: train test soak sanitize bench wheel lint format
+.PHONY: help build train test quick soak sanitize bench lint format wheel clean
 
-train: $(VENV)/.installed
+help: ## list these targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
+
+build: $(BUILT) ## install in editable mode, compiling only what has changed
+
+train: $(BUILT) ## train a small GPT beside torch.optim.AdamW
 	$(BIN)/python examples/train.py $(ARGS)
 
-test: $(VENV)/.installed
+test: $(TESTABLE) ## run all the tests
 	$(BIN)/python -m pytest $(ARGS)
 
-soak: $(VENV)/.installed
+quick: $(TESTABLE) ## run a subset of the tests, in about a minute
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --quick -q -n 2 --dist worksteal $(ARGS)
+
+soak: $(TESTABLE) ## run the long forms of the fuzzing, the random histories and the memory checks
 	$(BIN)/python -m pytest --soak -m soak $(ARGS)
 
-# Python is not built with the sanitizers, so their runtime must be loaded first, and the C++ library
-# with it. Leaks are left to the soak tests: Python itself frees little at exit.
-sanitize: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/sanitized . \
+# An editable install would win over PYTHONPATH, so the sanitized build has an environment of its own,
+# which borrows every other package. Python is not built with the sanitizers, so their runtime must
+# be loaded first, and the C++ library with it. Leaks are left to the soak tests, because Python
+# itself frees little at exit.
+SANITIZED := build/sanitized
+PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+sanitize: $(VENV)/.builders $(VENV)/.extras-$(EXTRAS) ## run the tests under ASan and UBSan, on the CPU
+	$(BIN)/python -m venv --without-pip $(SANITIZED)/venv
+	$(BIN)/python $(PACKAGES) > "$$($(SANITIZED)/venv/bin/python $(PACKAGES))/borrowed.pth"
+	PATH="$(abspath $(BIN)):$$PATH" $(SANITIZED)/venv/bin/python -m pip install --quiet --no-deps \
+		--no-build-isolation --ignore-installed --editable . -C build-dir=$(SANITIZED)/cmake \
 		-C cmake.define.FUSED_OPTIM_SANITIZE=ON -C cmake.define.FUSED_OPTIM_CUDA=OFF -C install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 CUDA_VISIBLE_DEVICES= \
-		PYTHONPATH=$(CURDIR)/build/sanitized $(BIN)/python -m pytest -m "not huge" $(ARGS)
+		PATH="$(abspath $(BIN)):$$PATH" $(SANITIZED)/venv/bin/python -m pytest -m "not huge" $(ARGS)
 
-wheel:
+bench: $(BUILT) ## time the optimizers beside the peers that are installed
+	$(BIN)/python -m fused_optim.bench $(ARGS)
+
+lint: $(LINTERS) ## check style and types, compiling nothing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(LINTERS) ## reformat the Python and the C++, compiling nothing
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	@$(BIN)/clang-format -i $(NATIVE)
+
+wheel: ## build the sdist and a manylinux wheel into dist/
 	$(PYTHON) -m venv build/release
 	build/release/bin/python -m pip install --quiet build auditwheel wheel
 	release/wheel.sh build/release/bin/python
 
-bench: $(VENV)/.installed
-	$(BIN)/python -m fused_optim.bench $(ARGS)
+clean: ## remove builds and caches; the environment keeps its other packages
+	[ ! -e $(BUILT) ] || $(BIN)/python -m pip uninstall --quiet --yes fused-optim
+	rm -rf $(BUILT) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find benchmarks examples python tests -name __pycache__ -prune -exec rm -rf {} +
 
-lint: $(VENV)/.installed
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/mypy
-
-format: $(VENV)/.installed
-	$(BIN)/ruff check --fix-only
-	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
-
+# --only-deps needs this release of pip.
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) "pip>=26.3"
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.created $(SOURCES)
-	$(BIN)/python -m pip install --quiet ".[$(EXTRAS)]"
+$(VENV)/.extras-%: $(VENV)/.created pyproject.toml
+	$(INSTALL) --only-deps ".[$*]"
+	touch $@
+
+$(VENV)/.builders: $(VENV)/.created pyproject.toml
+	$(INSTALL) --group build
+	touch $@
+
+# Python files are used where they stand. An isolated build would find its headers at new paths
+# each time, and so would compile everything again.
+$(BUILT): $(VENV)/.builders CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable . -C build-dir=build/editable
 	touch $@
