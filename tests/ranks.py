@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rules
+from checkpoints import sharded as released
 from fused_optim import CPUAdamW, FusedAdamW, FusedMuon, GradScaler, HybridAdam, _resolver
 from fused_optim import clip_grad_norm_ as clip
 from harness import ADAMW, ELEMENTWISE, INF, KINDS, LAMB, assert_same, give_grads, leave, parameters
@@ -312,6 +313,18 @@ def resume():
                 for each in (optimizer, expected)
             ]
             (torch.testing.assert_close if name == "lamb" else assert_same)(*masters)
+
+
+def resume_the_released_folder():
+    model, optimizer = released.untrained(is_sharded=True)
+    released.resume(model, optimizer)
+    released.train(model, optimizer, range(released.SAVED_STEPS, 5))
+    alone, expected = released.untrained(is_sharded=False)
+    released.train(alone, expected, range(5))
+    assert_same(
+        [whole(optimizer.master_weight(param)) for param in model.parameters()],
+        [expected.master_weight(param) for param in alone.parameters()],
+    )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """Programs written against a release must keep working, so this pins every public name.
 
-After adding to the interface, run this file as a script to write public_interface.txt again. No
-line there may go, and no signature may change but by new keywords with defaults.
+After adding to the interface, run this file as a script to write public_interface.txt again. The
+script refuses a change that would break a call which works today.
 """
 
+import ast
 import importlib
 import inspect
+import re
+import sys
 from pathlib import Path
+
+import pytest
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 MODULES = ["", ".ops", ".device", ".compat.apex", ".compat.colossalai", ".compat.deepspeed"]
@@ -38,9 +43,70 @@ def describe():
     return lines
 
 
+def parse(line):
+    """A line's name, its positional arguments in order, and each argument's default or None."""
+    name, _, rest = line.partition("(")
+    source = re.sub(r"<[^>]*>", lambda match: repr(match[0]), rest or ")")
+    arguments = ast.parse(f"def f({source}: pass").body[0].args
+    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    padding = [None] * (len(positional) - len(arguments.defaults))
+    names = [*positional, *(each.arg for each in arguments.kwonlyargs)]
+    values = [*padding, *arguments.defaults, *arguments.kw_defaults]
+    defaults = {n: value and ast.unparse(value) for n, value in zip(names, values, strict=True)}
+    stars = {"*": arguments.vararg, "**": arguments.kwarg}
+    return name, positional, defaults | {star: "()" for star, each in stars.items() if each}
+
+
+def breaks(pinned, current):
+    """Why programs written against the first lines might not work with the second."""
+    found, now = [], {name: rest for name, *rest in map(parse, current)}
+    for name, positional, defaults in map(parse, pinned):
+        if name not in now:
+            found.append(f"{name} is gone")
+            continue
+        new_positional, new_defaults = now[name]
+        if new_positional[: len(positional)] != positional:
+            found.append(f"{name} takes other positional arguments")
+        for argument, default in defaults.items():
+            if argument not in new_defaults:
+                found.append(f"{name} has lost {argument}")
+            elif default not in (None, new_defaults[argument]):
+                found.append(f"{name} has another default for {argument}")
+        required = [a for a, d in new_defaults.items() if d is None and a not in defaults]
+        found += [f"{name} requires {argument}" for argument in required]
+    return found
+
+
+def pin(file, lines):
+    if found := breaks(file.read_text().splitlines(), lines):
+        sys.exit("\n".join([f"{file.name} was left as it is, because:", *found]))
+    file.write_text("\n".join(lines) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("g(a, b=1, *, c=2, **more)", "f is gone"),
+        ("f(a, b=1, **more)", "has lost c"),
+        ("f(a, b=1, *, c=2)", r"has lost \*\*"),
+        ("f(a, *, b=1, c=2, **more)", "other positional"),
+        ("f(a, new=0, b=1, *, c=2, **more)", "other positional"),
+        ("f(a, b=3, *, c=2, **more)", "another default for b"),
+        ("f(a, b=1, *, c=2, new, **more)", "requires new"),
+    ],
+)
+def test_the_writer_refuses_a_break_and_takes_an_addition(line, reason, tmp_path):
+    (file := tmp_path / "pinned.txt").write_text(before := "f(a, b=1, *, c=2, **more)\n")
+    with pytest.raises(SystemExit, match=reason):
+        pin(file, [line])
+    assert file.read_text() == before
+    pin(file, wider := ["f(a=<required>, b=1, d=0, *, c=2, e=3, **more)", "g"])
+    assert file.read_text().splitlines() == wider
+
+
 def test_names_and_signatures_are_as_pinned():
     assert describe() == PINNED.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(describe()) + "\n")
+    pin(PINNED, describe())

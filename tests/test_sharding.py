@@ -10,7 +10,8 @@ RANKS = ROOT / "tests/ranks.py"
 
 def test_two_ranks_then_three_then_one(tmp_path):
     """The first saves checkpoints, from which the others resume."""
-    for count, checks in ((2, "flat save"), (3, "flat resume"), (1, "resume")):
+    released = "resume_the_released_folder"
+    for count, checks in ((2, "flat save"), (3, f"flat resume {released}"), (1, "resume")):
         torchrun(count, RANKS, "cpu", tmp_path, *checks.split(), CUDA_VISIBLE_DEVICES="")
 
 
