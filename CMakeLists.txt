@@ -47,6 +47,7 @@ pybind11_add_module(_C MODULE NO_EXTRAS
   csrc/core/tiles.cpp
   csrc/cpu/backend.cpp
   csrc/cpu/dispatch.cpp
+  csrc/cpu/link.cpp
   csrc/engine/muon.cpp
   csrc/engine/newton_schulz.cpp
   csrc/engine/noise.cpp

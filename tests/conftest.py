@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import torch
 
-from fused_optim import _buckets, _staging
+from fused_optim import _C, _buckets, _placement, _staging
 from harness import ISAS, KINDS, MODES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -71,7 +71,15 @@ def kind(request):
     return request.param
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.cuda) for name in ("cpu", "gpu")])
+@pytest.fixture
+def offloading(device, monkeypatch):
+    """A device whose parameters are offloaded. The CPU's go through copies in host memory."""
+    monkeypatch.setattr(_placement, "OFFLOADS_CPU_PARAMETERS", device == "cpu")
+    yield device
+    _C.delay_host_copies(0, 0)
+
+
+@pytest.fixture(params=["cpu", "gpu"], ids="on_{}".format)
 def compute(request, monkeypatch):
     """A value of offload_compute, with chunks so small that a test's tensors need many."""
     monkeypatch.setattr(_staging, "CHUNK_BYTES", dict.fromkeys(_staging.CHUNK_BYTES, 1 << 15))

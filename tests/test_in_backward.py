@@ -35,10 +35,10 @@ def test_activation_checkpointing(device, reentrant):
     assert_same(early, plain)
 
 
-def test_offloaded_buckets_have_the_bits_of_fused_adam(compute, mode):
+def test_offloaded_buckets_have_the_bits_of_fused_adam(offloading, compute, mode):
     dtype, options = MODES[mode]
     options = {"master_weights": False, **options, "weight_decay": 0.1}
-    models = twins("cuda", dtype, width=256)
+    models = twins(offloading, dtype, width=256)
     plain = FusedAdamW(models[0].parameters(), **options)
     early = HybridAdam(
         models[1].parameters(), offload_compute=compute, gpu_state_bytes=700_000, **options
@@ -46,7 +46,8 @@ def test_offloaded_buckets_have_the_bits_of_fused_adam(compute, mode):
     train(models[0], plain)
     train(models[1], early, in_backward=True)
     assert_same(early, plain)
-    assert early.memory_report()["by_device"].keys() == {"cpu", "cuda:0"}
+    devices = {"cpu", str(models[1].unused.device)}
+    assert early.memory_report()["by_device"].keys() == devices
 
 
 @pytest.mark.cuda

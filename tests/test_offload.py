@@ -1,4 +1,4 @@
-"""CPUAdam and HybridAdam on CUDA parameters."""
+"""CPUAdam and HybridAdam, over the link to a GPU and over its stand-in in host memory."""
 
 import contextlib
 import copy
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fused_optim import (
+    _C,
     CPUAdam,
     CPUAdamW,
     FusedAdamW,
@@ -38,15 +39,13 @@ from harness import (
 )
 from models import batches, train, twins
 
-pytestmark = pytest.mark.cuda
-
 SHAPES = [(0,), (300, 411), (), (5, 7), (0, 3), (4097,), *[(33,)] * 40, (8192,), (0,)]
 DELAY = 200_000_000
 
 
-def pair(compute, dtype=torch.bfloat16, shapes=SHAPES, **options):
+def pair(device, compute, dtype=torch.bfloat16, shapes=SHAPES, **options):
     """A resident optimizer, and an offloaded one on copies of its parameters."""
-    params = parameters("cuda", dtype, shapes)
+    params = parameters(device, dtype, shapes)
     master = not options.get("stochastic_rounding")
     return (
         FusedAdamW(params, **{"master_weights": master, **options}),
@@ -59,9 +58,9 @@ def devices_of_state(optimizer):
 
 
 @pytest.mark.parametrize("kind", [ADAMW, AMSGRAD], ids=str)
-def test_the_bits_of_fused_adam_in_every_format(compute, mode, kind):
+def test_the_bits_of_fused_adam_in_every_format(offloading, compute, mode, kind):
     dtype, options = MODES[mode]
-    resident, offloaded = pair(compute, dtype, **kind.options, **options)
+    resident, offloaded = pair(offloading, compute, dtype, **kind.options, **options)
     step_together(resident, offloaded, steps=3)
     assert_same(offloaded, resident)
     assert devices_of_state(offloaded) == {"cpu"}
@@ -70,9 +69,9 @@ def test_the_bits_of_fused_adam_in_every_format(compute, mode, kind):
 
 @pytest.mark.parametrize("compute", ["auto", "cpu", "gpu"])
 @pytest.mark.parametrize("mode", ["master", "master-int8"])
-def test_full_sized_chunks(compute, mode):
-    resident, offloaded = pair(compute, shapes=[(1,)], **MODES[mode][1])
-    weights = torch.randn(30_000_001, device="cuda", dtype=torch.bfloat16)
+def test_full_sized_chunks(offloading, compute, mode):
+    resident, offloaded = pair(offloading, compute, shapes=[(1,)], **MODES[mode][1])
+    weights = torch.randn(30_000_001, device=offloading, dtype=torch.bfloat16)
     for optimizer in (resident, offloaded):
         optimizer.add_param_group({"params": [param := weights.clone()]})
         param.grad = weights.flip(0)
@@ -81,6 +80,7 @@ def test_full_sized_chunks(compute, mode):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 def test_a_gibibyte_of_state_takes_only_its_rings_of_the_gpu():
     params = clones([torch.ones(9 << 20, dtype=torch.bfloat16)] * 12, "cuda")
     grads = [torch.ones_like(param) for param in params]  # held, or freeing them would hide memory
@@ -101,23 +101,23 @@ def test_a_gibibyte_of_state_takes_only_its_rings_of_the_gpu():
         assert torch.cuda.memory_allocated() - before < 1 << 20
 
 
-def test_any_dtype_layout_and_device_in_one_optimizer(compute):
+def test_any_dtype_layout_and_device_in_one_optimizer(offloading, compute):
     def make():
         torch.manual_seed(0)
         dtypes = (torch.float16, torch.float64, torch.complex64, torch.bfloat16, torch.float32)
         return [
-            *(random((9000,), "cuda", dtype) for dtype in dtypes),
+            *(random((9000,), offloading, dtype) for dtype in dtypes),
             random((70, 90)),
-            random((8, 9, 10, 11), "cuda").to(memory_format=torch.channels_last),
-            random((200, 200), "cuda")[::2, 1::3],
-            random((20001,), "cuda", torch.bfloat16)[1:],
+            random((8, 9, 10, 11), offloading).to(memory_format=torch.channels_last),
+            random((200, 200), offloading)[::2, 1::3],
+            random((20001,), offloading, torch.bfloat16)[1:],
         ]
 
     resident = FusedAdamW(make(), master_weights=True)
     offloaded = CPUAdamW(make(), offload_compute=compute)
     step_together(resident, offloaded, steps=2)
     for optimizer in (resident, offloaded):
-        set_grad(params_of(optimizer)[3], torch.linspace(-1, 1, 9000, device="cuda"))
+        set_grad(params_of(optimizer)[3], torch.linspace(-1, 1, 9000, device=offloading))
         params_of(optimizer)[0].grad = None
         optimizer.step()
     assert_same(offloaded, resident)
@@ -125,9 +125,9 @@ def test_any_dtype_layout_and_device_in_one_optimizer(compute):
 
 @pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])
 @pytest.mark.cublas
-def test_scaling_clipping_accumulating_and_scheduling(compute, scaler_class):
+def test_scaling_clipping_accumulating_and_scheduling(offloading, compute, scaler_class):
     def run(model, optimizer):
-        scaler = scaler_class("cuda", init_scale=16.0)
+        scaler = scaler_class(offloading, init_scale=16.0)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=9)
         seen = []
         for step in range(4):
@@ -141,24 +141,26 @@ def test_scaling_clipping_accumulating_and_scheduling(compute, scaler_class):
         assert [bool(skipped) for _, skipped in seen] == [False, False, True, False]
         return seen
 
-    models = twins("cuda", torch.float16)
+    models = twins(offloading, torch.float16)
     resident = FusedAdamW(models[0].parameters(), master_weights=True, max_grad_norm=0.1)
     offloaded = CPUAdamW(models[1].parameters(), offload_compute=compute, max_grad_norm=0.1)
     assert_same(run(models[1], offloaded), run(models[0], resident))
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 def test_a_learning_rate_on_the_gpu(compute):
-    resident, offloaded = pair(compute, lr=(lr := torch.tensor(0.1, device="cuda")))
+    resident, offloaded = pair("cuda", compute, lr=(lr := torch.tensor(0.1, device="cuda")))
     for _ in range(2):
         step_together(resident, offloaded)
         lr.mul_(0.5)
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_copies_wait_for_a_delayed_stream(compute, on_side_stream):
-    resident, offloaded = pair(compute)
+    resident, offloaded = pair("cuda", compute)
     step_together(resident, offloaded)
     give_grads(params_of(resident))
     resident.step()
@@ -176,9 +178,10 @@ def test_copies_wait_for_a_delayed_stream(compute, on_side_stream):
     assert_same(state, snapshot(resident)["state"])
 
 
+@pytest.mark.cuda
 def test_slots_are_not_reused_while_copies_are_held_up(compute):
     """Large copies on other streams keep one copy engine or the other busy."""
-    resident, offloaded = pair(compute)
+    resident, offloaded = pair("cuda", compute)
     host, gpu = torch.zeros(1 << 26).pin_memory(), torch.zeros(1 << 26, device="cuda")
     step_together(resident, offloaded)
     for target, source in ((host, gpu), (gpu, host)):
@@ -190,9 +193,23 @@ def test_slots_are_not_reused_while_copies_are_held_up(compute):
         assert_same(offloaded, resident)
 
 
+@pytest.mark.parametrize("delays", [(2000, 0), (0, 2000)], ids=["inward", "outward"])
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_late_copies_change_no_bit(offloading, compute, delays, in_backward, small_buckets):
+    models = twins(offloading, torch.bfloat16)
+    resident = FusedAdamW(models[0].parameters(), master_weights=True)
+    offloaded = CPUAdamW(models[1].parameters(), offload_compute=compute)
+    train(models[0], resident)
+    _C.delay_host_copies(*delays)
+    train(models[1], offloaded, in_backward=in_backward)
+    assert_same(offloaded, resident)
+    assert (offloaded.memory_report()["staging_bytes"] > 0) == (compute == "cpu")
+
+
 @pytest.mark.cublas
-def test_real_forward_and_backward_passes(compute):
-    models = twins("cuda", torch.bfloat16, width=256)
+def test_real_forward_and_backward_passes(offloading, compute):
+    models = twins(offloading, torch.bfloat16, width=256)
     resident = FusedAdamW(models[0].parameters(), master_weights=True)
     offloaded = CPUAdamW(models[1].parameters(), offload_compute=compute)
     train(models[0], resident, steps=10)
@@ -200,8 +217,8 @@ def test_real_forward_and_backward_passes(compute):
     assert_same(offloaded, resident)
 
 
-def test_weights_overwritten_from_outside(compute):
-    resident, offloaded = pair(compute)
+def test_weights_overwritten_from_outside(offloading, compute):
+    resident, offloaded = pair(offloading, compute)
     step_together(resident, offloaded)
     for optimizer in (resident, offloaded):
         params_of(optimizer)[1].data.mul_(3)
@@ -211,9 +228,10 @@ def test_weights_overwritten_from_outside(compute):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("moves", [["cuda"], ["cuda", "cpu"]])
 def test_state_that_a_trainer_moved_goes_back(compute, moves):
-    resident, offloaded = pair(compute, state_dtype="int8")
+    resident, offloaded = pair("cuda", compute, state_dtype="int8")
     step_together(resident, offloaded)
     report = offloaded.memory_report()
     for device in moves:
@@ -224,6 +242,7 @@ def test_state_that_a_trainer_moved_goes_back(compute, moves):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 def test_a_model_that_moves_to_the_gpu_and_back(compute):
     models = twins()
     resident = FusedAdamW(models[0].parameters())
@@ -236,9 +255,10 @@ def test_a_model_that_moves_to_the_gpu_and_back(compute):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 def test_checkpoints_move_between_the_classes_without_the_gpu(compute, mode):
     dtype, options = MODES[mode]
-    resident, offloaded = pair(compute, dtype, **options)
+    resident, offloaded = pair("cuda", compute, dtype, **options)
     options = {"master_weights": not options.get("stochastic_rounding"), **options}
     step_together(resident, offloaded)
     loaded = CPUAdamW(clones(params_of(resident)), offload_compute=compute, **options)
@@ -262,6 +282,7 @@ def test_checkpoints_move_between_the_classes_without_the_gpu(compute, mode):
         assert_same(*masters)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(("budget", "staying"), [(0, 0), (100_003, 0), (200_008, 2), (None, 4)])
 def test_hybrid_keeps_to_its_budget(compute, budget, staying):
     params = [*parameters("cuda", torch.bfloat16, [(10_000,)] * 4), *parameters()]
@@ -278,8 +299,8 @@ def test_hybrid_keeps_to_its_budget(compute, budget, staying):
     assert_same(hybrid, resident)
 
 
-def test_hybrid_clips_by_the_norm_of_both_parts(compute):
-    params = parameters("cuda", shapes=[(10_000,)] * 3)
+def test_hybrid_clips_by_the_norm_of_both_parts(offloading, compute):
+    params = parameters(offloading, shapes=[(10_000,)] * 3)
     resident = FusedAdamW(params, max_grad_norm=1.0, weight_decay=0)
     hybrid = HybridAdam(
         clones(params), max_grad_norm=1.0, offload_compute=compute, gpu_state_bytes=90_000
@@ -289,17 +310,18 @@ def test_hybrid_clips_by_the_norm_of_both_parts(compute):
     assert_same(hybrid, resident)
 
 
-def test_aliases_are_refused_across_the_budget(compute):
-    weights = random(10_000, "cuda")
+def test_aliases_are_refused_across_the_budget(offloading, compute):
+    weights = random(10_000, offloading)
     optimizer = HybridAdam([weights, weights[:]], offload_compute=compute, gpu_state_bytes=90_000)
     with pytest.raises(ValueError, match="share memory"):
         step_together(optimizer)
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("steps", [0, 1])
 def test_graph_capture_is_refused(compute, steps):
-    resident, offloaded = pair(compute)
+    resident, offloaded = pair("cuda", compute)
     step_together(resident, offloaded, steps=steps)
     give_grads(params_of(offloaded))
     refused = pytest.raises(RuntimeError, match=r"CUDA graph cannot capture .* on the host")
@@ -310,8 +332,8 @@ def test_graph_capture_is_refused(compute, steps):
 
 
 @pytest.mark.cublas
-def test_hundreds_of_optimizers_in_hooks_share_their_staging(compute):
-    models = twins("cuda", torch.bfloat16, depth=100)
+def test_hundreds_of_optimizers_in_hooks_share_their_staging(offloading, compute):
+    models = twins(offloading, torch.bfloat16, depth=100)
     resident = FusedAdamW(models[0].parameters(), master_weights=True, lr=1e-5)
     each = {p: CPUAdamW([p], offload_compute=compute, lr=1e-5) for p in models[1].parameters()}
     for param in each:
@@ -324,8 +346,8 @@ def test_hundreds_of_optimizers_in_hooks_share_their_staging(compute):
     assert len(rings) == (compute == "cpu")
 
 
-def test_two_threads_take_turns(compute):
-    pairs = [pair(compute) for _ in range(2)]
+def test_two_threads_take_turns(offloading, compute):
+    pairs = [pair(offloading, compute) for _ in range(2)]
     for resident, offloaded in pairs:
         step_together(resident, offloaded)
         for _ in range(20):
@@ -341,8 +363,8 @@ def test_two_threads_take_turns(compute):
         assert_same(offloaded, resident)
 
 
-def test_ctrl_c_waits_until_the_step_is_whole(compute, ctrl_c):
-    resident, offloaded = pair(compute)
+def test_ctrl_c_waits_until_the_step_is_whole(offloading, compute, ctrl_c):
+    resident, offloaded = pair(offloading, compute)
     step_together(resident)
     for param, model in zip(params_of(offloaded), params_of(resident), strict=True):
         param.grad = model.grad
@@ -358,6 +380,7 @@ def test_ctrl_c_waits_until_the_step_is_whole(compute, ctrl_c):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 def test_running_out_of_memory_changes_nothing(compute):
     params = parameters("cuda", shapes=[(10_000,)] * 3)
     optimizer = HybridAdam(params, offload_compute=compute, gpu_state_bytes=90_000)
@@ -371,6 +394,7 @@ def test_running_out_of_memory_changes_nothing(compute):
     optimizer.step()
 
 
+@pytest.mark.cuda
 def test_auto_goes_by_the_state_and_the_cores():
     def memory(**options):
         optimizer = CPUAdam(parameters("cuda", torch.bfloat16, [(8192,)]), **options)
@@ -381,6 +405,7 @@ def test_auto_goes_by_the_state_and_the_cores():
     assert memory(num_threads=2) == memory(num_threads=64, state_dtype="int8") == "pinned"
 
 
+@pytest.mark.cuda
 def test_pinned_memory_is_exact_and_goes_with_the_optimizer():
     weights = torch.ones(2**24 + 1024, device="cuda")
     weights.grad = weights.clone()
@@ -400,13 +425,14 @@ def test_pinned_memory_is_exact_and_goes_with_the_optimizer():
         assert round == 0 or resident_bytes() - before < 0.1 * weights.nbytes
 
 
+@pytest.mark.cuda
 def test_refused_pinning_warns_once_and_changes_no_bit(compute, monkeypatch):
     def refuse(*_):
         raise RuntimeError("could not pin")
 
     monkeypatch.setattr(_host_memory._Block, "pin", refuse)
     monkeypatch.setattr(_host_memory, "_has_warned", False)
-    resident, offloaded = pair(compute)
+    resident, offloaded = pair("cuda", compute)
     with pytest.warns(UserWarning, match="pageable") as caught:
         step_together(resident, offloaded, steps=3)
     assert len(caught) == 1
@@ -414,8 +440,8 @@ def test_refused_pinning_warns_once_and_changes_no_bit(compute, monkeypatch):
     assert_same(offloaded, resident)
 
 
-def test_state_in_files(compute, tmp_path):
-    params = parameters("cuda", torch.bfloat16, SHAPES)
+def test_state_in_files(offloading, compute, tmp_path):
+    params = parameters(offloading, torch.bfloat16, SHAPES)
     resident = FusedAdamW(params, master_weights=True)
     offloaded = CPUAdamW(clones(params), offload_compute=compute, state_dir=tmp_path)
     step_together(resident, offloaded, steps=3)
@@ -423,6 +449,7 @@ def test_state_in_files(compute, tmp_path):
     assert_same(offloaded, resident)
 
 
+@pytest.mark.cuda
 def test_forking_and_exiting_with_pinned_state():
     script = """
 import torch, fused_optim
@@ -438,9 +465,10 @@ print(round(float(weights.detach().mean()), 4))
     assert python("-c", script).stdout.split() == ["0.996"]
 
 
+@pytest.mark.cuda
 def test_any_other_accelerator_is_served_through_torchs_copies(mode, monkeypatch):
     dtype, options = MODES[mode]
-    resident, offloaded = pair("auto", dtype, **options)
+    resident, offloaded = pair("cuda", "auto", dtype, **options)
     steps = []
     for _ in range(2):
         step_together(resident)

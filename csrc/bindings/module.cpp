@@ -11,6 +11,7 @@
 #include "bindings/transcode.h"
 #include "core/tiles.h"
 #include "cpu/dispatch.h"
+#include "cpu/link.h"
 #include "cuda/backend.h"
 
 namespace fo {
@@ -50,6 +51,7 @@ void define_offload(py::module_& module) {
       .def(py::init<std::size_t, int>())
       .def("pin", &Pages::pin, py::call_guard<py::gil_scoped_release>())
       .def_buffer(&Pages::buffer);
+  module.def("delay_host_copies", cpu::delay_copies);
   module.attr("RING_SLOTS") = kRingSlots;
   module.attr("GRANULE") = kGranule;
   module.def("plan_chunks", [](const std::vector<std::pair<i64, i64>>& tensors, i64 chunk_bytes) {

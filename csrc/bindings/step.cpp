@@ -2,6 +2,7 @@
 
 #include "bindings/libraries.h"
 #include "cpu/backend.h"
+#include "cpu/link.h"
 #include "cuda/backend.h"
 
 namespace fo {
@@ -36,7 +37,9 @@ void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, do
     if (work.route != Route::kResident) {
       pipelines_[part].emplace(work, guard, ring_for(work, make_ring), cpu::make_backend(threads_));
       const int gpu = work.device.gpu;
-      pipelines_[part]->connect(cuda::make_link(gpu, current_stream(gpu), work.route));
+      pipelines_[part]->connect(work.device.is_cpu()
+                                    ? cpu::make_link(work.route, threads_)
+                                    : cuda::make_link(gpu, current_stream(gpu), work.route));
       continue;
     }
     const auto memory_of = [&](const py::list& tensors, std::size_t bytes_each) -> void* {

@@ -38,10 +38,10 @@ def kind_of(tensor: Tensor) -> str:
 
 @dataclasses.dataclass(eq=False)
 class Arena:
-    """Allocates in files under `directory` if there is one, and else pins through `gpu`."""
+    """Allocates in files under `directory` if there is one, and else pins through `gpu`, if any."""
 
     directory: Path | None = None
-    gpu: int = 0
+    gpu: int | None = None
 
     def __post_init__(self) -> None:
         self._shared: weakref.ref[_Block] | None = None
@@ -75,15 +75,16 @@ class Arena:
         return block
 
 
-def _pinned(size: int, gpu: int) -> _Block:
+def _pinned(size: int, gpu: int | None) -> _Block:
     global _has_warned
     block = _Block(size, -1)
     torch.frombuffer(block, dtype=torch.uint8).zero_()  # faults the pages in on all threads
+    block.kind = "pageable"
     try:
-        block.pin(gpu)
-        block.kind = "pinned"
+        if gpu is not None:
+            block.pin(gpu)
+            block.kind = "pinned"
     except RuntimeError as error:
-        block.kind = "pageable"
         if not _has_warned:
             _has_warned = True
             warnings.warn(f"{error}. Offload goes on in pageable memory, slower", stacklevel=1)

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 StateDir = str | os.PathLike[str] | None
 
+# Tests turn this on, so that a machine with no GPU runs the pipeline through csrc/cpu/link.cpp.
+OFFLOADS_CPU_PARAMETERS = False
+
 _ROUTES = {"auto": None, "cpu": _C.Route.ON_CPU, "gpu": _C.Route.ON_GPU}
 
 # Bytes a second, from H100s on PCIe 5 and their Xeon hosts: over the link, both ways together, and
@@ -59,7 +62,7 @@ class Placement:
         self._grants = WeakIdKeyDictionary()
         self._granted: Counter[torch.device] = Counter()
 
-        self.homes = _C.Homes(directory is not None)
+        self.homes = _C.Homes(directory is not None or OFFLOADS_CPU_PARAMETERS)
         self.staging = Staging()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,7 +75,7 @@ class Placement:
 
     def home_of(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> Home:
         device = Home.beside(param).device
-        if device.type == "cpu":
+        if not _may_offload(device):
             return Home(CPU, arena=self._arena_for(device) if self._directory else None)
         if self._stays(optimizer, param, group):
             return Home(device)
@@ -89,7 +92,7 @@ class Placement:
         self.homes.set(param, gpu, home.route, address)
 
     def _arena_for(self, device: torch.device) -> Arena:
-        self._arena = self._arena or Arena(self._directory, device.index or 0)
+        self._arena = self._arena or Arena(self._directory, device.index)
         return self._arena
 
     def _choose(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> _C.Route:
@@ -114,7 +117,7 @@ class Placement:
             self._granted[device] += granted
         for group in optimizer.param_groups:
             for param in filter(_groups.may_get_gradient, group["params"]):
-                if param not in self._grants and not _shards.local_part(param).is_cpu:
+                if param not in self._grants and _may_offload(_shards.local_part(param).device):
                     self._decide(optimizer, param, group)
 
     def _decide(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> bool:
@@ -128,6 +131,10 @@ class Placement:
         self._granted[device] += granted
         self._grants[param] = (device, granted)
         return granted > 0
+
+
+def _may_offload(device: torch.device) -> bool:
+    return device.type != "cpu" or OFFLOADS_CPU_PARAMETERS
 
 
 def _writable(directory: str | os.PathLike[str]) -> Path:

@@ -11,7 +11,8 @@ CPU = torch.device("cpu")
 
 
 @functools.cache
-def _device(gpu: int) -> torch.device:
+def device_of(gpu: int) -> torch.device:
+    """The compiled module names a device by its CUDA ordinal, and the CPU by -1."""
     return CPU if gpu < 0 else torch.device("cuda", gpu)
 
 
@@ -20,7 +21,7 @@ def devices_of(call: _C.Call) -> list[torch.device]:
     gpus = call.devices()
     if -1 in gpus:
         _capture.refuse("work on CPU tensors")
-    return [_device(gpu) for gpu in gpus]
+    return [device_of(gpu) for gpu in gpus]
 
 
 def total_norm(

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from . import _C, _host_memory
+from . import _C, _host_memory, _results
 
 # The most in one chunk. On 16 Xeon cores a step is 11% slower with 16 MiB than with 8, and 19%
 # with 2. The GPU's route is much the same from 16 MiB to 64.
@@ -30,10 +30,11 @@ class Staging:
         """Bytes on the side that computes. A ring on the GPU lasts for one step."""
         chunk = max(1 << (cargo_bytes // _C.RING_SLOTS).bit_length(), _SMALLEST_CHUNK)
         size = _C.RING_SLOTS * min(chunk, CHUNK_BYTES[route])
+        device = _results.device_of(gpu)
         if route == _C.Route.ON_GPU:
-            return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
+            return torch.empty(size, dtype=torch.uint8, device=device)
         ring = _host_rings.get(gpu)
         if ring is None or ring.nbytes < size:
-            ring = _host_rings[gpu] = _host_memory.Arena(gpu=gpu).zeros(size, torch.uint8)
+            ring = _host_rings[gpu] = _host_memory.Arena(gpu=device.index).zeros(size, torch.uint8)
         self._held[gpu] = ring
         return ring
