@@ -1,3 +1,5 @@
+import collections
+import random
 import shutil
 import signal
 
@@ -16,6 +18,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the tests marked soak at full length")
+    parser.addoption("--quick", action="store_true", help="run a few cases of each fast test")
     parser.addoption(
         "--shard", default="0/1", metavar="I/N", help="run every Nth test from the Ith"
     )
@@ -24,7 +27,22 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     first, stride = map(int, config.getoption("--shard").split("/"))
-    items[:] = items[first::stride]
+    items[:] = (quick_subset(items) if config.getoption("--quick") else items)[first::stride]
+
+
+def quick_subset(items):
+    """Up to five cases of each test that starts no other program, compiler or framework."""
+    cases = collections.defaultdict(list)
+    left_out = {"compiler", "huge", "slow", "soak"} | (
+        set() if torch.cuda.is_available() else {"cuda"}
+    )
+    for item in items:
+        calls_out = {"python", "torchrun", "importorskip"} & set(item.function.__code__.co_names)
+        if not calls_out and not left_out & {marker.name for marker in item.iter_markers()}:
+            cases[item.function].append(item)
+    return [
+        case for each in cases.values() for case in random.Random(0).sample(each, min(5, len(each)))
+    ]
 
 
 @pytest.fixture

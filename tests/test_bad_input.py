@@ -278,3 +278,19 @@ def test_an_error_keeps_no_tensor_that_a_capture_would_own(call, monkeypatch):
         calls[call]()
     assert {reference() is None for reference in made} == {True}
     caught.match("freed")
+
+
+@pytest.mark.parametrize("shape", [(4000,), (2, 2, 2, 2, 2, 125)], ids=["1-d", "6-d"])
+@pytest.mark.parametrize("victim", ["gradient", "parameter", "exp_avg_sq"])
+@pytest.mark.parametrize("remaining", [16, 15996])
+def test_a_storage_that_shrinks_between_steps(shape, victim, remaining, device):
+    optimizer = ADAMW(params := parameters(device, shapes=[(3,), shape]))
+    step_together(optimizer, steps=2)
+    tensors = {"gradient": params[1].grad, "parameter": params[1], **optimizer.state[params[1]]}
+    tensors[victim].untyped_storage().resize_(remaining)
+    before, message = params[0].clone(), f"its storage has {remaining} of 16000 bytes"
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match=message):
+        ops.l2norm([tensors[victim]])
+    assert_same(params[0], before)

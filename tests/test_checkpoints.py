@@ -1,9 +1,15 @@
+import contextlib
 import copy
+import functools
+import inspect
+import itertools
+import signal
+import sys
 
 import pytest
 import torch
 
-from fused_optim import CPUAdamW, FusedAdam, FusedAdamW
+from fused_optim import CPUAdamW, FusedAdam, FusedAdamW, FusedMuon
 from harness import (
     ADAMW,
     KINDS,
@@ -203,3 +209,105 @@ def test_a_damaged_checkpoint_is_refused(damage, message):
     checkpoint = trained(ADAMW, parameters()).state_dict()
     damage(checkpoint)
     assert_refused(trained(ADAMW, parameters()), checkpoint, message)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_radams_checkpoint_is_refused(kind, steps):
+    step_together(theirs := torch.optim.RAdam(parameters()), steps=steps)
+    assert_refused(trained(kind, parameters()), theirs.state_dict(), "cannot load it")
+
+
+def test_state_or_a_peers_keys_can_give_another_optimizer_away():
+    bare = trained(ADAMW, parameters(), state_dtype="bfloat16").state_dict()
+    bare["param_groups"] = [{"params": [0, 1, 2], "lr": 0.1, "betas": (0.9, 0.999)}]
+    assert_refused(trained(LION, parameters()), bare, "exp_avg_sq.* another optimizer")
+    bare["param_groups"][0].update(bias_correction=True, step=3)
+    assert_refused(trained(LAMB, parameters()), bare, "a peer's FusedAdam")
+
+
+def test_timms_muon_loads():
+    unbroken = trained(FusedMuon, parameters(shapes=[(4, 6)]))
+    saved = through_a_file(unbroken.state_dict())
+    [group], [entry] = saved["param_groups"], saved["state"].values()
+    group.update(betas=(0.9, 0.95), algo="muon", conv_mode="flatten", fallback_lr_scale=1.0)
+    entry["use_muon"] = True
+    (resumed := FusedMuon(clones(params_of(unbroken)))).load_state_dict(saved)
+    group["ns_coefficients"] = "quintic"
+    with pytest.warns(UserWarning, match="cannot follow .*quintic"):
+        resumed.load_state_dict(saved)
+    step_together(unbroken, resumed)
+    assert_same(params_of(resumed), params_of(unbroken))
+    group["algo"] = "adamuon"
+    assert_refused(resumed, saved, "a variant of Muon")
+
+
+@pytest.mark.parametrize(
+    ("make", "option"),
+    [
+        *((kind, {"maximize": True}) for kind in [*KINDS, FusedMuon]),
+        (ADAMW, {"bias_correction": False}),
+        (MOMENTUM, {"wd_after_momentum": True}),
+        (LAMB, {"decoupled_weight_decay": False}),
+        (functools.partial(LAMB, weight_decay=0), {"use_nvlamb": True}),
+        (functools.partial(ADAMW, state_dtype="bfloat16"), {"seed": 5}),
+    ],
+)
+@pytest.mark.parametrize("is_on_in_the_checkpoint", [False, True])
+def test_the_checkpoint_decides_an_option_that_is_saved_only_when_on(
+    make, option, is_on_in_the_checkpoint
+):
+    saved_with, built_with = (option, {}) if is_on_in_the_checkpoint else ({}, option)
+    unbroken = trained(make, parameters(shapes=[(4, 60)]), **saved_with)
+    resumed = make(clones(params_of(unbroken)), **built_with)
+    resumed.load_state_dict(unbroken.state_dict())
+    step_together(unbroken, resumed)
+    assert_same(resumed, unbroken)
+
+
+def test_a_peers_checkpoint_leaves_to_the_constructor_what_it_never_holds():
+    saved = trained(LAMB, parameters()).state_dict()
+    saved["param_groups"][0].update(max_grad_norm=1.0, bias_correction=True)
+    (optimizer := LAMB(parameters(), use_nvlamb=True)).load_state_dict(saved)
+    assert optimizer.param_groups[0]["use_nvlamb"]
+
+
+@pytest.mark.parametrize("value", [7, "warm-up"])
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [(functools.partial(torch.optim.SGD, momentum=0.5), MOMENTUM), (torch.optim.AdamW, ADAMW)],
+)
+def test_a_users_own_key_named_step_is_kept_and_is_no_count(theirs, ours, value):
+    saved = trained(theirs, [{"params": parameters(), "step": value}]).state_dict()
+    (optimizer := ours(parameters())).load_state_dict(saved)
+    assert optimizer.param_groups[0]["step"] == value
+    assert all(entry["step"] in (1, 3) for entry in optimizer.state.values())
+
+
+@pytest.mark.parametrize("is_a_signal", [False, True])
+def test_an_interrupt_anywhere_in_a_load_leaves_whole_state_or_an_error(is_a_signal, ctrl_c):
+    source = trained(ADAMW, parameters(shapes=[(2,)] * 2))
+
+    def interrupted_at(call):
+        optimizer, calls = ADAMW(clones(params_of(source))), itertools.count()
+        step_together(optimizer)
+        allowed = [snapshot(optimizer)["state"], snapshot(source)["state"]]
+
+        def trace(frame, *_):
+            # Python swallows what a generator raises while it is being closed.
+            is_a_function = not frame.f_code.co_flags & inspect.CO_GENERATOR
+            if "optim" in frame.f_globals["__name__"] and is_a_function and next(calls) == call:
+                ctrl_c() if is_a_signal else signal.default_int_handler(signal.SIGINT, frame)
+
+        saved, before = source.state_dict(), sys.gettrace()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            optimizer.load_state_dict(saved)
+        sys.settrace(before)
+        if str(snapshot(optimizer)["state"]) not in map(str, allowed):
+            assert not is_a_signal
+            with pytest.raises(RuntimeError, match="load_state_dict was stopped midway"):
+                optimizer.step()
+        return next(calls) > call
+
+    stops = itertools.takewhile(interrupted_at, itertools.count(0, 3))
+    assert len(list(stops)) > 30

@@ -73,12 +73,14 @@ def losses(*arguments):
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "lamb", "lion", "muon"])
+@pytest.mark.slow
 def test_the_example_learns(name):
     ours, theirs = losses("--optimizer", name, "--steps", 12)
     assert ours[2] < 0.8 * ours[0]
     assert name not in ("adamw", "sgd") or ours == pytest.approx(theirs, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_the_example_reads_a_file_in_any_encoding(tmp_path):
     (file := tmp_path / "text").write_text("naïve café\r\n" * 500, encoding="utf-16")
     [first, _, held_out], _ = losses("--text", file, "--steps", 8)

@@ -21,7 +21,10 @@ from harness import (
 )
 
 _ADAM = "lr=0.001 bias_correction=True betas=(0.9,0.999) eps=1e-08"
-_SGD = "params lr momentum=0 dampening=0 weight_decay=0 nesterov=False wd_after_momentum=False"
+_SGD = (
+    "params lr=<requiredparameter> momentum=0 dampening=0 weight_decay=0 nesterov=False "
+    "wd_after_momentum=False"
+)
 _COLOSSAL_CPU = (
     f"model_params {_ADAM} weight_decay=0 adamw_mode=True nvme_offload_fraction=0.0 "
     "nvme_offload_dir=None"
@@ -276,3 +279,75 @@ def test_deepspeeds_lamb_takes_gradients_norms_and_outputs(device):
     torch.testing.assert_close(snapshot(given), snapshot(plain))
     assert_same(outputs, [param.detach().half() for param in params])
     assert all(param.grad is None and param.grad_dtype == torch.float32 for param in params)
+
+
+@pytest.mark.parametrize("cls", COUNTING, ids=name_of)
+@pytest.mark.parametrize("saved_by", ["this release", "a format without extra keys", "0.1.0"])
+def test_a_group_that_was_idle_resumes_with_its_own_counts(cls, saved_by):
+    unbroken = cls([{"params": parameters()}, {"params": parameters()}])
+    for _ in range(100):
+        give_grads(unbroken.param_groups[0]["params"])
+        unbroken.step()
+    step_together(unbroken, steps=5)
+    saved = through_a_file(unbroken.state_dict())
+    if saved_by != "this release":
+        saved["param_groups"][1].pop("idle_steps", None)
+    if saved_by == "0.1.0":
+        saved["param_groups"][1]["step"] = 105
+    resumed = cls([{"params": clones(group["params"])} for group in unbroken.param_groups])
+    resumed.load_state_dict(saved)
+    step_together(unbroken, resumed)
+    assert_same(resumed, unbroken)
+    assert resumed.param_groups[1]["step"] == (6 if "extra keys" in saved_by else 106)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("capturable", [False, True])
+def test_counts_that_graph_replays_advanced_are_resumed(capturable):
+    step_together(graphed := apex.FusedAdam(parameters("cuda"), capturable=capturable))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphed.step()
+    for _ in range(10):
+        graph.replay()
+    resumed = apex.FusedAdam(clones(params_of(graphed)), capturable=capturable)
+    resumed.load_state_dict(through_a_file(graphed.state_dict()))
+    assert [int(entry["step"]) for entry in resumed.state.values()] == [11] * 3
+    assert resumed.param_groups[0]["step"] == 11
+
+
+@pytest.mark.parametrize("scaler_class", [fused_optim.GradScaler, torch.amp.GradScaler])
+@pytest.mark.parametrize(
+    ("cls", "keyword"),
+    [
+        (colossalai.FusedAdam, "div_scale"),
+        (colossalai.CPUAdam, "div_scale"),
+        (deepspeed.FusedLamb, "scale"),
+    ],
+)
+def test_a_scalers_scale_and_the_steps_own_both_apply(cls, keyword, scaler_class, device):
+    scaled = cls(params := parameters(device), eps=0.1, fuse_grad_scaler=True)
+    plain, scaler = cls(clones(params), eps=0.1), scaler_class(device, init_scale=16.0)
+    for param in params_of(plain):
+        param.grad = torch.ones_like(param)
+    plain.step()
+    for factor in (2.0, INF):
+        scaled.zero_grad()
+        scaler.scale(sum(param.sum() for param in params) * factor).backward()
+        scaler.step(scaled, **{keyword: 2.0})
+        scaler.update()
+        assert_same(scaled, plain)
+    assert scaler.get_scale() == 8
+
+
+@pytest.mark.parametrize("cls", [apex.FusedSGD, colossalai.FusedSGD], ids=name_of)
+def test_a_learning_rate_only_in_the_groups(cls):
+    grouped = cls([{"params": (params := parameters()), "lr": 0.1}], momentum=0.5)
+    step_together(grouped, plain := cls(clones(params), 0.1, 0.5), steps=2)
+    assert_same(grouped, plain)
+    with pytest.raises(ValueError, match="required optimization parameter lr"):
+        cls(parameters())
+
+
+def test_colossalais_loaders_give_what_its_builders_do():
+    assert colossalai.FusedOptimizerLoader().load() is colossalai.FusedOptimBuilder().load()
+    assert colossalai.CPUAdamLoader().load(ext_name=None) == colossalai.CPUAdamBuilder().load()

@@ -114,3 +114,17 @@ def test_ipc_versions(software, cann, expected):
 def test_a_version_that_is_none():
     with pytest.raises(RuntimeError, match="'unknown'"):
         module.check_ipc_version_support("1.0", "unknown")
+
+
+def test_versions_by_verls_names_and_by_ours():
+    check = module.check_ipc_version_support
+    assert check(software_version="25.3.rc1", cann_version="8.3.rc1")
+    assert not check(software="25.3.rc1", cann="8.2.0")
+    with pytest.raises(TypeError, match="one software version and one of CANN"):
+        check("25.3.rc1")
+
+
+def test_a_host_that_is_shown_no_npu_still_names_ascends_variable(ascend, monkeypatch):
+    monkeypatch.setattr(torch.npu, "is_available", lambda: False)
+    monkeypatch.setitem(vars(module), "is_npu_available", False)
+    assert module.get_visible_devices_keyword() == "ASCEND_RT_VISIBLE_DEVICES"

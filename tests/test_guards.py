@@ -8,6 +8,7 @@ import torch
 import reference
 from fused_optim import GradScaler
 from harness import (
+    ADAMW,
     INF,
     NAN,
     Trial,
@@ -206,3 +207,13 @@ def test_a_disabled_scaler_just_steps(kind):
     trial = Trial(kind, parameters())
     give_grads(trial.params)
     trial.check_step(lambda: GradScaler("cpu", enabled=False).step(trial.optimizer))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_step_skipped_follows_torchs_scaler_only_when_that_is_fused(is_fused, device):
+    """Otherwise the scaler does not call step(), and the flag stays that of the last call."""
+    optimizer = ADAMW(params := parameters(device), fuse_grad_scaler=is_fused)
+    scaler = torch.amp.GradScaler(device)
+    scaler.scale(params[0].sum() * INF).backward()
+    scaler.step(optimizer)
+    assert bool(optimizer.step_skipped) == is_fused

@@ -8,9 +8,11 @@ import inspect
 import os
 import pickle
 import resource
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from fused_optim import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam, _resolver
 from harness import (
@@ -20,6 +22,7 @@ from harness import (
     give_grads,
     parameters,
     params_of,
+    python,
     snapshot,
     step_together,
     through_a_file,
@@ -163,3 +166,56 @@ def test_ctrl_c_does_not_part_new_weights_from_their_state(monkeypatch, ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         interrupted.step()
     assert_same(interrupted, plain)
+
+
+@pytest.mark.parametrize("key", ["exp_avg_sq_q8v1", "exp_avg_q8v1_scales", "master_low16v1"])
+def test_any_one_array_that_was_replaced_returns_to_its_file(key, tmp_path):
+    params = parameters("cpu", torch.bfloat16, [(5000,)])
+    step_together(optimizer := CPUAdam(params, state_dir=tmp_path, state_dtype="int8"), steps=2)
+    report, entry = optimizer.memory_report(), optimizer.state[params[0]]
+    entry[key] = entry[key].clone()
+    step_together(optimizer)
+    assert optimizer.memory_report() == report
+
+
+def test_tensors_of_middling_size_share_their_files_too(tmp_path):
+    step_together(optimizer := CPUAdam(parameters(shapes=[(1 << 16,)] * 100), state_dir=tmp_path))
+    assert optimizer.memory_report()["by_memory"]["file"] == 200 << 18
+    assert mapped_under(tmp_path) < 12
+
+
+def test_a_pickle_opens_where_its_folder_cannot_be_made(tmp_path):
+    step_together(optimizer := CPUAdam(parameters(), state_dir=tmp_path / "mount/state"))
+    pickled = pickle.dumps(optimizer)
+    shutil.rmtree(tmp_path / "mount")
+    (tmp_path / "mount").touch()
+    opened = pickle.loads(pickled)
+    assert_same(opened.torch_state_dict()["state"], optimizer.torch_state_dict()["state"])
+    with pytest.raises(OSError, match="mount/state"):
+        step_together(opened)
+    assert_same(opened, optimizer)
+    (tmp_path / "mount").unlink()
+    step_together(opened, optimizer)
+    assert_same(opened, optimizer)
+
+
+def test_a_forked_child_cannot_write_its_parents_files(tmp_path):
+    script = """
+import copy, os, sys, torch, fused_optim
+weight = torch.ones(9)
+weight.grad = torch.ones(9)
+optimizer = fused_optim.CPUAdam([weight], state_dir=sys.argv[1])
+optimizer.step()
+before = copy.deepcopy(optimizer.state_dict())
+if os.fork() == 0:
+    for action in (optimizer.step, lambda: optimizer.load_state_dict(before)):
+        try:
+            action()
+        except RuntimeError as error:
+            print("forked from" in str(error), flush=True)
+    copy.deepcopy(optimizer).step()
+    os._exit(0)
+print(os.wait()[1], torch.equal(optimizer.state[weight]["exp_avg"], before["state"][0]["exp_avg"]))
+"""
+    result = python("-c", script, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert result.stdout.split() == ["True", "True", "0", "True"]

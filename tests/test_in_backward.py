@@ -1,14 +1,29 @@
 """optimizer.step_in_backward()."""
 
 import contextlib
+import copy
 import gc
+import warnings
 import weakref
 
 import pytest
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.utils.checkpoint import checkpoint
 
 from fused_optim import CPUAdamW, FusedAdamW, GradScaler, HybridAdam
-from harness import ADAMW, ELEMENTWISE, LAMB, MODES, assert_same, snapshot
+from fused_optim.compat import apex
+from harness import (
+    ADAMW,
+    ELEMENTWISE,
+    LAMB,
+    MODES,
+    assert_same,
+    parameters,
+    params_of,
+    snapshot,
+)
 from models import Network, batches, train, twins
 
 pytestmark = [pytest.mark.cublas, pytest.mark.usefixtures("small_buckets")]
@@ -151,18 +166,12 @@ def test_a_scaled_loss_is_refused(scaler_class):
     assert optimizer.state
 
 
-def test_ddp_is_refused_but_not_for_other_parameters(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        inner, other = twins()
-        model = torch.nn.parallel.DistributedDataParallel(inner)
-        assert_refused(model, ADAMW(model.parameters()), "DDP")
-        train(other, optimizer := ADAMW(other.parameters()), in_backward=True)
-        assert optimizer.state
-    finally:
-        torch.distributed.destroy_process_group()
+def test_ddp_is_refused_but_not_for_other_parameters(one_rank):
+    inner, other = twins()
+    model = torch.nn.parallel.DistributedDataParallel(inner)
+    assert_refused(model, ADAMW(model.parameters()), "DDP")
+    train(other, optimizer := ADAMW(other.parameters()), in_backward=True)
+    assert optimizer.state
 
 
 def test_no_other_step_inside_the_block():
@@ -216,3 +225,150 @@ def test_the_block_keeps_nothing_alive():
     del optimizer
     gc.collect()
     assert gone() is None
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def freeze():
+    yield gc.freeze
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("cls", [FusedAdamW, apex.FusedAdam])
+@pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler, ShardedGradScaler])
+def test_a_scaler_is_found_wherever_it_is_and_whenever_it_comes(cls, scaler_class, device, freeze):
+    model = Network(reentrant=True).to(device)
+    train(model, optimizer := cls(model.parameters()), steps=1, in_backward=True)
+    scaler = scaler_class(device)
+    loss = sum(scaler.scale([model(batches(1)[0])])) / 4
+    freeze()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
+        loss.backward()
+    assert_same(optimizer, before)
+
+
+def test_a_scaler_of_other_losses_is_no_obstacle():
+    models, scaler, other = twins(), GradScaler("cpu"), torch.ones(2, requires_grad=True)
+    plain, early = (ADAMW(model.parameters()) for model in models)
+    train(models[0], plain, steps=1)
+    with early.step_in_backward():
+        scaler.scale(other.sum()).backward()
+        GradScaler("cpu", enabled=False).scale(models[1](batches(1)[0])).backward()
+    assert_same(early, plain)
+
+
+def test_a_scaler_inside_compiled_code_is_found_too():
+    model, scaler = Network(), torch.amp.GradScaler("cpu")
+    scale = torch.compile(lambda loss: 2 * scaler.scale(loss / 2), backend="aot_eager")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch.compile's own, about inputs that are not leaves
+        assert_refused(model, ADAMW(model.parameters()), "GradScaler", scale)
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}, {"gradient_as_bucket_view": True}])
+def test_ddp_is_found_in_a_frozen_heap_and_after_earlier_blocks(options, one_rank, freeze):
+    train(inner := Network(), optimizer := ADAMW(inner.parameters()), in_backward=True)
+    model = torch.nn.parallel.DistributedDataParallel(inner, **options)
+    freeze()
+    assert_refused(model, optimizer, "DDP")
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_a_ddp_that_nobody_saw_being_made_is_found_by_its_hooks(as_view, one_rank, device):
+    inner = Network().to(device)
+    made = torch.nn.parallel.DistributedDataParallel(inner, gradient_as_bucket_view=as_view)
+    model = copy.deepcopy(made)
+    assert_refused(model, ADAMW(model.parameters()), "DDP")
+
+
+def test_fsdp1_with_its_original_parameters_is_refused(one_rank):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about having one rank
+        model = FullyShardedDataParallel(
+            Network(), use_orig_params=True, device_id=torch.device("cpu")
+        )
+    assert_refused(model, ADAMW(model.parameters()), "FullyShardedDataParallel")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.detach, lambda w: w.data, torch.no_grad()(torch.neg)]
+)
+def test_recomputing_with_an_updated_weight_raises(reentrant, read, device):
+    first, late = parameters(device, shapes=[(30, 30)] * 2)
+    optimizer, batch = ADAMW([first, late]), batches(1, 30, device)[0].requires_grad_()
+    hidden = checkpoint(lambda x: (x @ first @ read(late)).tanh(), batch, use_reentrant=reentrant)
+    start = first.detach().clone()
+    with pytest.raises(RuntimeError, match="already updated"), optimizer.step_in_backward():
+        (hidden @ late).sum().backward()
+    assert_same(first.detach(), start)
+    assert type(late) is torch.nn.Parameter
+    with pytest.raises(RuntimeError, match="not whole"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_hooks_may_look_at_updated_weights(reentrant):
+    model, norms = Network(reentrant=reentrant), []
+    last = model.layers[-1][0].weight
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(lambda _: norms.append(last.detach().norm()))
+    train(model, ADAMW(model.parameters()), steps=1, in_backward=True)
+    assert norms[0] != norms[-1]
+    assert type(last) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("is_caught_inside", [False, True])
+def test_a_failure_between_two_reentrant_checkpoints_is_flagged(is_caught_inside, device):
+    first, second = (torch.nn.Linear(8, 8, device=device) for _ in range(2))
+    optimizer = ADAMW([*first.parameters(), *second.parameters()])
+    hidden = checkpoint(first, batches(1, 8, device)[0].requires_grad_(), use_reentrant=True) * 2
+    loss = checkpoint(second, hidden, use_reentrant=True).sum()
+    inside = contextlib.suppress(KeyError) if is_caught_inside else contextlib.nullcontext()
+    raised = pytest.raises(RuntimeError if is_caught_inside else KeyError)
+    with raised, failing_at(hidden, KeyError), optimizer.step_in_backward(), inside:
+        loss.backward()
+    with pytest.raises(RuntimeError, match="stopped the last step after 2 of 4"):
+        optimizer.step()
+
+
+def test_two_blocks_may_nest_but_not_on_the_same_parameters():
+    models = twins()
+    train(models[0], plain := ADAMW(models[0].parameters()), steps=1)
+    params = list(models[1].parameters())
+    first, second, overlapping = ADAMW(params[:4]), ADAMW(params[4:]), ADAMW(params[3:])
+    with first.step_in_backward():
+        with pytest.raises(RuntimeError, match="another optimizer's block"):
+            overlapping.step_in_backward().__enter__()
+        with second.step_in_backward():
+            models[1](batches(1)[0]).backward()
+    assert_same(params, params_of(plain))
+
+
+def test_a_group_added_inside_the_block_is_stepped(mode):
+    dtype, options = MODES[mode]
+    models = twins("cpu", dtype)
+    train(models[0], plain := ADAMW(models[0].parameters(), **options), steps=1)
+    params = list(models[1].parameters())
+    with (early := ADAMW(params[:4], **options)).step_in_backward():
+        early.add_param_group({"params": params[4:]})
+        with pytest.raises(RuntimeError, match="inside step_in_backward"):
+            early.load_state_dict(early.state_dict())
+        models[1](batches(1)[0]).backward()
+    assert_same(early, plain)
+
+
+def test_parameters_that_share_memory_are_refused_though_their_buckets_differ():
+    whole = torch.zeros(4, 5)
+    optimizer = ADAMW([whole[:, :3].requires_grad_(), whole[:, 2:].requires_grad_()])
+    with pytest.raises(ValueError, match="share memory"):
+        optimizer.step_in_backward().__enter__()

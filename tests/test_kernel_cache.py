@@ -195,3 +195,50 @@ def test_ptx_runs_as_a_cubin_does(monkeypatch):
         param.grad = model.grad
     ptx.step()
     assert_same(ptx, cubin)
+
+
+@pytest.mark.compiler
+def test_each_rule_runs_its_own_code_after_descriptors_are_closed():
+    script = """
+import os, torch
+from fused_optim import rule
+for function in (lambda p, g: p + 1, lambda p, g: p + 2):
+    weight = torch.zeros(1)
+    weight.grad = torch.zeros(1)
+    rule()(function)([weight]).step()
+    print(int(weight))
+    os.closerange(3, 1000)
+"""
+    assert python("-c", script, CUDA_VISIBLE_DEVICES="").stdout.split() == ["1", "2"]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("stage", ["tracing", "compiling"])
+def test_a_child_forked_while_another_thread_builds_a_rule_can_build_its_own(stage, tmp_path):
+    script = """
+import logging, os, signal, sys, threading, torch
+from fused_optim import rule
+def stepped(function):
+    weight = torch.zeros(1)
+    weight.grad = torch.zeros(1)
+    rule()(function)([weight]).step()
+    return int(weight)
+def pause(stage):
+    if stage == sys.argv[1] and threading.current_thread().name == "other":
+        reached.set()
+        forked.wait()
+reached, forked, log = threading.Event(), threading.Event(), logging.getLogger("fused_optim")
+log.setLevel(logging.INFO)
+log.addFilter(lambda _: pause("compiling"))
+paused = lambda p, g: (pause("tracing"), p + 3)[1]
+threading.Thread(target=stepped, args=[paused], name="other").start()
+reached.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(stepped(lambda p, g: p + 4))
+forked.set()
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    environment = {"CUDA_VISIBLE_DEVICES": "", "FUSED_OPTIM_CACHE_DIR": str(tmp_path)}
+    result = python("-c", script, stage, **environment)
+    assert result.stdout.strip() == "4"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fused_optim import ops
-from harness import STATEFUL, Trial, assert_same, give_grads, parameters, random
+from harness import ADAMW, STATEFUL, Trial, assert_same, give_grads, parameters, random
 from layouts import LAYOUTS
 
 SHAPE = (4, 9, 1, 35)
@@ -93,3 +93,27 @@ def test_state_that_a_trainer_replaced(kind, device, change):
         state[param] = {key: change(value) for key, value in state.pop(param).items()}
     trial.run()
     assert {value.device.type for entry in state.values() for value in entry.values()} == {device}
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda w: (w[:, :3], w[:, 2:]),
+        lambda w: (w[1], w[:, 4]),
+        lambda w: (w[::2], w[::3]),
+        lambda w: (w[:, :2], w.view(torch.bfloat16)[:, 3]),
+    ],
+)
+def test_strided_tensors_that_share_an_element_are_refused(cut, device):
+    params = [torch.ones(2, device=device), *cut(whole := torch.ones(4, 6, device=device))]
+    give_grads(params)
+    with pytest.raises(ValueError, match=r"parameter 1 of group 0 and parameter 2 .* share memory"):
+        ADAMW(params, master_weights=False).step()
+    with pytest.raises(ValueError, match="at 1 and 2 share memory"):
+        ops.scale_(params, 2.0)
+    assert whole.eq(1).all()
+
+
+def test_strided_parameters_may_interleave(device):
+    whole = random((4, 6), device)
+    Trial(ADAMW, [whole[:, :2], whole[:, 2::2], whole[::2, 3::2], whole[1, 3:4]]).run()

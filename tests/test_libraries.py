@@ -73,14 +73,18 @@ def test_a_missing_library_names_its_package(name, package, monkeypatch):
 @pytest.mark.compiler
 @pytest.mark.skipif(not _C.CUDA_VERSION, reason="needs the CUDA kernels")
 @pytest.mark.parametrize(
-    ("lacking", "advice"),
-    [(None, "update the NVIDIA driver"), ("cuLaunchKernel", "needs CUDA 12.1 or later")],
+    ("version", "lacking", "advice"),
+    [
+        (11000, None, "update the NVIDIA driver"),
+        (12000, None, "update the NVIDIA driver to release 530"),
+        (11000, "cuLaunchKernel", "needs CUDA 12.1 or later"),
+    ],
 )
-def test_an_old_driver_is_named_as_the_cause(lacking, advice, tmp_path):
-    """The stand-in has only the functions that we look up, and says that it is for CUDA 11.0."""
+def test_an_old_driver_is_named_as_the_cause(version, lacking, advice, tmp_path):
+    """The stand-in has only the functions that we look up, and says which CUDA it is for."""
     names = re.findall(r"F\((cu[A-Z]\w+)", (ROOT / "csrc/cuda/declarations.h").read_text())
     functions = [f"int {name}() {{ return 0; }}" for name in names if name != lacking]
-    functions.append("int cuDriverGetVersion(int* version) { *version = 11000; return 0; }")
+    functions.append(f"int cuDriverGetVersion(int* out) {{ *out = {version}; return 0; }}")
     driver = tmp_path / "libcuda.so.1"
     command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
     subprocess.run(command, input="\n".join(functions), text=True, check=True)
@@ -95,3 +99,28 @@ def test_a_gpu_with_no_code_is_told_how_to_rebuild():
     script = "import torch; from fused_optim import ops; ops.l2norm([torch.ones(4).cuda()])"
     result = python("-c", script, check=False, CUDA_FORCE_PTX_JIT="1", CUDA_DISABLE_PTX_JIT="1")
     assert "rebuild with this GPU in TORCH_CUDA_ARCH_LIST" in result.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.compiler
+def test_a_product_that_cublas_cannot_do_is_refused_before_any_write(tmp_path):
+    """The stand-in finds no algorithm, and leaves all else to the real library."""
+    real = Path(_libraries.locate("cublasLt"))
+    source = "int cublasLtMatmulAlgoGetHeuristic() { return 0; }"
+    link = ["-Wl,--no-as-needed", real, f"-Wl,-rpath,{real.parent}"]
+    command = ["c++", "-shared", "-fPIC", *link, "-xc", "-", "-o", tmp_path / "lib.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    script = """
+import sys, torch, fused_optim
+from fused_optim import _libraries
+_libraries.locate = lambda _: sys.argv[1]
+bias, matrix = params = torch.ones(4).cuda(), torch.ones(4, 4).cuda()
+bias.grad, matrix.grad = bias.clone(), matrix.clone()
+optimizer = fused_optim.FusedMuon([{"params": [bias], "use_muon": False}, {"params": [matrix]}])
+for _ in range(2):
+    try:
+        optimizer.step()
+    except RuntimeError as error:
+        print("use_muon=False" in str(error), bool(bias.eq(1).all()), len(optimizer.state))
+"""
+    assert python("-c", script, tmp_path / "lib.so").stdout.split() == ["True", "True", "0"] * 2

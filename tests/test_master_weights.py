@@ -159,3 +159,13 @@ def test_no_warning_once_the_user_has_chosen(kind, choice):
     optimizer = kind(parameters(dtype=torch.bfloat16), **choice)
     step_together(optimizer)
     assert len(optimizer.state) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_group_that_turns_its_masters_off_has_none(kind, dtype, device):
+    optimizer = kind(params := parameters(device, dtype), master_weights=True)
+    step_together(optimizer, steps=2)
+    optimizer.param_groups[0]["master_weights"] = False
+    assert_same([optimizer.master_weight(p) for p in params], [p.detach().float() for p in params])
+    step_together(optimizer)
+    assert not any("master" in key for key in optimizer.memory_report()["by_key"])

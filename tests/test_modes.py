@@ -140,7 +140,7 @@ def test_not_even_the_first_step_allocates_a_temporary(mode):
         ({"master_weights": True, "stochastic_rounding": True}, "both on"),
         ({"state_dtype": torch.float16}, "Invalid state_dtype: torch.float16"),
         ({"state_dtype": "int4"}, "Invalid state_dtype"),
-        ({"state_dtype": None}, "Invalid state_dtype"),
+        ({"state_dtype": 8}, "Invalid state_dtype"),
         ({"seed": -1}, "Invalid seed"),
         ({"seed": 2**64}, "Invalid seed"),
         ({"seed": 1.5}, "Invalid seed"),

@@ -1,11 +1,15 @@
 """bfloat16 and 8-bit moments."""
 
+import copy
+
 import pytest
 import torch
 
 from fused_optim import FusedAdam
 from harness import (
+    ADAGRAD,
     ADAMW,
+    AMSGRAD,
     INF,
     LION,
     NAN,
@@ -72,8 +76,10 @@ def test_the_extremes_in_one_block(backend):
     optimizer = holding(values, backend)
     first, second = plain(optimizer, "exp_avg"), plain(optimizer, "exp_avg_sq")
     assert_same(first[:6], torch.tensor([NAN, -(2.0**127), 2.0**100, 0, 0, 0]))
-    assert_same(second[:6], torch.tensor([NAN, 2.0**127, 2.0**100, 1, 2.0**-126, 0]))
+    assert_same(second[:6], torch.tensor([NAN, INF, 2.0**100, 1, 0, 0]))
     assert_same(first[32:], values[32:])
+    values[1:3] = torch.tensor([2.0**127, 2.0**-125])
+    assert_same(plain(holding(values, backend), "exp_avg_sq")[1:5], values[1:5])
 
 
 @each_dtype
@@ -161,3 +167,38 @@ def test_which_tensors_get_8_bit_state(device):
     step_together(optimizer, steps=2)
     assert [key in optimizer.state[param] for param, key in expected.items()] == [True] * 6
     assert optimizer.param_groups[0]["state_dtype"] is torch.int8
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", [ADAMW, AMSGRAD, ADAGRAD], ids=str)
+@pytest.mark.parametrize("spike", [1e19, 5e20, 1e25, 1e37])
+def test_a_gradient_whose_square_overflows_moves_no_weight_far(kind, spike, backend, state_dtype):
+    param = torch.zeros(SIZE, device=backend)
+    optimizer = kind([param], lr=1e-3, weight_decay=0.0, state_dtype=state_dtype)
+    for step in range(40):
+        param.grad = torch.full_like(param, 1e-3)
+        param.grad[7] = spike if step == 3 else 1e-3
+        before = param.clone()
+        optimizer.step()
+        assert (param - before).abs().max() < 1e-2
+        if step == 4:
+            optimizer.load_state_dict(optimizer.torch_state_dict())
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", STATEFUL, ids=str)
+@pytest.mark.parametrize("is_saved_at_once", [False, True])
+def test_a_plain_buffer_that_a_trainer_writes_replaces_the_encoded_one(
+    kind, is_saved_at_once, device, state_dtype
+):
+    edited = kind(parameters(device, shapes=[(SIZE,)]), state_dtype=state_dtype)
+    step_together(edited, steps=3)
+    [param], zeroed, name = params_of(edited), copy.deepcopy(edited), kind.buffers[0]
+    edited.state[param][name] = torch.zeros_like(param)
+    [entry] = zeroed.state.values()
+    for key in entry.keys() & {f"{name}_bf16v1", f"{name}_q8v1", f"{name}_q8v1_scales"}:
+        entry[key].zero_()
+    if is_saved_at_once:
+        edited.load_state_dict(edited.state_dict())
+    step_together(edited, zeroed)
+    assert_same(edited, zeroed)

@@ -69,6 +69,7 @@ def test_the_bits_of_fused_adam_in_every_format(offloading, compute, mode, kind)
 
 @pytest.mark.parametrize("compute", ["auto", "cpu", "gpu"])
 @pytest.mark.parametrize("mode", ["master", "master-int8"])
+@pytest.mark.slow
 def test_full_sized_chunks(offloading, compute, mode):
     resident, offloaded = pair(offloading, compute, shapes=[(1,)], **MODES[mode][1])
     weights = torch.randn(30_000_001, device=offloading, dtype=torch.bfloat16)
@@ -489,3 +490,16 @@ def test_any_other_accelerator_is_served_through_torchs_copies(mode, monkeypatch
     assert offloaded.memory_report()["staging_bytes"] == 0
     with pytest.raises(ValueError, match="Only CPUAdam"):
         step_together(FusedAdamW(parameters("cuda")))
+
+
+def test_a_budget_does_not_stop_parameters_from_being_swapped(offloading, compute):
+    params = parameters(offloading, shapes=[(10_000,)] * 2)
+    resident = FusedAdamW(clones(params), weight_decay=0)
+    hybrid = HybridAdam(params, offload_compute=compute, gpu_state_bytes=90_000)
+    for device in ("cpu", offloading):
+        step_together(resident, hybrid)
+        hybrid.zero_grad()
+        for param, swapped in zip(params, clones(params, device), strict=True):
+            torch.utils.swap_tensors(param, swapped)
+    step_together(resident, hybrid)
+    assert_same(hybrid, resident)

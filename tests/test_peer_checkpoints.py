@@ -90,6 +90,7 @@ def assert_continues_as(theirs, classes):
 
 @pytest.mark.compiler
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_real_deepspeed_cpu_adam(real):
     theirs = real.adam.DeepSpeedCPUAdam(parameters(), lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)
     assert_continues_as(theirs, [FusedAdam, CPUAdam, deepspeed.DeepSpeedCPUAdam])

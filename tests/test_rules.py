@@ -280,3 +280,39 @@ def test_a_rule_that_counts_refuses_moments_without_their_count():
     del saved["state"][1]["step"]
     with pytest.raises(ValueError, match="no 'step'"):
         optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda p, g, step, flag, lr: p - g if step in {500, 600} else p, "in a set"),
+        (lambda p, g, step, flag, lr: p - {0.1: 1}.get(lr, 2) * g, "as a key"),
+        (lambda p, g, step, flag, lr: p - lr * lr * g if flag is True else p, "another result"),
+        (lambda p, g, step, flag, lr: p - g if p.dtype == torch.float32 else p, "another result"),
+        (lambda p, g, step, flag, lr: p - g if p.dtype is torch.float64 else p, "another result"),
+        (lambda p, g, step, flag, lr: p - g if torch.is_tensor(g) else p, "another result"),
+        (lambda p, g, step, flag, lr: p - g * isinstance(step, int), "another result"),
+        (lambda p, g, step, flag, lr: p - torch.sqrt(lr) * (flag is False), "another result"),
+    ],
+)
+def test_a_branch_that_tracing_cannot_see_is_refused(body, message):
+    with pytest.raises(TypeError, match=message):
+        rule()(lambda p, g, *, step, flag=False, lr=1e-9: body(p, g, step, flag, lr))
+
+
+def test_augmented_assignment_changes_a_tensor_under_all_its_names():
+    def function(param, grad, *, step, lr=0.1):
+        alias, view, own, rate = grad, grad.to(grad.dtype).detach(), grad.clone(), lr
+        grad *= 0.5
+        lr *= 2
+        if step in (1, 2):
+            grad += 1
+        param -= rate * alias + lr * view + own
+        return param
+
+    optimizer = rule()(function)([param := random(9)])
+    for step in (1, 2, 3):
+        param.grad = random(9)
+        expected = function(param.clone(), param.grad.clone(), step=step)
+        optimizer.step()
+        torch.testing.assert_close(param, expected)

@@ -143,3 +143,14 @@ def test_graph_replays_draw_afresh_as_eager_steps_do(kind, mode):
         eager.step()
         graph.replay()
     assert_same(graphed, eager)
+
+
+def test_a_refused_step_uses_up_no_random_id(kind, device):
+    retried = kind(params := parameters(device, torch.bfloat16), stochastic_rounding=True)
+    replica = kind(clones(params), stochastic_rounding=True)
+    give_grads(params)
+    params[-1].grad = params[-1].grad.to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        retried.step()
+    step_together(retried, replica)
+    assert_same(retried, replica)

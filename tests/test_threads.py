@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fused_optim import _threads, ops
+from fused_optim import _cores, _threads, ops
 from harness import STATEFUL, Trial, assert_same, clones, give_grads, parameters, python
 
 LARGE = [(200_000,)]
@@ -62,24 +62,66 @@ print(len(set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read()
     assert python("-c", script, OMP_NUM_THREADS="1").stdout.split() == ["4", "1"]
 
 
+ONE = {"OMP_NUM_THREADS": "1"}
+SLURM = {**ONE, "SLURM_NTASKS_PER_NODE": "8"}
+
+
+@pytest.fixture
+def host(monkeypatch, tmp_path):
+    """Sets the environment, and the cores of this process and of its parent. It has no quota."""
+    monkeypatch.setattr(_threads, "_launcher_share", _threads._launcher_share.__wrapped__)
+    monkeypatch.setattr(_cores, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(_cores, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+
+    def configure(environment, own, parents):
+        monkeypatch.setattr(os, "environ", environment)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {*range(parents if pid else own)})
+
+    return configure
+
+
 @pytest.mark.parametrize(
-    ("torch_threads", "environment", "expected"),
+    ("environment", "own", "parents", "expected"),
     [
-        (1, {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4"}, 6),
-        (1, {"OMP_NUM_THREADS": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "48"}, 1),
-        (1, {"OMP_NUM_THREADS": "1", "ACCELERATE_MIXED_PRECISION": "no"}, 24),
-        (1, {"OMP_NUM_THREADS": "1"}, 1),
-        (1, {"LOCAL_WORLD_SIZE": "4"}, 1),
-        (3, {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4"}, 3),
+        ({**ONE, "LOCAL_WORLD_SIZE": "4"}, 24, 24, 6),
+        ({**ONE, "OMPI_COMM_WORLD_LOCAL_SIZE": "48"}, 24, 24, 1),
+        ({**ONE, "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 48, 96, 12),  # bound to sockets
+        ({**ONE, "ACCELERATE_MIXED_PRECISION": "no"}, 24, 96, 24),
+        (SLURM, 12, 96, 12),
+        (SLURM, 96, 96, 12),
+        ({**SLURM, "SLURM_CPUS_PER_TASK": "12"}, 12, 12, 12),
+        ({**SLURM, "SLURM_CPUS_ON_NODE": "16"}, 16, 96, 2),
+        ({**SLURM, "SLURM_CPUS_PER_TASK": "96", "LOCAL_WORLD_SIZE": "8"}, 96, 96, 12),
+        (ONE, 24, 24, 1),
+        ({"LOCAL_WORLD_SIZE": "4"}, 24, 24, 1),
     ],
 )
-def test_a_ranks_share_of_the_cores(monkeypatch, torch_threads, environment, expected):
-    monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: torch_threads)
-    monkeypatch.setattr(_threads, "_allowed_cores", lambda: 24)
-    monkeypatch.setattr(_threads, "_launcher_share", _threads._launcher_share.__wrapped__)
+def test_a_ranks_share_of_the_cores(host, monkeypatch, environment, own, parents, expected):
+    host(environment, own, parents)
     assert _threads.thread_count() == expected
     assert _threads.thread_count(5) == 5
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert _threads.thread_count() == 3
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/job/task", {"job/cpu.max": "1200000 100000", "job/task/cpu.max": "max 100000"}),
+        ("0::/elsewhere", {"cpu.max": "1200000 100000"}),
+        (
+            "3:cpu,cpuacct:/job/task",
+            {"cpu/job/cpu.cfs_quota_us": "60", "cpu/job/cpu.cfs_period_us": "5"},
+        ),
+    ],
+)
+def test_the_ranks_share_the_quota_of_any_control_group_around_them(host, tmp_path, own, files):
+    host({**ONE, "LOCAL_WORLD_SIZE": "4"}, 96, 96)
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert _threads.thread_count() == 3
 
 
 @pytest.mark.parametrize("kind", [kind for kind in STATEFUL if "sum" not in kind.buffers], ids=str)

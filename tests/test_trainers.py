@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fused_optim import CPUAdamW, FusedAdamW, FusedLAMB, FusedLion, GradScaler
+from fused_optim.compat import apex
 from harness import ROOT, assert_same, snapshot, torchrun
 from models import Network, batches
 
@@ -146,6 +147,22 @@ def test_fabrics_wrapper_shows_the_optimizers_own_results():
     assert wrapper.grad_norm is optimizer.grad_norm
     assert 0 < wrapper.grad_norm < 1000
     assert len(wrapper.trust_ratios()) == 9
+
+
+@pytest.mark.parametrize("cls", [FusedLAMB, apex.FusedAdam])
+def test_fabrics_wrapper_keeps_no_groups_of_its_own(cls):
+    lightning = pytest.importorskip("lightning")
+    environment = lightning.fabric.plugins.environments.LightningEnvironment()
+    fabric, model = lightning.Fabric(accelerator="cpu", plugins=environment), Network()
+    wrapper = fabric.setup_optimizers(optimizer := cls(model.layers.parameters(), lr=0.1))
+    wrapper.add_param_group({"params": [model.embedding.weight]})
+    wrapper.load_state_dict(wrapper.state_dict())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(wrapper, 0.5)
+    model(batches(1)[0]).backward()
+    wrapper.step()
+    scheduler.step()
+    assert wrapper.param_groups is optimizer.param_groups
+    assert [group["lr"] for group in optimizer.param_groups] == [0.05, 0.05]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")

@@ -72,6 +72,7 @@ def test_every_size_is_updated_and_its_neighbours_are_not(kind, backend, dtype, 
     assert (torch.cat(fences) == 7).all()
 
 
+@pytest.mark.slow
 def test_more_tensors_than_a_launch_holds_with_empty_ones_everywhere(kind, device):
     """Whatever the tables' sizes, one of the three rounds has an empty tensor at each boundary."""
     for phase in range(3):

@@ -14,15 +14,16 @@ class Homes {
   struct Home {
     Device device;  // the parameter's
     Route route = Route::kResident;
-    u64 address = 0;  // of its first buffer, or 0 if any memory of the right device will do
+    // The sum of the addresses of its arrays, or 0 if any memory of the right device will do.
+    u64 addresses = 0;
   };
 
   // Unless `has_cpu_parameters`, those have no entries and are always resident.
   explicit Homes(bool has_cpu_parameters) : has_cpu_parameters_(has_cpu_parameters) {}
 
   // Holds no reference: if an entry outlives its parameter, the state is still checked against it.
-  void set(py::handle param, int gpu, Route route, u64 address) {
-    homes_[param.ptr()] = {{gpu}, route, address};
+  void set(py::handle param, int gpu, Route route, u64 addresses) {
+    homes_[param.ptr()] = {{gpu}, route, addresses};
   }
 
   std::optional<Home> find(py::handle param, Device device) const {

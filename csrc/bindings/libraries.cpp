@@ -15,15 +15,23 @@ py::tuple describe(const Stack& stack) {
                         stack.transposed);
 }
 
+class TorchMultiplier final : public Multiplier {
+ public:
+  void multiply(const Product& product) override {
+    const py::gil_scoped_acquire gil;
+    multiply_(describe(product.out), describe(product.left), describe(product.right),
+              describe(product.addend), product.alpha, product.beta);
+  }
+
+ private:
+  py::object multiply_ = helper("multiply");
+};
+
 }  // namespace
 
-Multiplier multiplier_for(Device device) {
-  if (!device.is_cpu()) return cuda::make_multiplier(device.gpu, current_stream(device.gpu));
-  return [multiply = helper("multiply")](const Product& product) {
-    const py::gil_scoped_acquire gil;
-    multiply(describe(product.out), describe(product.left), describe(product.right),
-             describe(product.addend), product.alpha, product.beta);
-  };
+std::unique_ptr<Multiplier> multiplier_for(Device device) {
+  if (device.is_cpu()) return std::make_unique<TorchMultiplier>();
+  return cuda::make_multiplier(device.gpu, current_stream(device.gpu));
 }
 
 NormalSource normal_source_for(Device device, u64 seed) {

@@ -1,6 +1,7 @@
 // Each device's products and normal numbers. The CPU's are in python/fused_optim/_libraries.py.
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "bindings/tensors.h"
@@ -9,7 +10,7 @@
 namespace fo {
 
 // These two, and the destruction of their results, need the GIL. Calling those does not.
-Multiplier multiplier_for(Device device);
+std::unique_ptr<Multiplier> multiplier_for(Device device);
 NormalSource normal_source_for(Device device, u64 seed);
 
 // The Context's Locator. It takes the GIL for itself.

@@ -106,6 +106,8 @@ bool is_known_release(const py::module_& torch) {
 bool passes_checks(const py::module_& torch, py::handle probe, const View& view) {
   const u64 impl = everyday_impl(probe);
   if (impl == 0 || !agrees_with(impl, view)) return false;
+  const u64 bytes = probe.attr("untyped_storage")().attr("nbytes")().cast<u64>();
+  if (storage_fields_of(impl)->bytes != bytes) return false;
   const py::object integers = probe.attr("view")(torch.attr("int32"));
   const py::object elsewhere = torch.attr("empty")(1, py::arg("device") = "meta");
   const TensorFields &own = *fields_of(impl), &of_integers = *fields_of(impl_of(integers));
@@ -143,7 +145,8 @@ bool try_view_in_mirror(py::handle object, View& view) {
   const Kind& kind = kind_of(*fields_of(impl));
   if (kind.dispatch_keys == 0) return false;
   view = read_view(impl, kind.dtype, kind.device);
-  return true;
+  const u64 end = (fields_of(impl)->offset + view.size) * size_of(kind.dtype);
+  return end <= storage_fields_of(impl)->bytes;
 }
 
 void learn_kind(py::handle object, const View& view) {

@@ -14,8 +14,8 @@ void check_mirror();
 
 bool is_mirror_in_use();
 
-// False unless it has a known kind, at most five dimensions, and memory that needs nothing of torch
-// before it is written.
+// False unless it has a known kind, at most five dimensions, and enough memory, which needs nothing
+// of torch before it is written.
 bool try_view_in_mirror(py::handle object, View& view);
 
 // `view` is DLPack's description.

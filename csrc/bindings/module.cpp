@@ -30,6 +30,7 @@ void define_schemas(py::module_& module) {
       .def_property_readonly("buffers", [](const Schema& s) { return s.widest().names; })
       .def_property_readonly("signed_buffers",
                              [](const Schema& s) { return s.widest().signed_names; });
+  module.def("state_dtype_name", state_dtype_name);
   module.attr("ADAM") = adam_schema();
   module.attr("SGD") = sgd_schema();
   module.attr("LAMB") = lamb_schema();

@@ -1,6 +1,7 @@
 #include "bindings/options.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 
 #include "rules/rule.h"
@@ -28,21 +29,36 @@ const char* fault_of(double amount, Range range) {
   }
 }
 
-// torch.bfloat16, "torch.bfloat16" and "bfloat16" are alike.
-bool read_state_dtype(py::handle value, DType& dtype) {
-  const std::string text = py::str(value);
-  const std::string name = text.rfind("torch.", 0) == 0 ? text.substr(6) : text;
-  dtype = name == "int8" ? DType::kUInt8 : name == "bfloat16" ? DType::kBFloat16 : DType::kFloat32;
-  return dtype != DType::kFloat32 || name == "float32";
+// A schedule that ends at zero may miss it by a rounding error, even one of float32.
+constexpr double kScheduleSlack = 1e-9;
+
+struct PrecisionKeys {
+  py::handle master = intern("master_weights"), stochastic = intern("stochastic_rounding"),
+             seed = intern("seed"), state = intern("state_dtype");
+};
+
+const PrecisionKeys& precision_keys() {
+  static const PrecisionKeys keys;
+  return keys;
 }
 
 }  // namespace
+
+std::optional<std::string> state_dtype_name(py::handle value) {
+  std::string name = py::str(value);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<u8>(letter)));
+  if (name.rfind("torch.", 0) == 0) name.erase(0, 6);
+  if (name == "float32" || name == "fp32" || name == "float" || name == "none") return "float32";
+  if (name == "bfloat16" || name == "bf16") return "bfloat16";
+  if (name == "int8") return name;
+  return std::nullopt;
+}
 
 GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::handle defaults,
                            std::size_t index, bool may_wait)
     : group_(group), defaults_(defaults), index_(index) {
   if (!PyDict_Check(group.ptr())) throw py::type_error("a group must be a dict" + where());
-  const Schema& schema = of_optimizer.for_group(group);
+  const Schema& schema = *(schema_ = &of_optimizer.for_group(group));
   options_ = schema.fixed;
   for (const OptionSchema& option : schema.options) {
     if (option.range == Range::kFlag) {
@@ -56,6 +72,20 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
   const bool extended = schema.extending_key && is_on(schema.extending_key, false);
   form_ = extended ? &schema.extended : &schema.plain;
   read_precision();
+}
+
+bool GroupOptions::try_change(py::handle key, py::handle value) {
+  if (!PyUnicode_CheckExact(key.ptr()) || !PyUnicode_CHECK_INTERNED(key.ptr())) return false;
+  for (const OptionSchema& option : schema_->options) {
+    if (!key.is(option.key)) continue;
+    if (option.range != Range::kScheduled || !PyFloat_CheckExact(value.ptr())) return false;
+    const double amount = PyFloat_AS_DOUBLE(value.ptr());
+    options_[option.index] = Number::of(amount);
+    return unread_.empty() && !key.is(schema_->extending_key) && !fault_of(amount, option.range);
+  }
+  const auto& [master, stochastic, seed, state] = precision_keys();
+  return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
+           key.is(schema_->extending_key) || Schema::chooses_fallback(key));
 }
 
 Precision GroupOptions::precision(bool master_by_default) const {
@@ -100,11 +130,12 @@ void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
     value = value.attr("item")();
   }
 
-  const double amount = PyFloat_AsDouble(value.ptr());
+  double amount = PyFloat_AsDouble(value.ptr());
   if (amount == -1 && PyErr_Occurred()) {
     PyErr_Clear();
     throw py::type_error(name_of(option) + " must be a number, not " + shown(value) + where());
   }
+  if (option.range == Range::kScheduled && amount < 0 && amount > -kScheduleSlack) amount = 0;
   if (const char* fault = fault_of(amount, option.range)) {
     throw py::value_error("Invalid " + option.label + ": " + std::string(py::str(value)) + where() +
                           "; " + name_of(option) + " must be " + fault);
@@ -128,9 +159,7 @@ void GroupOptions::read_choice(const OptionSchema& option) {
 }
 
 void GroupOptions::read_precision() {
-  static const py::handle master = intern("master_weights"),
-                          stochastic = intern("stochastic_rounding"), seed = intern("seed"),
-                          state = intern("state_dtype");
+  const auto& [master, stochastic, seed, state] = precision_keys();
   if (const py::object given = find(master); given && !given.is_none())
     master_ = is_on(master, false);
   stochastic_ = is_on(stochastic, false);
@@ -138,9 +167,15 @@ void GroupOptions::read_precision() {
     throw py::value_error("master_weights and stochastic_rounding are both on" + where() +
                           "; a weight with a master needs no rounding, so choose one");
   }
-  if (const py::object given = find(state); given && !read_state_dtype(given, state_)) {
-    throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
-                          "; expected torch.float32, torch.bfloat16 or torch.int8");
+  if (const py::object given = find(state)) {
+    const std::optional<std::string> name = state_dtype_name(given);
+    if (!name) {
+      throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
+                            "; expected torch.float32, torch.bfloat16 or torch.int8");
+    }
+    state_ = name == "int8"       ? DType::kUInt8
+             : name == "bfloat16" ? DType::kBFloat16
+                                  : DType::kFloat32;
   }
   if (const py::object given = find(seed)) {
     const auto whole = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));

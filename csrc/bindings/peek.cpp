@@ -4,13 +4,14 @@ namespace fo {
 namespace {
 
 constexpr int kUnknown = -1;
-constexpr int kLinkWords = 4;
+constexpr int kLinkWords = 4, kStorageWords = 8;
 constexpr int kLineBytes = 64;
 
 // Positions in words: of the pointers from Python's tensor to torch's and from that to its storage,
-// and of the flags that hold the negative bit.
+// of that storage's address and size, and of the flags that hold the negative bit.
 int g_tensor_link = kUnknown;
 int g_storage_link = kUnknown;
+int g_data_word = kUnknown, g_bytes_word = kUnknown;
 int g_flags_word = kUnknown;
 u64 g_negative_bit = 0;
 
@@ -20,8 +21,8 @@ u64 address_behind(py::handle object) {
   return py::getattr(object, "_cdata", py::int_(0)).cast<u64>();
 }
 
-int find_link(u64 object, u64 target) {
-  for (int position = 0; position < kLinkWords; ++position) {
+int find_word(u64 object, u64 target, int words = kLinkWords) {
+  for (int position = 0; position < words; ++position) {
     if (word_of(object, position) == target) return position;
   }
   return kUnknown;
@@ -52,12 +53,14 @@ void prefetch_lines(u64 address, int lines) {
 
 void probe_torch() {
   const py::module_ torch = py::module_::import("torch");
-  const py::object tensor = torch.attr("empty")(1, py::arg("device") = "cpu");
+  const py::object tensor = torch.attr("empty")(1237, py::arg("device") = "cpu");
   const u64 impl = address_behind(tensor);
   const u64 storage = address_behind(tensor.attr("untyped_storage")());
   if (!is_ordinary_tensor(tensor) || !impl || !storage) return;
-  g_storage_link = find_link(impl, storage);
-  if (g_storage_link != kUnknown) g_tensor_link = find_link(address_of(tensor), impl);
+  g_storage_link = find_word(impl, storage);
+  if (g_storage_link != kUnknown) g_tensor_link = find_word(address_of(tensor), impl);
+  g_data_word = find_word(storage, tensor.attr("data_ptr")().cast<u64>(), kStorageWords);
+  g_bytes_word = find_word(storage, tensor.attr("nbytes").cast<u64>(), kStorageWords);
   const py::object set_negative = py::getattr(torch.attr("_C"), "_set_neg", py::none());
   if (!set_negative.is_none()) find_negative_bit(tensor, impl, set_negative);
 }
@@ -68,6 +71,15 @@ u64 impl_of(py::handle object) {
 }
 
 u64 storage_of(u64 impl) { return word_of(impl, g_storage_link); }
+
+u64 end_of_storage(py::handle tensor) {
+  const u64 impl = g_data_word == kUnknown || g_bytes_word == kUnknown ? 0 : impl_of(tensor);
+  if (const u64 storage = impl ? storage_of(impl) : 0) {
+    return word_of(storage, g_data_word) + word_of(storage, g_bytes_word);
+  }
+  const py::object storage = tensor.attr("untyped_storage")();
+  return storage.attr("data_ptr")().cast<u64>() + storage.attr("nbytes")().cast<u64>();
+}
 
 bool is_negated(py::handle tensor) {
   const u64 impl = g_flags_word == kUnknown ? 0 : impl_of(tensor);

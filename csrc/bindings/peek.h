@@ -27,6 +27,9 @@ u64 impl_of(py::handle object);
 // That of its c10::StorageImpl; 0 if it has none.
 u64 storage_of(u64 impl);
 
+// The address just past a tensor's storage, which anyone may have shrunk or freed.
+u64 end_of_storage(py::handle tensor);
+
 // Whether torch holds the negatives of the tensor's values, which a View cannot tell. Asking torch
 // lets go of the GIL, which another thread may then keep for milliseconds, so this looks at the
 // flag first.

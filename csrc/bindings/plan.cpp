@@ -5,6 +5,15 @@
 #include "rules/catalog.h"
 
 namespace fo {
+namespace {
+
+u64 sum_of_state_addresses(const Operands& tensor) {
+  u64 sum = 0;
+  for (int k = kMaster; k < kMaxArrays; ++k) sum += reinterpret_cast<u64>(tensor.arrays[k]);
+  return sum;
+}
+
+}  // namespace
 
 Plan::Plan(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
            bool master_by_default, const Homes* homes, py::handle sharded_type, py::handle resolve,
@@ -86,9 +95,7 @@ bool Plan::try_add(const Parameter& parameter, py::handle key, Precision precisi
   const Formats formats = formats_for(weights, gradient.dtype, precision, state.buffer_count);
   Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
   if (!state.try_bind(model, formats, operands)) return false;
-  if (home->address && home->address != reinterpret_cast<u64>(operands.arrays[kFirstState])) {
-    return false;
-  }
+  if (home->addresses && home->addresses != sum_of_state_addresses(operands)) return false;
 
   if (!group.work || group.work->device != weights.device || group.work->route != home->route) {
     group.work = &work_on(weights.device, home->route);

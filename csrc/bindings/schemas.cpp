@@ -27,6 +27,10 @@ OptionSchema amount(int index, const char* key, const char* label) {
   return {index, intern(key), Range::kNonNegative, label};
 }
 
+OptionSchema scheduled(int index, const char* key, const char* label) {
+  return {index, intern(key), Range::kScheduled, label};
+}
+
 OptionSchema flag(int index, const char* key, bool if_absent) {
   return {index, intern(key), Range::kFlag, "", -1, 0, if_absent};
 }
@@ -47,7 +51,7 @@ bool has(py::handle group, py::handle key, bool value) {
 }
 
 std::vector<OptionSchema> common_options_and(std::vector<OptionSchema> options) {
-  options.push_back(amount(kLr, "lr", "learning rate"));
+  options.push_back(scheduled(kLr, "lr", "learning rate"));
   options.push_back(flag(kMaximize, "maximize", false));
   return options;
 }
@@ -57,17 +61,26 @@ std::vector<OptionSchema> moments_options() {
       beta(Moments::kBeta1, 0),
       beta(Moments::kBeta2, 1),
       amount(Moments::kEps, "eps", "epsilon value"),
-      amount(Moments::kWeightDecay, "weight_decay", "weight_decay value"),
+      scheduled(Moments::kWeightDecay, "weight_decay", "weight_decay value"),
       flag(Moments::kDecoupled, "decoupled_weight_decay", true),
       flag(Moments::kBiasCorrection, "bias_correction", true),
   });
 }
 
+// How Keller Jordan's Muon marks a group that gets AdamW, and how timm's does.
+std::pair<py::handle, py::handle> fallback_keys() {
+  static const std::pair keys(intern("use_muon"), intern("use_fallback"));
+  return keys;
+}
+
 }  // namespace
 
-// As Keller Jordan's Muon marks such a group, or as timm's does.
+bool Schema::chooses_fallback(py::handle key) {
+  return key.is(fallback_keys().first) || key.is(fallback_keys().second);
+}
+
 const Schema& Schema::for_group(py::handle group) const {
-  static const py::handle use_muon = intern("use_muon"), use_fallback = intern("use_fallback");
+  const auto [use_muon, use_fallback] = fallback_keys();
   const bool opts_out = fallback && PyDict_Check(group.ptr()) &&
                         (has(group, use_muon, false) || has(group, use_fallback, true));
   return opts_out ? *fallback : *this;
@@ -80,9 +93,9 @@ Schema adam_schema() {
 
 Schema sgd_schema() {
   return {common_options_and({
-              amount(SgdOptions::kMomentum, "momentum", "momentum value"),
+              scheduled(SgdOptions::kMomentum, "momentum", "momentum value"),
               amount(SgdOptions::kDampening, "dampening", "dampening value"),
-              amount(SgdOptions::kWeightDecay, "weight_decay", "weight_decay value"),
+              scheduled(SgdOptions::kWeightDecay, "weight_decay", "weight_decay value"),
               flag(SgdOptions::kNesterov, "nesterov", false),
               flag(SgdOptions::kDecayAfterMomentum, "wd_after_momentum", false),
           }),
@@ -110,7 +123,7 @@ Schema lion_schema() {
   return {common_options_and({
               beta(Lion::kBeta1, 0),
               beta(Lion::kBeta2, 1),
-              amount(Lion::kWeightDecay, "weight_decay", "weight_decay value"),
+              scheduled(Lion::kWeightDecay, "weight_decay", "weight_decay value"),
           }),
           form<Lion>("exp_avg")};
 }
@@ -118,7 +131,7 @@ Schema lion_schema() {
 Schema adagrad_schema() {
   return {common_options_and({
               amount(Adagrad::kLrDecay, "lr_decay", "lr_decay value"),
-              amount(Adagrad::kWeightDecay, "weight_decay", "weight_decay value"),
+              scheduled(Adagrad::kWeightDecay, "weight_decay", "weight_decay value"),
               amount(Adagrad::kEps, "eps", "epsilon value"),
               amount(Adagrad::kInitialSum, "initial_accumulator_value",
                      "initial_accumulator_value value"),
@@ -129,8 +142,8 @@ Schema adagrad_schema() {
 Schema muon_schema() {
   Schema schema{
       common_options_and({
-          amount(Muon::kMomentum, "momentum", "momentum value"),
-          amount(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
+          scheduled(Muon::kMomentum, "momentum", "momentum value"),
+          scheduled(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
           flag(Muon::kNesterov, "nesterov", true),
           amount(Muon::kEps, "eps", "epsilon value"),
           for_host({Muon::kRounds, intern("ns_steps"), Range::kWholeBelow100, "ns_steps"}),
@@ -156,8 +169,7 @@ Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& optio
   int index = kFirstOwnOption;
   for (const auto& [key, item, items] : options) {
     const bool is_lr = key == "lr";
-    schema.options.push_back({index++, intern(key.c_str()),
-                              is_lr ? Range::kNonNegative : Range::kAny,
+    schema.options.push_back({index++, intern(key.c_str()), is_lr ? Range::kScheduled : Range::kAny,
                               is_lr ? "learning rate" : key, item, items});
   }
   py::list names, signed_names;

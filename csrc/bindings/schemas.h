@@ -11,7 +11,8 @@
 
 namespace fo {
 
-enum class Range { kFlag, kChoice, kAny, kNonNegative, kBelowOne, kWholeBelow100 };
+// kScheduled is kNonNegative, but takes a value that is a rounding error below zero for zero.
+enum class Range { kFlag, kChoice, kAny, kNonNegative, kScheduled, kBelowOne, kWholeBelow100 };
 
 struct OptionSchema {
   int index;  // in Options
@@ -48,6 +49,8 @@ struct Schema {
 
   const Form& widest() const { return extending_key ? extended : plain; }
   const Schema& for_group(py::handle group) const;
+  // Whether for_group looks at this interned key.
+  static bool chooses_fallback(py::handle key);
 };
 
 Schema adam_schema();

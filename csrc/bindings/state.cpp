@@ -39,9 +39,23 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
     if (!buffer && (buffer = find_in(entry, key.plain))) under_plain_keys = true;
     buffer_count += 1;
   }
+
+  Py_ssize_t found = 0;
+  for_each([&](py::handle) { ++found; });
+  if (found == PyDict_GET_SIZE(entry.ptr())) return;
+  const auto is_left_out = [&](py::handle key, py::handle taken) {
+    const py::object value = find_in(entry, key);
+    return value && !value.is_none() && !value.is(taken);
+  };
+  has_leftovers =
+      is_left_out(id_key, id) || is_left_out(low_key, master) || is_left_out(copy_key, master);
+  for (int k = 0; k < buffer_count; ++k) has_leftovers |= is_left_out(keys[k].plain, buffers[k]);
 }
 
 bool StateTensors::try_bind(const View& param, Formats formats, Operands& operands) const {
+  if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
+    return false;
+  }
   void *step_address, *id_address = nullptr;
   if (!try_bind_flat(step, DType::kFloat32, 1, param.device, step_address)) return false;
   if (formats.is_random() && !try_bind_flat(id, DType::kInt32, 1, param.device, id_address)) {

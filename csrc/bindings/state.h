@@ -32,6 +32,9 @@ struct StateTensors {
   py::object buffers[kMaxStates], scales[kMaxStates];
   int buffer_count = 0;
   bool under_plain_keys = false;
+  // Whether the entry also has a key of ours that these leave out: a master or a random id that is
+  // no longer wanted, or a plain buffer that a trainer wrote beside the encoded one.
+  bool has_leftovers = false;
 
   void read(py::handle entry, const std::vector<BufferKeys>& keys, Precision precision);
 

@@ -3,6 +3,7 @@
 #include <dlpack.h>
 
 #include "bindings/mirror.h"
+#include "bindings/peek.h"
 
 namespace fo {
 namespace {
@@ -12,7 +13,7 @@ struct Torch {
   const DLPackExchangeAPI* api;
   PyTypeObject* tensor;
   PyTypeObject* parameter;
-  py::handle default_dispatch, storage_offset, empty, uint8, float64;
+  py::handle default_dispatch, empty, uint8, float64;
   py::handle dispatch_name, empty_keywords;
 } g_torch;
 
@@ -21,21 +22,6 @@ bool is_plain_tensor(py::handle object) {
   if (is_ordinary_tensor(object)) return true;
   return is_tensor(object) && g_torch.default_dispatch.is(
                                   py::getattr(py::type::handle_of(object), g_torch.dispatch_name));
-}
-
-py::object call_method(py::handle method, py::handle self) {
-  PyObject* result = PyObject_CallOneArg(method.ptr(), self.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// A tensor whose storage was freed points at its offset from address 0.
-bool is_freed(py::handle tensor, const View& view) {
-  constexpr u64 kLargestOffset = u64{1} << 42;
-  const u64 address = reinterpret_cast<u64>(view.data);
-  if (view.size == 0 || address >= kLargestOffset) return false;
-  return address == 0 ||
-         address == call_method(g_torch.storage_offset, tensor).cast<u64>() * size_of(view.dtype);
 }
 
 bool read_dtype(DLDataType type, DType& dtype) {
@@ -73,9 +59,9 @@ bool describe(py::handle object, DLTensor& tensor, View& view) {
 
 bool try_view_through_dlpack(py::handle object, View& view) {
   DLTensor tensor;
-  if (!describe(object, tensor, view) || !read_dtype(tensor.dtype, view.dtype) ||
-      is_freed(object, view))
-    return false;
+  if (!describe(object, tensor, view) || !read_dtype(tensor.dtype, view.dtype)) return false;
+  const u64 end = reinterpret_cast<u64>(view.data) + view.size * size_of(view.dtype);
+  if (view.size > 0 && (!view.data || end > end_of_storage(object))) return false;
   learn_kind(object, view);
   return true;
 }
@@ -110,7 +96,6 @@ void connect_to_torch() {
       reinterpret_cast<PyTypeObject*>(keep(torch.attr("nn").attr("Parameter")).ptr());
   g_torch.dispatch_name = intern("__torch_dispatch__");
   g_torch.default_dispatch = keep(tensor.attr(g_torch.dispatch_name));
-  g_torch.storage_offset = keep(tensor.attr("storage_offset"));
   g_torch.empty = keep(torch.attr("empty"));
   g_torch.uint8 = keep(torch.attr("uint8"));
   g_torch.float64 = keep(torch.attr("float64"));

@@ -29,8 +29,8 @@ bool is_tensor(py::handle object);
 bool is_ordinary_tensor(py::handle object);
 
 // False unless `object`, which may be null, is a tensor of a dtype and device that the kernels
-// know, with memory of its own. The view's shape and strides are good only until Python code next
-// runs.
+// know, whose storage has room for all its elements. The view's shape and strides are good only
+// until Python code next runs.
 bool try_view(py::handle object, View& view);
 
 inline bool try_view_floats(py::handle object, View& view) {

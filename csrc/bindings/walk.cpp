@@ -16,17 +16,20 @@ const Names& names() {
 
 py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
 
-// Whether both are dicts of the same objects in the same order, their parameters aside.
-bool have_same_options(py::handle a, py::handle b) {
-  if (!a || !PyDict_Check(b.ptr()) || PyDict_GET_SIZE(a.ptr()) != PyDict_GET_SIZE(b.ptr()))
+// Calls change(key, value) for each value of `next` that is another object than in `previous`, the
+// parameters aside. False if that returns false, or unless both have the same keys in one order.
+template <class Change>
+bool for_each_difference(py::handle previous, py::handle next, Change change) {
+  if (!previous || !PyDict_Check(next.ptr()) ||
+      PyDict_GET_SIZE(previous.ptr()) != PyDict_GET_SIZE(next.ptr())) {
     return false;
-  PyObject *key, *value, *other_key, *other_value;
-  for (Py_ssize_t at = 0, other_at = 0;
-       PyDict_Next(a.ptr(), &at, &key, &value) &&
-       PyDict_Next(b.ptr(), &other_at, &other_key, &other_value);) {
-    if (key != other_key) return false;
-    if (value != other_value && key != names().params.ptr() && key != names().param_names.ptr())
-      return false;
+  }
+  PyObject *old_key, *old_value, *key, *value;
+  for (Py_ssize_t old_at = 0, at = 0; PyDict_Next(previous.ptr(), &old_at, &old_key, &old_value) &&
+                                      PyDict_Next(next.ptr(), &at, &key, &value);) {
+    if (key != old_key) return false;
+    const bool is_option = key != names().params.ptr() && key != names().param_names.ptr();
+    if (value != old_value && is_option && !change(key, value)) return false;
   }
   return true;
 }
@@ -87,16 +90,26 @@ bool Walk::advance_group() {
   while (next_param_ == params_.size()) {
     if (next_group_ >= dicts_.size()) return false;
     const py::object dict = dicts_[next_group_];
-    if (!have_same_options(dict_, dict)) {
-      const GroupOptions options(schema_, dict, defaults_, next_group_, false);
-      groups_.push_back({options, options.precision(master_by_default_)});
-      dict_ = dict;
-    }
+    read_options(dict);
     params_ = py::object(dict[names().params]);
     next_group_ += 1;
     next_param_ = 0;
   }
   return true;
+}
+
+// A model may have a group for each tensor, and those differ in little but their learning rates.
+void Walk::read_options(const py::object& dict) {
+  std::optional<GroupOptions> options;
+  const auto change = [&](py::handle key, py::handle value) {
+    if (!options) options = groups_.back().options;
+    return options->try_change(key, value);
+  };
+  if (!for_each_difference(dict_, dict, change)) {
+    options.emplace(schema_, dict, defaults_, next_group_, false);
+  }
+  if (options) groups_.push_back({*options, options->precision(master_by_default_)});
+  dict_ = dict;
 }
 
 // Hashing a tensor calls Python, so this goes through the dict beside the parameters, and builds an

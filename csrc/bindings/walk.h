@@ -39,6 +39,7 @@ class Walk {
 
  private:
   bool advance_group();
+  void read_options(const py::object& dict);
   py::object entry_of(py::handle param, bool needed);
 
   const Schema& schema_;

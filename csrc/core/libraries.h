@@ -24,7 +24,14 @@ struct Product {
   float alpha, beta;
 };
 
-using Multiplier = std::function<void(const Product&)>;
+class Multiplier {
+ public:
+  virtual ~Multiplier() = default;
+
+  // Comes before any product of that shape, and throws if the library cannot compute one.
+  virtual void plan(const Product&) {}
+  virtual void multiply(const Product& product) = 0;
+};
 
 // Writes its next standard normal numbers. `count` is even.
 using NormalSource = std::function<void(float* out, i64 count)>;

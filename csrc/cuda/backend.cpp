@@ -38,6 +38,27 @@ Kernel kernel_for(const Job& job) {
   return pass_kernels(job.kernel).by_variant[variant_for(job.kernel, job.batch->formats, Passes{})];
 }
 
+struct Likeness {
+  u16 set;
+  u16 but_for;  // the one option whose bits may differ
+};
+
+// The first of `count` sets that equals `own` but for the bits of one option, or else set `count`.
+Likeness find_like(const Options& own, const Options* sets, u16 count) {
+  for (u16 set = 0; set < count; ++set) {
+    int differences = 0;
+    u16 but_for = 0;
+    for (u16 i = 0; i < kMaxOptions && differences < 2; ++i) {
+      const Number &ours = own[i], &theirs = sets[set][i];
+      if (ours == theirs) continue;
+      differences += ours.dtype == theirs.dtype && ours.indirect == theirs.indirect ? 1 : 2;
+      but_for = i;
+    }
+    if (differences < 2) return {set, but_for};
+  }
+  return {count, 0};
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int gpu, cudaStream_t stream)
@@ -58,14 +79,18 @@ class CudaBackend final : public Backend {
       table.formats = batch->formats;
       auto tensor = batch->tensors.begin();
       while (tensor != batch->tensors.end()) {
-        u32 sets = 0;
+        u16 sets = 0;
+        Likeness like{};
         for (table.count = 0; tensor != batch->tensors.end() && table.count < kPrepareTensors;
              ++tensor) {
+          const Options& own = options[tensor->options];
           if (sets == 0 || tensor->options != (tensor - 1)->options) {
-            if (sets == kPrepareOptions) break;
-            table.options[sets++] = options[tensor->options];
+            like = find_like(own, table.options, sets);
+            if (like.set == kPrepareOptions) break;
+            if (like.set == sets) table.options[sets++] = own;
           }
-          table.tensors[table.count++] = {tensor->step, tensor->id, tensor->slot, sets - 1};
+          table.tensors[table.count++] = {tensor->step, tensor->id, own[like.but_for].bits,
+                                          tensor->slot, like.set,   like.but_for};
         }
         launch(rule == kTraced ? batch->compiled->prepare : rule_prepare_kernel(rule),
                rule == kTraced, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);

@@ -29,7 +29,7 @@ std::unique_ptr<Link> make_link(int gpu, void* stream, Route route);
 // Locks host memory for copies by any GPU, until the result is released. Throws if that is refused.
 std::shared_ptr<void> pin(int gpu, void* memory, std::size_t bytes);
 
-Multiplier make_multiplier(int gpu, void* stream);
+std::unique_ptr<Multiplier> make_multiplier(int gpu, void* stream);
 NormalSource make_normal_source(int gpu, void* stream, u64 seed);
 
 std::pair<int, int> nvrtc_version();

@@ -1,5 +1,7 @@
 // Batched products through cuBLASLt. Unlike cuBLAS's older interface it adds to one matrix and
 // writes another, and takes a stream and a workspace with each call, so threads can share a handle.
+#include <tuple>
+
 #include "cuda/context.h"
 #include "cuda/library.h"
 
@@ -38,36 +40,81 @@ Handle layout_of(const Api& api, const Stack& stack) {
   return layout;
 }
 
-// The transpose of the result is the product of the transposes, in the other order.
-void multiply(const Product& product, void* handle, void* workspace, void* stream) {
-  const Api& api = opened<Api>();
-  const Stack &a = product.right, &b = product.left;
-  const Handle operation = make(api.cublasLtMatmulDescCreate, api.cublasLtMatmulDescDestroy,
-                                Api::kComputeFloat32, Api::kFloat32);
-  for (const auto& [attribute, stack] : {std::pair(Api::kTransposeA, a), {Api::kTransposeB, b}}) {
-    set<std::int32_t>(api.cublasLtMatmulDescSetAttribute, operation, attribute,
+// The transpose of the result is the product of the transposes, in the other order. So cuBLAS's
+// first matrix is the right one.
+struct PlannedProduct {
+  Handle operation, of_right, of_left, of_out;
+  alignas(8) u8 choice[Api::kHeuristicBytes];
+};
+
+PlannedProduct plan_product(const Api& api, void* handle, const Product& product) {
+  PlannedProduct plan{make(api.cublasLtMatmulDescCreate, api.cublasLtMatmulDescDestroy,
+                           Api::kComputeFloat32, Api::kFloat32),
+                      layout_of(api, product.right),
+                      layout_of(api, product.left),
+                      layout_of(api, product.out),
+                      {}};
+  for (const auto& [attribute, stack] :
+       {std::pair(Api::kTransposeA, product.right), {Api::kTransposeB, product.left}}) {
+    set<std::int32_t>(api.cublasLtMatmulDescSetAttribute, plan.operation, attribute,
                       stack.transposed ? Api::kTransposed : Api::kAsItIs);
   }
-  const Handle of_a = layout_of(api, a), of_b = layout_of(api, b),
-               of_out = layout_of(api, product.out);
 
   const Handle wishes =
       make(api.cublasLtMatmulPreferenceCreate, api.cublasLtMatmulPreferenceDestroy);
   const auto wish = api.cublasLtMatmulPreferenceSetAttribute;
   set<std::uint64_t>(wish, wishes, Api::kMaxWorkspace, kWorkspaceBytes);
   set<std::uint32_t>(wish, wishes, Api::kReductions, Api::kReduceInFloat32);
-  alignas(8) u8 choice[Api::kHeuristicBytes];
   int found = 0;
-  check_cublas(api.cublasLtMatmulAlgoGetHeuristic(handle, operation.get(), of_a.get(), of_b.get(),
-                                                  of_out.get(), of_out.get(), wishes.get(), 1,
-                                                  choice, &found));
-  if (found == 0) throw std::runtime_error("cuBLAS has no bfloat16 product for this GPU or shape");
-
-  check_cublas(api.cublasLtMatmul(
-      handle, operation.get(), &product.alpha, a.data, of_a.get(), b.data, of_b.get(),
-      &product.beta, product.addend.data, of_out.get(), product.out.data, of_out.get(),
-      choice + Api::kAlgorithmOffset, workspace, kWorkspaceBytes, stream));
+  const int status = api.cublasLtMatmulAlgoGetHeuristic(
+      handle, plan.operation.get(), plan.of_right.get(), plan.of_left.get(), plan.of_out.get(),
+      plan.of_out.get(), wishes.get(), 1, plan.choice, &found);
+  if (status == 0 && found > 0) return plan;
+  throw std::runtime_error(
+      "cuBLAS has no bfloat16 product of shape " + std::to_string(product.out.rows) + " x " +
+      std::to_string(product.out.columns) + " for this GPU (" +
+      api.cublasLtGetStatusString(status) +
+      "). Muon needs a GPU from sm_80 on; or put the parameter in a group with use_muon=False");
 }
+
+class CublasMultiplier final : public Multiplier {
+ public:
+  CublasMultiplier(int gpu, void* stream)
+      : gpu_(gpu),
+        stream_(stream),
+        handle_(Context::instance().cublas(gpu)),
+        workspace_(Context::instance().workspace(gpu, kWorkspaceBytes)) {}
+
+  void plan(const Product& product) override {
+    if (plans_.count(shape_of(product))) return;
+    const Context::OnDevice on_device(gpu_);
+    plans_.emplace(shape_of(product), plan_product(opened<Api>(), handle_, product));
+  }
+
+  void multiply(const Product& product) override {
+    const PlannedProduct& plan = plans_.at(shape_of(product));
+    const Context::OnDevice on_device(gpu_);
+    check_cublas(opened<Api>().cublasLtMatmul(
+        handle_, plan.operation.get(), &product.alpha, product.right.data, plan.of_right.get(),
+        product.left.data, plan.of_left.get(), &product.beta, product.addend.data,
+        plan.of_out.get(), product.out.data, plan.of_out.get(), plan.choice + Api::kAlgorithmOffset,
+        workspace_.get(), kWorkspaceBytes, stream_));
+  }
+
+ private:
+  using Shape = std::tuple<i64, i64, i64, i64, bool, i64, i64, i64, bool, i64>;
+
+  static Shape shape_of(const Product& product) {
+    const Stack &a = product.left, &b = product.right;
+    return {a.count, a.rows,    a.columns, a.stride,     a.transposed,
+            b.rows,  b.columns, b.stride,  b.transposed, product.out.stride};
+  }
+
+  int gpu_;
+  void *stream_, *handle_;
+  std::shared_ptr<void> workspace_;
+  std::map<Shape, PlannedProduct> plans_;
+};
 
 }  // namespace
 
@@ -82,13 +129,8 @@ void* Context::cublas(int gpu) {
   return handle;
 }
 
-Multiplier make_multiplier(int gpu, void* stream) {
-  Context& context = Context::instance();
-  return [gpu, stream, handle = context.cublas(gpu),
-          workspace = context.workspace(gpu, kWorkspaceBytes)](const Product& product) {
-    const Context::OnDevice on_device(gpu);
-    multiply(product, handle, workspace.get(), stream);
-  };
+std::unique_ptr<Multiplier> make_multiplier(int gpu, void* stream) {
+  return std::make_unique<CublasMultiplier>(gpu, stream);
 }
 
 }  // namespace fo::cuda

@@ -149,8 +149,12 @@ __device__ __forceinline__ void prepare_tensor(const StepArgs& args, const Prepa
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= table.count) return;
   const PrepareTable::Tensor tensor = table.tensors[index];
-  prepare<Rule>(args, table.options[tensor.options], table.formats,
-                {tensor.step, tensor.id, tensor.slot});
+  Options options = table.options[tensor.options];
+  FO_UNROLL
+  for (int i = 0; i < kMaxOptions; ++i) {
+    if (i == tensor.own_option) options[i].bits = tensor.own_bits;
+  }
+  prepare<Rule>(args, options, table.formats, {tensor.step, tensor.id, tensor.slot});
 }
 
 // One thread per tensor.

@@ -24,7 +24,8 @@ class Library {
 #define FO_CONSTANT(name, theirs, value) static constexpr int name = value;
 
 struct DriverApi : Library {
-  DriverApi() : Library(nullptr) {}
+  // Throws if the driver is too old.
+  DriverApi();
   FO_DRIVER_FUNCTIONS(FO_FUNCTION)
 };
 

@@ -18,7 +18,7 @@ void set_locator(Locator) {}
 std::unique_ptr<Backend> make_backend(int, void*) { refuse(); }
 std::unique_ptr<Link> make_link(int, void*, Route) { refuse(); }
 std::shared_ptr<void> pin(int, void*, std::size_t) { refuse(); }
-Multiplier make_multiplier(int, void*) { refuse(); }
+std::unique_ptr<Multiplier> make_multiplier(int, void*) { refuse(); }
 NormalSource make_normal_source(int, void*, u64) { refuse(); }
 std::pair<int, int> nvrtc_version() { refuse(); }
 std::vector<int> nvrtc_architectures() { refuse(); }

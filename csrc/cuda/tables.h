@@ -41,11 +41,15 @@ struct TensorTable {
 };
 
 struct PrepareTable {
+  // A tensor has one of the table's sets of options, but with its own bits in one of them. So a
+  // learning rate for each tensor takes no more launches than one for all.
   struct Tensor {
     float* step;
     const u32* id;
+    u64 own_bits;
     u32 slot;
-    u32 options;
+    u16 options;
+    u16 own_option;
   };
 
   int count;

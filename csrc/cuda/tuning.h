@@ -38,7 +38,7 @@ inline constexpr int kMinBlocks = Variant::kStateBytes == 1 ? 4 : 0;
 // Tables travel as kernel arguments, which hold at most 32,764 bytes. A full-sized one costs no
 // more to launch than one of 8 KB.
 inline constexpr int kTableBytes = 32000;
-inline constexpr int kPrepareTensors = 1024;
+inline constexpr int kPrepareTensors = 768;
 inline constexpr int kPrepareOptions = 24;
 
 }  // namespace fo::cuda

@@ -38,8 +38,9 @@ std::vector<Batch> sort_into_waves(const Worklist& work) {
 
 }  // namespace
 
-MuonUpdater::MuonUpdater(Worklist& work, const StepArgs& args, Multiplier multiply)
-    : work_(work), args_(args), multiply_(std::move(multiply)) {
+MuonUpdater::MuonUpdater(Worklist& work, const StepArgs& args,
+                         std::unique_ptr<Multiplier> multiplier)
+    : work_(work), args_(args), multiplier_(std::move(multiplier)) {
   std::vector<Batch> batches = sort_into_waves(work);
   i64 bytes = 1;
   for (const auto& [formats, tensors, compiled] : batches) {
@@ -68,6 +69,7 @@ void MuonUpdater::add_wave(Batch batch, void* workspace) {
     wave.moves.tensors[index].arrays[kInput] = wave.iteration.output(index);
   }
   work_.backend->reserve({{kPassIndex<MuonDirection>, &wave.directions}});
+  wave.iteration.plan(*multiplier_);
   waves_.push_back(std::move(wave));
 }
 
@@ -77,7 +79,7 @@ void MuonUpdater::run() {
     backend.prepare({{kRuleIndex<Muon>, &directions}}, &args_, work_.options);
     backend.reduce({{kPassIndex<MuonDirection>, &directions}}, &args_, Scope::kEachTensor);
     backend.run({{kPassIndex<MuonNormalize>, &directions}}, &args_);
-    iteration.run(multiply_);
+    iteration.run(*multiplier_);
     backend.run({{kPassIndex<MuonMove>, &moves}}, &args_);
   }
 }

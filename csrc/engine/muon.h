@@ -9,7 +9,7 @@ namespace fo {
 // As with Updater, construction allocates and run() writes.
 class MuonUpdater {
  public:
-  MuonUpdater(Worklist& work, const StepArgs& args, Multiplier multiply);
+  MuonUpdater(Worklist& work, const StepArgs& args, std::unique_ptr<Multiplier> multiplier);
   void run();
 
  private:
@@ -22,7 +22,7 @@ class MuonUpdater {
 
   Worklist& work_;
   StepArgs args_;
-  Multiplier multiply_;
+  std::unique_ptr<Multiplier> multiplier_;
   std::vector<Wave> waves_;
 };
 

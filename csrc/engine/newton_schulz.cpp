@@ -28,17 +28,23 @@ NewtonSchulz::NewtonSchulz(void* workspace, i64 count, i64 rows, i64 columns, Po
   factor_ = take(side, side);
 }
 
-void NewtonSchulz::run(const Multiplier& multiply) const {
-  if (gram_.rows == 0) return;
-  const auto [a, b, c, rounds] = polynomial_;
-  const bool is_wide = x_[0].rows <= x_[0].columns;
-  for (int round = 0; round < rounds; ++round) {
-    const Stack &x = x_[round % 2], &next = x_[1 - round % 2];
-    const Stack across = x.transpose();
-    multiply({gram_, is_wide ? x : across, is_wide ? across : x, gram_, 1, 0});
-    multiply({factor_, gram_, gram_, gram_, c, b});
-    multiply({next, is_wide ? factor_ : x, is_wide ? x : factor_, x, 1, a});
+void NewtonSchulz::plan(Multiplier& multiplier) const {
+  if (rounds() == 0) return;
+  for (const Product& product : products_of(0)) multiplier.plan(product);
+}
+
+void NewtonSchulz::run(Multiplier& multiplier) const {
+  for (int round = 0; round < rounds(); ++round) {
+    for (const Product& product : products_of(round)) multiplier.multiply(product);
   }
+}
+
+std::array<Product, 3> NewtonSchulz::products_of(int round) const {
+  const Stack &x = x_[round % 2], &next = x_[1 - round % 2], across = x.transpose();
+  const bool is_wide = x.rows <= x.columns;
+  return {{{gram_, is_wide ? x : across, is_wide ? across : x, gram_, 1, 0},
+           {factor_, gram_, gram_, gram_, polynomial_.c, polynomial_.b},
+           {next, is_wide ? factor_ : x, is_wide ? x : factor_, x, 1, polynomial_.a}}};
 }
 
 }  // namespace fo

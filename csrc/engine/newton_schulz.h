@@ -3,6 +3,8 @@
 // smaller.
 #pragma once
 
+#include <array>
+
 #include "core/libraries.h"
 
 namespace fo {
@@ -23,9 +25,14 @@ class NewtonSchulz {
   void* input(i64 index) const { return matrix(x_[0], index); }
   void* output(i64 index) const { return matrix(x_[polynomial_.rounds % 2], index); }
 
-  void run(const Multiplier& multiply) const;
+  // Throws if the library cannot compute a product that run() needs.
+  void plan(Multiplier& multiplier) const;
+  void run(Multiplier& multiplier) const;
 
  private:
+  int rounds() const { return gram_.rows == 0 ? 0 : polynomial_.rounds; }
+  std::array<Product, 3> products_of(int round) const;
+
   static void* matrix(const Stack& stack, i64 index) {
     return static_cast<u16*>(stack.data) + index * stack.stride;
   }

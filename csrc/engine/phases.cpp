@@ -70,7 +70,7 @@ Jobs update_jobs(const std::vector<Worklist::Entry>& entries) {
 }
 
 Updater::Updater(Worklist& work, const Guard& guard, float* ratios, double* sums,
-                 Multiplier multiply)
+                 std::unique_ptr<Multiplier> multiplier)
     : work_(work),
       args_{guard, work.backend->workspace(work.origins.size() * work.slot_bytes), work.slot_bytes,
             ratios, sums},
@@ -87,7 +87,7 @@ Updater::Updater(Worklist& work, const Guard& guard, float* ratios, double* sums
     }
   }
   if (!measures_.empty()) work.backend->reserve(measures_);
-  if (multiply) muon_.emplace(work, args_, std::move(multiply));
+  if (multiplier) muon_.emplace(work, args_, std::move(multiplier));
 }
 
 void Updater::measure() {

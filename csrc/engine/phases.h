@@ -24,8 +24,9 @@ Jobs update_jobs(const std::vector<Worklist::Entry>& entries);
 // first before any of the second.
 class Updater {
  public:
-  // `multiply` is given if, and only if, the worklist has matrices.
-  Updater(Worklist& work, const Guard& guard, float* ratios, double* sums, Multiplier multiply);
+  // `multiplier` is given if, and only if, the worklist has matrices.
+  Updater(Worklist& work, const Guard& guard, float* ratios, double* sums,
+          std::unique_ptr<Multiplier> multiplier);
 
   // Between these two, the sums of other ranks may be added to `sums`.
   void measure();

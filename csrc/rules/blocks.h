@@ -32,9 +32,10 @@ struct BlockCode {
     FO_INLINE u32 scale() const { return base >> 18 << 3 | (shift - 16); }
 
     static FO_INLINE Grid spanning(u32 low, u32 high) {
-      // Seven bits cannot span every exponent. What lies 2^60 below the largest value becomes zero.
-      constexpr u32 kWidest = 120u << 22;
-      if (kSigned && high - low > kWidest) low = high - kWidest;
+      // Seven bits cannot span every exponent, so what lies 2^60 below the largest value becomes
+      // zero. Eight span every finite one, and give up the lowest only to make room for infinity.
+      constexpr u32 kWidest = kSigned ? 120u << 22 : 253u << 23;
+      if (high - low > kWidest) low = high - kWidest;
       low = low >> 18 << 18;
       // The extra sixteenth leaves room for the two special codes, and for rounding both ends out.
       const int needed = bit_length((high - low) + ((high - low) >> 4)) - kCodeBits;
@@ -43,15 +44,18 @@ struct BlockCode {
     }
   };
 
-  // NaN and denormals count as zero. Infinity saturates at 2^127, from where nothing rounds up.
+  // NaN and denormals count as zero. Signed values saturate at 2^127, from where nothing rounds up.
+  // A second moment that has overflowed stays infinite: a smaller one would enlarge the update.
   template <class V>
   static FO_INLINE auto magnitude_of(V x) {
     using Bits = typename Math<V>::Bits;
 #if defined(__CUDA_ARCH__)
-    return bit_cast<Bits>(fminf(fmaxf(fabsf(x), 0), 0x1p127f));
+    const float magnitude = fmaxf(fabsf(x), 0);
+    return bit_cast<Bits>(kSigned ? fminf(magnitude, 0x1p127f) : magnitude);
 #else
     const Bits bits = bit_cast<Bits>(x) & 0x7fffffffu;
-    const Bits capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
+    Bits capped = bits;
+    if constexpr (kSigned) capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
     return bit_cast<V>(bits) >= 0x1p-126f ? capped : Bits{};
 #endif
   }

@@ -73,3 +73,6 @@ class FusedAdagrad(FusedOptimizer):
     def _initial_values(self, group: _groups.Group) -> dict[str, float]:
         key = "initial_accumulator_value"
         return {"sum": float(group.get(key, self.defaults[key]))}
+
+    def _fixed_options(self, group: _groups.Group) -> _groups.Group:
+        return {"decoupled_weight_decay": False}

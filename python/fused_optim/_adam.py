@@ -1,5 +1,6 @@
 """Adam and AdamW, with their state beside the parameters or in host memory."""
 
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class FusedAdam(FusedOptimizer):
             a warning for bfloat16 parameters.
         stochastic_rounding: round bfloat16 parameters without bias, in place of a master.
         seed: of all stochastic rounding, which torch's own seed does not touch.
-        state_dtype: torch.float32, torch.bfloat16 or torch.int8, or the name of one.
+        state_dtype: torch.float32, torch.bfloat16 or torch.int8, or a name such as "bf16".
         max_grad_norm: clip the gradients, in the step, to this global L2 norm. None or 0 is off;
             inf only measures `grad_norm`.
         norm_group: a process group, or "world", whose ranks hold different gradients. The norm
@@ -52,6 +53,7 @@ class FusedAdam(FusedOptimizer):
     """
 
     _schema = _C.ADAM
+    _unsaved_defaults = MappingProxyType({"bias_correction": True})
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class FusedAdam(FusedOptimizer):
             "capturable": capturable,
             "differentiable": differentiable,
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
-            **_groups.unless_default(bias_correction=(bias_correction, True)),
+            **self._unless_default(bias_correction=bias_correction),
         }
         settings = Settings(
             max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
@@ -161,6 +163,7 @@ class HybridAdam(FusedAdam):
         gpu_state_bytes: float | None = None,
     ) -> None:
         self._placement = Placement(offload_compute, state_dir, gpu_state_bytes)
+        self._placement.check_directory()
         super().__init__(
             params,
             lr,

@@ -12,13 +12,22 @@ def get_npu_versions() -> tuple[str, str]:
     return _software_version(), _cann_version()
 
 
-def check_ipc_version_support(software: str, cann: str) -> bool:
-    """Whether they are at least 25.3.rc1 and 8.3.rc1.
+def check_ipc_version_support(
+    software: str | None = None,
+    cann: str | None = None,
+    *,
+    software_version: str | None = None,
+    cann_version: str | None = None,
+) -> bool:
+    """Whether the driver is at least 25.3.rc1, and CANN 8.3.rc1. The longer names are verl's.
 
     >>> check_ipc_version_support("25.5.t3.b001", "8.3.RC1.2")
     True
     """
-    versions = _ordered(software), _ordered(cann)
+    given = (software, software_version), (cann, cann_version)
+    if any(pair.count(None) != 1 for pair in given):
+        raise TypeError("check_ipc_version_support takes one software version and one of CANN")
+    versions = [_ordered(short or long or "") for short, long in given]
     return versions[0] >= _ordered("25.3.rc1") and versions[1] >= _ordered("8.3.rc1")
 
 

@@ -4,13 +4,15 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from . import _interrupts, _shards
+from . import _interrupts, _shards, _stale_reads
+from ._random_ids import RandomIds
 from ._step import Scaling, Selection, Step
 
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ def _worker() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="fused-optim")
 
 
+os.register_at_fork(after_in_child=_worker.cache_clear)  # the child has no such thread
+
+
 @dataclasses.dataclass
 class _Bucket:
     params: list[Tensor] = dataclasses.field(default_factory=list)
@@ -47,7 +52,8 @@ class Buckets:
         self._open: dict[Stream, _Bucket] = collections.defaultdict(_Bucket)
         self._streams: set[torch.cuda.Stream] = set()
         self._in_flight: collections.deque[tuple[Step, Stream, Future[None]]] = collections.deque()
-        self.random_ids: dict[int, int] = {}
+        self.random_ids = RandomIds(optimizer.state.values())
+        self.watched = _stale_reads.UpdatedParameters()
         #: How many parameters have been written, and whether one of those may be half written.
         self.updated = 0
         self.has_failed = False
@@ -72,6 +78,7 @@ class Buckets:
     def drain(self) -> None:
         """Waits for all that has been started, whatever fails, and orders the caller after it."""
         with _interrupts.deferred(), contextlib.ExitStack() as stack:
+            self.watched.release()
             while self._streams:
                 stream = self._streams.pop()
                 stack.callback(torch.cuda.current_stream(stream.device).wait_stream, stream)
@@ -89,6 +96,7 @@ class Buckets:
                     self.updated += len(bucket.params) * step.has_started()
                 for param in bucket.params:
                     param.grad = None
+                    self.watched.add(param)
                 while len(self._in_flight) > IN_FLIGHT:
                     self._finish_oldest()
 

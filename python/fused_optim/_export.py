@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import _formats, _host_memory, _precision, _shards
 from ._home import Home
+from ._plain_values import plain
 from ._state import Builder
 
 if TYPE_CHECKING:
@@ -50,6 +51,16 @@ def memory_report(optimizer: "FusedOptimizer") -> MemoryReport:
     }
 
 
+def make_plain(optimizer: "FusedOptimizer", saved: dict[str, Any]) -> None:
+    """Mends a new state dict, which holds whatever schedulers and trainers last wrote."""
+    for group in saved["param_groups"]:
+        group.update({key: plain(value) for key, value in group.items() if key != "params"})
+    buffers = optimizer._buffers_of_any_group()
+    for key, entry in saved["state"].items():
+        if isinstance(entry, dict):
+            saved["state"][key] = _formats.without_replaced(entry, buffers)
+
+
 def torch_state_dict(
     optimizer: "FusedOptimizer", device: torch.device | str | None
 ) -> dict[str, Any]:
@@ -75,11 +86,11 @@ def _plain_entry(
 ) -> dict[str, Any]:
     schema = optimizer._schema.for_group(group)
     ours = _formats.keys_of(schema.buffers)
-    plain = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
+    exported = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
     if "step" in entry:
-        plain["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
+        exported["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
     builder = Builder(param, entry, schema, lambda _: False, home)
     for name in _formats.buffers_in(entry, schema.buffers):
         [buffer] = builder.buffer(name, _formats.Encoding.PLAIN).values()
-        plain[name] = buffer if device is None else buffer.to(device)
-    return optimizer._as_torch_keeps_it(plain)
+        exported[name] = buffer if device is None else buffer.to(device)
+    return optimizer._as_torch_keeps_it(exported)

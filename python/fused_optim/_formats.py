@@ -102,8 +102,22 @@ def bytes_per_element(param: Tensor, precision: Precision, buffers: int) -> floa
 
 
 def encodings_in(entry: Mapping[str, Any], name: str) -> list[Encoding]:
-    """One at most, in valid state."""
+    """One at most, once `without_replaced` has seen the entry."""
     return [e for e in Encoding if any(entry.get(key) is not None for key in e.keys(name))]
+
+
+def without_replaced(entry: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Leaves out each encoded buffer that a trainer has replaced, by writing its plain key."""
+    replaced = {
+        key
+        for name in names
+        if entry.get(name) is not None
+        for encoding in (Encoding.BFLOAT16, Encoding.BLOCKS)
+        for key in encoding.keys(name)
+    }
+    if replaced.isdisjoint(entry):
+        return entry
+    return {key: value for key, value in entry.items() if key not in replaced}
 
 
 def stored(entry: Mapping[str, Any], name: str) -> Tensor | None:

@@ -1,19 +1,24 @@
 """The spelling of parameter groups, and of parameters in messages."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from ._plain_values import plain
+
 Group = dict[str, Any]
 
 # What DeepSpeed and ColossalAI, and apex, call decoupled_weight_decay.
-_DECAY_ALIASES = ("adamw_mode", "adam_w_mode")
+DECAY_ALIASES = ("adamw_mode", "adam_w_mode")
 _TUPLES = ("betas", "ns_coefficients")
+# Options that a group may have though `defaults` lacks them.
+_OPTIONAL = (*_TUPLES, "eps", "maximize", "master_weights", "stochastic_rounding", "seed")
 
 
-def unless_default(**options: tuple[Any, Any]) -> Group:
-    """Those of key=(value, default) that differ: a key too many breaks a distributed resume."""
-    return {key: value for key, (value, default) in options.items() if value != default}
+def unless_default(usual: Mapping[str, Any], **options: Any) -> Group:
+    """The options that differ from `usual`, since a key too many breaks a distributed resume."""
+    return {key: value for key, value in options.items() if value != usual[key]}
 
 
 def decay_mode(decoupled: bool, *aliases: bool | None) -> bool:
@@ -29,14 +34,17 @@ def check_betas_alike(betas: Any) -> None:
         raise ValueError("betas must be either both floats or both Tensors")
 
 
-def normalize(group: Group, known: Group) -> None:
-    """Rewrites, in place, other spellings of the options in `known`."""
-    for key, value in group.items():
+def normalize(group: Group, known: Group, is_edited: bool = False) -> None:
+    """Gives the options in `known`, in place, their usual spelling and plain values.
+
+    In a group that `is_edited`, another spelling is newer than the usual one, and so overrules it.
+    """
+    for key in (group.keys() & {*known, *_OPTIONAL}) - {"state_dtype"}:
+        value = group[key] = plain(group[key])
         if isinstance(value, list) and (key in _TUPLES or isinstance(known.get(key), tuple)):
             group[key] = tuple(value)
-    if "betas" in known and any(alias in group for alias in _DECAY_ALIASES):
-        aliases = [group.pop(alias, None) for alias in _DECAY_ALIASES]
-        decoupled = group.get("decoupled_weight_decay", True)
+    if aliases := [group.pop(key) for key in (group.keys() & DECAY_ALIASES) - known.keys()]:
+        decoupled = is_edited or group.get("decoupled_weight_decay", True)
         group["decoupled_weight_decay"] = decay_mode(decoupled, *aliases)
     if group.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`: use torch.optim for that")
@@ -61,3 +69,13 @@ def describe_among(groups: list[Group], param: Tensor, skip: int = 0) -> str:
         if other is param
     ]
     return describe(*places[skip])
+
+
+def shared_memory_error(
+    groups: list[Group], first: Tensor, second: Tensor, skip: int = 0
+) -> ValueError:
+    """`skip` is 1 if the two are one parameter that is listed twice."""
+    return ValueError(
+        f"{describe_among(groups, first)} and {describe_among(groups, second, skip)}, or their "
+        "state, share memory; give each weight to the optimizer once"
+    )

@@ -12,9 +12,12 @@ from torch import Tensor
 
 from . import _C
 
-# Smaller tensors share blocks, since a process may have only some 65,000 mappings.
-_OWN_BLOCK_BYTES = 256 << 10
-_SHARED_BLOCK_BYTES = 4 << 20
+# Small tensors share blocks, since a process may have only some 65,000 mappings. Shared blocks
+# double up to these sizes, and beyond them are a fixed share of all that the arena holds.
+_SHARED_BYTES_PINNED, _SHARED_BYTES_IN_FILES = 4 << 20, 64 << 20
+_SHARE_OF_ALL = 1 / 256
+# A tensor over this share of a full-sized block gets its own, so that little of one is left unused.
+_SHARE_OF_A_BLOCK = 1 / 16
 _ALIGNMENT = 64
 
 
@@ -46,12 +49,17 @@ class Arena:
     def __post_init__(self) -> None:
         self._shared: weakref.ref[_Block] | None = None
         self._shared_bytes = self._used = 0
+        self._held_bytes = 0
+        self.process = os.getpid()
 
     def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize
         if size == 0:
             return torch.empty(0, dtype=dtype, device="cpu")
-        block, offset = (self._block(size), 0) if size >= _OWN_BLOCK_BYTES else self._share(size)
+        usual = _SHARED_BYTES_PINNED if self.directory is None else _SHARED_BYTES_IN_FILES
+        full = max(usual, int(self._held_bytes * _SHARE_OF_ALL))
+        is_large = size >= full * _SHARE_OF_A_BLOCK
+        block, offset = (self._block(size), 0) if is_large else self._share(size, full)
         tensor = torch.frombuffer(block, dtype=dtype, count=count, offset=offset)
         _blocks[tensor.data_ptr()] = block
         return tensor
@@ -60,10 +68,10 @@ class Arena:
         block = _blocks.get(tensor.data_ptr())
         return tensor.numel() == 0 or (block is not None and block.arena() is self)
 
-    def _share(self, size: int) -> tuple[_Block, int]:
+    def _share(self, size: int, full: int) -> tuple[_Block, int]:
         block = self._shared() if self._shared else None
         if block is None or self._used + size > self._shared_bytes:
-            capacity = max(size, min(2 * self._shared_bytes, _SHARED_BLOCK_BYTES), 4096)
+            capacity = max(size, min(2 * self._shared_bytes, full), 4096)
             block = self._block(capacity)
             self._shared, self._shared_bytes, self._used = weakref.ref(block), capacity, 0
         offset, self._used = self._used, self._used + -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -72,7 +80,12 @@ class Arena:
     def _block(self, size: int) -> _Block:
         block = _pinned(size, self.gpu) if self.directory is None else _mapped(size, self.directory)
         block.arena = weakref.ref(self)
+        self._count(size)
+        weakref.finalize(block, self._count, -size)
         return block
+
+    def _count(self, size: int) -> None:
+        self._held_bytes += size
 
 
 def _pinned(size: int, gpu: int | None) -> _Block:
@@ -92,6 +105,7 @@ def _pinned(size: int, gpu: int | None) -> _Block:
 
 
 def _mapped(size: int, directory: Path) -> _Block:
+    directory.mkdir(parents=True, exist_ok=True)
     # The file has no name, so not even a killed process leaves it behind.
     with tempfile.TemporaryFile(dir=directory) as file:
         try:

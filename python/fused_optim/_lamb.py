@@ -1,9 +1,13 @@
 """LAMB."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _precision
+from . import _C, _foreign_checkpoints, _groups, _precision
 from ._optimizer import Betas, FusedOptimizer, Params
 from ._settings import NormGroup, Settings
 
@@ -36,6 +40,14 @@ class FusedLAMB(FusedOptimizer):
     _schema = _C.LAMB
     _measures = True
     _is_elementwise = False
+    _unsaved_defaults = MappingProxyType(
+        {
+            **FusedOptimizer._unsaved_defaults,
+            "decoupled_weight_decay": True,
+            "bias_correction": True,
+            "use_nvlamb": False,
+        }
+    )
 
     def __init__(
         self,
@@ -49,6 +61,7 @@ class FusedLAMB(FusedOptimizer):
         bias_correction: bool = True,
         grad_averaging: bool = True,
         use_nvlamb: bool = False,
+        maximize: bool = False,
         master_weights: bool | None = None,
         stochastic_rounding: bool = False,
         seed: int = 0,
@@ -75,11 +88,12 @@ class FusedLAMB(FusedOptimizer):
             # Always there, as in apex's groups: it tells a checkpoint from one of Adam's.
             "grad_averaging": grad_averaging,
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
-            **_groups.unless_default(
-                decoupled_weight_decay=(decoupled, True),
-                bias_correction=(bias_correction, True),
-                use_nvlamb=(use_nvlamb, False),
-                differentiable=(differentiable, False),
+            **self._unless_default(
+                decoupled_weight_decay=decoupled,
+                bias_correction=bias_correction,
+                use_nvlamb=use_nvlamb,
+                maximize=maximize,
+                differentiable=differentiable,
             ),
         }
         settings = Settings(
@@ -90,6 +104,18 @@ class FusedLAMB(FusedOptimizer):
     def _complete(self, defaults: _groups.Group) -> _groups.Group:
         """A subclass adds its own options here."""
         return defaults
+
+    def _fixed_options(self, group: _groups.Group) -> _groups.Group:
+        return {"amsgrad": False}
+
+    def _check_saved_rule(self, saved: Mapping[str, Any], index: int) -> None:
+        super()._check_saved_rule(saved, index)
+        if saved.keys() & {"bias_correction", "step", "grad_averaging", "max_coeff"} == {
+            "bias_correction",
+            "step",
+        }:
+            evidence = f"the checkpoint's group {index} has a 'step' and no key of LAMB's"
+            raise _foreign_checkpoints.refusal(type(self), evidence, "a peer's FusedAdam")
 
     def trust_ratios(self) -> dict[Tensor, Tensor]:
         """norm(p) / norm(u) of each parameter in the last step, as 0-d tensors; 1 if skipped."""

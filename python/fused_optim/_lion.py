@@ -53,9 +53,7 @@ class FusedLion(FusedOptimizer):
             "betas": betas,
             "weight_decay": weight_decay,
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
-            **_groups.unless_default(
-                maximize=(maximize, False), differentiable=(differentiable, False)
-            ),
+            **self._unless_default(maximize=maximize, differentiable=differentiable),
         }
         settings = Settings(
             max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
@@ -64,3 +62,6 @@ class FusedLion(FusedOptimizer):
 
     def _needs_count(self, group: _groups.Group) -> bool:
         return False
+
+    def _fixed_options(self, group: _groups.Group) -> _groups.Group:
+        return {"decoupled_weight_decay": True}

@@ -1,12 +1,13 @@
 """Muon."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _C, _groups, _precision, _shards
+from . import _C, _foreign_checkpoints, _groups, _precision, _shards
 from ._optimizer import FusedOptimizer, Params
 from ._settings import NormGroup, Settings
 
@@ -79,9 +80,7 @@ class FusedMuon(FusedOptimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
-            **_groups.unless_default(
-                maximize=(maximize, False), differentiable=(differentiable, False)
-            ),
+            **self._unless_default(maximize=maximize, differentiable=differentiable),
         }
         settings = Settings(
             max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
@@ -97,6 +96,9 @@ class FusedMuon(FusedOptimizer):
 
     def _falls_back(self, group: Mapping[str, Any]) -> bool:
         return self._schema.for_group(group) is not self._schema
+
+    def _fixed_options(self, group: _groups.Group) -> _groups.Group:
+        return {} if self._falls_back(group) else {"decoupled_weight_decay": True}
 
     def _needs_count(self, group: _groups.Group) -> bool:
         return self._falls_back(group)
@@ -119,7 +121,24 @@ class FusedMuon(FusedOptimizer):
         if _shards.is_sharded(param):
             raise NotImplementedError(f"Muon needs whole matrices, but {what} is a DTensor: {_FIX}")
 
-    def _check_saved_group(self, saved: Mapping[str, Any], index: int) -> None:
+    def _read_saved_group(self, saved: _groups.Group, index: int) -> None:
         if self._falls_back(saved) != self._falls_back(self.param_groups[index]):
             raise ValueError(f"group {index} uses Muon here or in the checkpoint, but not in both")
-        super()._check_saved_group(saved, index)
+        if "ns_steps" not in saved:
+            return super()._read_saved_group(saved, index)
+        # It is some project's Muon. timm's has keys of Adam's too, and options of its own.
+        if saved.get("algo", "muon") != "muon":
+            evidence = f"the checkpoint's group {index} has algo={saved['algo']!r}"
+            raise _foreign_checkpoints.refusal(type(self), evidence, "a variant of Muon")
+        ignored = {}
+        if isinstance(saved.get("ns_coefficients"), str):
+            ignored["ns_coefficients"] = saved.pop("ns_coefficients")
+        if self._falls_back(saved) and saved.get("fallback_lr_scale", 1) != 1:
+            ignored["fallback_lr_scale"] = saved["fallback_lr_scale"]
+        if ignored:
+            warnings.warn(
+                f"FusedMuon loads group {index}, but cannot follow {ignored}", stacklevel=1
+            )
+
+    def _buffers_of_any_group(self) -> tuple[str, ...]:
+        return (*self._schema.buffers, *_C.ADAM.buffers)

@@ -11,10 +11,16 @@ from . import _formats, _shards, _state_checks, _tensors
 def move_counts(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
     """Gives each entry the group's count, and takes that out of the group.
 
-    Only DeepSpeed's FusedAdam has both. It advances just the last parameter's, as an int.
+    Only DeepSpeed's FusedAdam has both: the group's stays 0, and it advances just the last
+    parameter's, as an int. Beside any other counts, a group's `step` is the user's own key.
     """
     counts = [entry["step"] for entry in entries if entry.get("step") is not None]
-    if entries and "step" in group and all(isinstance(count, int) for count in counts):
+    if not entries or "step" not in group:
+        return
+    is_deepspeeds = (
+        all(type(count) is int for count in [*counts, group["step"]]) and not group["step"]
+    )
+    if is_deepspeeds or not counts:
         _state_checks.check_step(group["step"], "the checkpoint's group's 'step'")
         latest = max([float(group.pop("step")), *counts])
         for entry in entries:

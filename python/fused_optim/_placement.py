@@ -5,12 +5,12 @@ import numbers
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _C, _formats, _groups, _shards, _tensors, _threads
 from ._home import Home
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
 
 StateDir = str | os.PathLike[str] | None
+
+# The keywords of the classes that have a placement.
+KEYS = ("offload_compute", "state_dir", "gpu_state_bytes")
 
 # Tests turn this on, so that a machine with no GPU runs the pipeline through csrc/cpu/link.cpp.
 OFFLOADS_CPU_PARAMETERS = False
@@ -55,18 +58,49 @@ class Placement:
         if gpu_bytes is not None and not gpu_bytes >= 0:
             raise ValueError(f"Invalid gpu_state_bytes: {gpu_bytes}; it must be at least 0")
         self._compute = compute
-        self._directory = None if directory is None else _writable(directory)
+        if not isinstance(directory, str | os.PathLike | None):
+            raise TypeError(f"state_dir must be a path or None, not {directory!r}")
+        self._directory = None if directory is None else Path(directory).expanduser().absolute()
         self._gpu_bytes = math.inf if gpu_bytes is None else gpu_bytes
         self._arena: Arena | None = None
         # For each GPU parameter that has been decided on: its device, and the bytes granted there.
-        self._grants = WeakIdKeyDictionary()
+        # By id, because torch.utils.swap_tensors refuses a tensor that has a weak reference.
+        self._grants: dict[int, tuple[torch.device, int]] = {}
         self._granted: Counter[torch.device] = Counter()
 
         self.homes = _C.Homes(directory is not None or OFFLOADS_CPU_PARAMETERS)
         self.staging = Staging()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._compute, self._directory, self._gpu_bytes)
+        return type(self), self._options
+
+    @property
+    def _options(self) -> tuple[str, Path | None, float]:
+        return self._compute, self._directory, self._gpu_bytes
+
+    def has_options_of(self, group: _groups.Group) -> bool:
+        """Whether those of `KEYS` that the group has are the ones that this was made with."""
+        given: list[Any] = [group.get(*pair) for pair in zip(KEYS, self._options, strict=True)]
+        return Placement(*given)._options == self._options
+
+    def check_directory(self) -> None:
+        """Makes `state_dir`, or raises. Unpickling does not, as the state may only be read."""
+        if self._directory is None:
+            return
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._directory).close()
+        except OSError as error:
+            reason = f"{error.strerror}: state_dir must be a directory that can be written"
+            raise OSError(error.errno, reason, str(self._directory)) from None
+
+    def check_process(self) -> None:
+        """Raises in a forked child, whose writes to the files would reach its parent."""
+        if self._arena is not None and self._arena.process != os.getpid():
+            raise RuntimeError(
+                "this optimizer's state is in files or pinned memory of the process that this one "
+                "was forked from. Make a new optimizer here, or use a copy.deepcopy of this one"
+            )
 
     @property
     def takes_any_device(self) -> bool:
@@ -83,13 +117,14 @@ class Placement:
         is_special = self._directory or route == _C.Route.ON_GPU
         return Home(CPU, route, self._arena_for(device) if is_special else None)
 
-    def record(self, param: Tensor, home: Home, first_buffer: Tensor | None) -> None:
-        """Lets the next step take the state as it is."""
-        if first_buffer is None or not _tensors.is_native(_shards.local_part(param)):
+    def record(self, param: Tensor, home: Home, built: Mapping[str, Tensor]) -> None:
+        """Lets the next step take the state as it is, unless any of its arrays is replaced."""
+        if not _tensors.is_native(_shards.local_part(param)):
             return
         gpu = _shards.local_part(param).get_device()
-        address = _shards.local_part(first_buffer).data_ptr() if home.arena else 0
-        self.homes.set(param, gpu, home.route, address)
+        arrays = (built[key] for key in built.keys() - {"step", _formats.RANDOM_ID})
+        addresses = sum(_shards.local_part(a).data_ptr() for a in arrays) if home.arena else 0
+        self.homes.set(param, gpu, home.route, addresses)
 
     def _arena_for(self, device: torch.device) -> Arena:
         self._arena = self._arena or Arena(self._directory, device.index)
@@ -106,22 +141,25 @@ class Placement:
     def _stays(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> bool:
         if self._gpu_bytes in (0, math.inf):
             return self._gpu_bytes > 0
-        if param not in self._grants and _groups.may_get_gradient(param):
+        if id(param) not in self._grants and _groups.may_get_gradient(param):
             self._decide_all(optimizer)
         return self._decide(optimizer, param, group)
 
     def _decide_all(self, optimizer: "FusedOptimizer") -> None:
         """The first parameters get the room, even though backward reaches them last."""
+        owned = (param for group in optimizer.param_groups for param in group["params"])
+        ids = {id(param) for param in (*owned, *optimizer.state)}
+        self._grants = {key: grant for key, grant in self._grants.items() if key in ids}
         self._granted.clear()
         for device, granted in self._grants.values():
             self._granted[device] += granted
         for group in optimizer.param_groups:
             for param in filter(_groups.may_get_gradient, group["params"]):
-                if param not in self._grants and _may_offload(_shards.local_part(param).device):
+                if id(param) not in self._grants and _may_offload(_shards.local_part(param).device):
                     self._decide(optimizer, param, group)
 
     def _decide(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> bool:
-        device, granted = self._grants.get(param, (CPU, 0))
+        device, granted = self._grants.get(id(param), (CPU, 0))
         self._granted[device] -= granted
         device = _shards.local_part(param).device
         format = _formats.format_for(param, optimizer._precision_of(group), "a parameter")
@@ -129,22 +167,9 @@ class Placement:
         needed = _formats.entry_bytes(param, format, len(names))
         granted = needed if self._granted[device] + needed <= self._gpu_bytes else 0
         self._granted[device] += granted
-        self._grants[param] = (device, granted)
+        self._grants[id(param)] = (device, granted)
         return granted > 0
 
 
 def _may_offload(device: torch.device) -> bool:
     return device.type != "cpu" or OFFLOADS_CPU_PARAMETERS
-
-
-def _writable(directory: str | os.PathLike[str]) -> Path:
-    if not isinstance(directory, str | os.PathLike):
-        raise TypeError(f"state_dir must be a path or None, not {directory!r}")
-    path = Path(directory).expanduser().absolute()
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        reason = f"{error.strerror}: state_dir must be a directory that can be written"
-        raise OSError(error.errno, reason, str(path)) from None
-    return path

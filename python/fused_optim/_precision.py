@@ -4,10 +4,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _groups
+from . import _C, _groups
 
 # These stay the constructor's when a checkpoint is loaded.
 KEYS = ("master_weights", "stochastic_rounding", "state_dtype")
+DEFAULTS = {
+    "master_weights": None,
+    "stochastic_rounding": False,
+    "seed": 0,
+    "state_dtype": torch.float32,
+}
 
 LOST_UPDATES = (
     "Updates under 1/256 of a bfloat16 weight are lost to rounding. Pass master_weights=True or "
@@ -28,10 +34,11 @@ def options(
     master_weights: bool | None, stochastic_rounding: bool, seed: int, state_dtype: Any
 ) -> _groups.Group:
     return _groups.unless_default(
-        master_weights=(master_weights, None),
-        stochastic_rounding=(stochastic_rounding, False),
-        seed=(seed, 0),
-        state_dtype=(_as_dtype(state_dtype), torch.float32),
+        DEFAULTS,
+        master_weights=master_weights,
+        stochastic_rounding=stochastic_rounding,
+        seed=seed,
+        state_dtype=_as_dtype(state_dtype),
     )
 
 
@@ -40,10 +47,10 @@ def of_group(group: _groups.Group, defaults: _groups.Group, master_by_default: b
     master, stochastic, state_dtype = (group.get(key, defaults.get(key)) for key in KEYS)
     if master is None and master_by_default:
         master = not stochastic
-    return Precision(master, bool(stochastic), _as_dtype(state_dtype or torch.float32))
+    return Precision(master, bool(stochastic), _as_dtype(state_dtype))
 
 
 def _as_dtype(value: Any) -> Any:
-    """Anything but the name of a dtype is left for the schema to refuse."""
-    named = vars(torch).get(value.removeprefix("torch.")) if isinstance(value, str) else None
-    return named if isinstance(named, torch.dtype) else value
+    """Anything but a dtype that state may have is left for the schema to refuse."""
+    name = _C.state_dtype_name(value)
+    return getattr(torch, name) if name else value

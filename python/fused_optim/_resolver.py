@@ -1,12 +1,12 @@
 """The slow path of a step, for parameters that the kernels cannot take as they stand."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from . import _C, _capture, _formats, _groups, _shards, _state, _state_checks, _tensors
 from ._home import Home
+from ._random_ids import RandomIds
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -21,8 +21,7 @@ class Resolver:
     Nothing of the user's changes until the whole step has proved valid and `commit` is called.
     """
 
-    def __init__(self, optimizer: "FusedOptimizer", random_ids: Mapping[int, int]) -> None:
-        """`random_ids` has, by id(parameter), those that were set aside beforehand."""
+    def __init__(self, optimizer: "FusedOptimizer", random_ids: RandomIds) -> None:
         self._optimizer = optimizer
         self._random_ids = random_ids
         self._staged: list[tuple[Tensor, tuple[str, ...], _state.Entry, Home]] = []
@@ -48,6 +47,10 @@ class Resolver:
         return weights, grad, state, param.is_complex(), home.route
 
     @property
+    def has_stand_ins(self) -> bool:
+        return bool(self._stand_ins)
+
+    @property
     def has_changes(self) -> bool:
         return bool(self._staged or self._stand_ins)
 
@@ -58,14 +61,16 @@ class Resolver:
             for key in _formats.keys_of(names) & entry.keys():
                 del entry[key]
             entry.update(built)
-            self._optimizer._note_home(param, home, entry)
+            self._optimizer._note_home(param, home, built)
 
     def _state_for(
         self, param: Tensor, group: _groups.Group, names: tuple[str, ...], what: str
     ) -> tuple[_state.Entry, Home]:
         optimizer = self._optimizer
-        entry = optimizer.state.get(param, {})
+        entry = live = optimizer.state.get(param, {})
         schema = optimizer._schema.for_group(group)
+        if isinstance(live, dict):
+            entry = _formats.without_replaced(live, schema.buffers)
         _state_checks.check_entry(entry, param, schema, optimizer._needs_count(group), what)
         count = optimizer._step_count(entry, group)
         if not isinstance(count, Tensor) or count.is_cpu:
@@ -80,8 +85,8 @@ class Resolver:
 
         initial = optimizer._initial_values(group)
         builder = _state.Builder(param, entry, schema, lambda _: True, home, initial)
-        built = builder.build(format, names, count, lambda: self._random_id_of(param))
-        if any(value is not entry.get(key) for key, value in built.items()):
+        built = builder.build(format, names, count, self._random_ids)
+        if any(built.get(key) is not live.get(key) for key in _formats.keys_of(names)):
             if _capture.is_running():
                 raise RuntimeError(
                     f"{what} has no state on its device yet, and a CUDA graph would reset it on "
@@ -89,12 +94,8 @@ class Resolver:
                 )
             self._staged.append((param, names, built, home))
         else:
-            optimizer._note_home(param, home, entry)
+            optimizer._note_home(param, home, built)
         return built, home
-
-    def _random_id_of(self, param: Tensor) -> int:
-        reserved = self._random_ids.get(id(param))
-        return self._optimizer._new_random_id() if reserved is None else reserved
 
 
 def _local_gradient(param: Any, what: str) -> Tensor:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from . import _C, _formats, _groups, _precision, _settings
-from ._jit import kernels, source, trace
+from . import _C, _formats, _groups, _precision, _settings, _signatures
+from ._jit import kernels, source, trace, verify
 from ._lion import FusedLion
 from ._optimizer import FusedOptimizer, Params
 
@@ -47,6 +47,9 @@ class RuleOptimizer(FusedOptimizer):
 
     def _needs_count(self, group: _groups.Group) -> bool:
         return self._uses_step
+
+    def _check_saved_rule(self, saved: Mapping[str, Any], index: int) -> None:
+        """The function may restate any optimizer."""
 
     def _initial_values(self, group: _groups.Group) -> dict[str, float]:
         return {name: float(state.init) for name, state in self._states.items()}
@@ -104,7 +107,10 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         node = source.option(position)
         inputs[key] = node if item < 0 else (*inputs.get(key, ()), node)
     signed = [not each.nonnegative for each in states.values()]
-    code = source.write(trace.trace(function, len(states), inputs), signed)
+    results = trace.trace(function, len(states), inputs)
+    usual = {each.name: None if each.default is each.empty else each.default for each in own}
+    verify.verify(function, results, signed, inputs, usual)
+    code = source.write(results, signed)
 
     name = getattr(function, "__name__", "Rule")
     load = functools.partial(kernels.load, name, code)
@@ -154,16 +160,12 @@ def _constructor(own: list[Parameter]) -> Callable[..., None]:
     signature = inspect.Signature([*first, *own, *_COMMON])
 
     def __init__(self: RuleOptimizer, *args: Any, **kwargs: Any) -> None:
-        bound = signature.bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        given = bound.arguments
+        given = _signatures.bind(signature, self, *args, **kwargs).arguments
         precision = ("master_weights", "stochastic_rounding", "seed", "state_dtype")
         defaults = {
             **{each.name: given[each.name] for each in own},
             **_precision.options(*(given[key] for key in precision)),
-            **_groups.unless_default(
-                **{k: (given[k], False) for k in ("maximize", "differentiable")}
-            ),
+            **self._unless_default(**{key: given[key] for key in ("maximize", "differentiable")}),
         }
         defaults = {k: tuple(v) if isinstance(v, list) else v for k, v in defaults.items()}
         settings = _settings.Settings(**{key: given[key] for key in _settings.KEYS})

@@ -49,9 +49,6 @@ class Settings:
 
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
         """These settings, changed by any that all the groups give, which then leave the groups."""
-        # Each step comes here, perhaps with thousands of groups.
-        if all(map(_KEY_SET.isdisjoint, groups)):
-            return self
         changes = {}
         for key in KEYS:
             values = [group.get(key, getattr(self, key)) for group in groups]
@@ -77,7 +74,6 @@ class Settings:
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(Settings))
-_KEY_SET = frozenset(KEYS)
 
 
 def drop_from(group: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Stochastic gradient descent."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class FusedSGD(FusedOptimizer):
     """
 
     _schema = _C.SGD
+    _unsaved_defaults = MappingProxyType({"wd_after_momentum": False})
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class FusedSGD(FusedOptimizer):
             "fused": fused,
             "differentiable": differentiable,
             **_precision.options(master_weights, stochastic_rounding, seed, state_dtype),
-            **_groups.unless_default(wd_after_momentum=(wd_after_momentum, False)),
+            **self._unless_default(wd_after_momentum=wd_after_momentum),
         }
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
@@ -79,6 +81,12 @@ class FusedSGD(FusedOptimizer):
             max_grad_norm, skip_nonfinite, fuse_grad_scaler, num_threads, norm_group
         )
         super().__init__(params, defaults, settings)
+
+    def _fixed_options(self, group: _groups.Group) -> _groups.Group:
+        return {"decoupled_weight_decay": False}
+
+    def _needs_count(self, group: _groups.Group) -> bool:
+        return False
 
     def _step_count(self, entry: Mapping[str, Any], group: _groups.Group) -> Tensor | float:
         # The kernel starts a buffer afresh at count 0. Without dampening, zeros do the same.

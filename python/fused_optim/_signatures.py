@@ -8,6 +8,16 @@ from typing import Any, TypeVar, cast
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
+def bind(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    """A constructor's arguments, `self` first and defaults included. An error names the class."""
+    try:
+        arguments = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{type(args[0]).__name__}(): {error}") from None
+    arguments.apply_defaults()
+    return arguments
+
+
 def with_defaults(init: _Init, **defaults: Any) -> _Init:
     """`init` with other defaults, which `help` and `inspect.signature` show."""
     parameters = [
@@ -28,8 +38,7 @@ def _taking(parameters: list[inspect.Parameter], init: _Init, fixed: dict[str, A
 
     @functools.wraps(init)
     def changed(*args: Any, **kwargs: Any) -> None:
-        arguments = signature.bind(*args, **kwargs)
-        arguments.apply_defaults()
+        arguments = bind(signature, *args, **kwargs)
         init(*arguments.args, **arguments.kwargs, **fixed)
 
     vars(changed)["__signature__"] = signature

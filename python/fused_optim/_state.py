@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _C, _formats, _shards, _tensors, _threads
 from ._formats import Encoding
 from ._home import Home
+from ._random_ids import RandomIds
 
 Entry = dict[str, Any]
 
@@ -32,7 +33,7 @@ class Builder:
         format: _formats.Format,
         names: tuple[str, ...],
         count: Tensor | float,
-        new_id: Callable[[], int],
+        random_ids: RandomIds,
     ) -> Entry:
         """The step count, these buffers, and what else the format needs."""
         entry = {"step": self._counter("step", count, torch.float32)}
@@ -44,7 +45,7 @@ class Builder:
             entry[key] = self._like_param(key, dtype)
         if format.is_random(len(names)):
             given = self.source.get(_formats.RANDOM_ID)
-            value = new_id() if given is None else given
+            value = random_ids.of(self.param) if given is None else given
             entry[_formats.RANDOM_ID] = self._counter(_formats.RANDOM_ID, value, torch.int32)
         return entry
 
@@ -65,11 +66,11 @@ class Builder:
         _C.encode_state(plain, codes, scales, self._is_signed(name), _threads.thread_count())
         return {key: codes, scales_key[0]: scales}
 
-    def master_weight(self) -> Tensor:
+    def master_weight(self, has_master: bool) -> Tensor:
         """A new tensor with the weights that the next step starts from."""
         weights = self._filled(Encoding.PLAIN.dtype(self.param), self.param)
         key, dtype = _formats.MASTERS.get(self.param.dtype, ("", torch.float32))
-        if key in self.source:
+        if has_master and key in self.source:
             plain = _shards.local_part(weights)
             param = _tensors.conform(self._local, plain, self.param.dtype)
             master = _tensors.conform(_shards.local_part(self.source[key]), plain, dtype)

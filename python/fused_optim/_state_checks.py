@@ -59,7 +59,9 @@ def _check_whole(
 def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str) -> None:
     encodings = _formats.encodings_in(entry, name)
     if len(encodings) > 1:
-        raise ValueError(f"the state of {what} has {name!r} in two formats: {list(entry)}")
+        raise ValueError(
+            f"the state of {what} has {name!r} in two formats; delete one: {list(entry)}"
+        )
     for encoding in encodings:
         key, *others = encoding.keys(name)
         if encoding is not Encoding.PLAIN and param.is_complex():

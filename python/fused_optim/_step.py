@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _C, _capture, _groups, _interrupts, _results, _shards, _threads
+from . import _C, _capture, _groups, _interrupts, _overlap, _results, _shards, _threads
+from ._random_ids import RandomIds
 from ._ranks import Ranks
 from ._resolver import Resolved, Resolver
 
@@ -23,6 +24,10 @@ class Scaling(NamedTuple):
     overflow: Tensor | float | None = None  # None: nobody has looked
     find_overflow: bool = False
 
+    def divided_by(self, divisor: Tensor | float) -> "Scaling":
+        """With a second scale, such as the one that a peer's step() is given."""
+        return self._replace(loss_scale=self.loss_scale * divisor)
+
 
 class Outcome(NamedTuple):
     skipped: Tensor
@@ -35,7 +40,7 @@ class Selection(NamedTuple):
     """Some of an optimizer's parameters."""
 
     places: dict[int, list[int]]  # by the index of their group
-    random_ids: Mapping[int, int]  # see Resolver
+    random_ids: RandomIds  # shared with the other selections of the same step
 
 
 def take_step(optimizer: "FusedOptimizer", scaling: Scaling) -> None:
@@ -66,7 +71,7 @@ class Step:
         self._optimizer, self._scaling = optimizer, scaling
         self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
         self._takes_norm = bool(settings.max_grad_norm) or self._skip_nonfinite
-        random_ids = selection.random_ids if selection else {}
+        random_ids = selection.random_ids if selection else RandomIds(optimizer.state.values())
         self._resolver = Resolver(optimizer, random_ids)
         self._plan = _plan(optimizer, self._resolver, selection)
         self._devices = _results.devices_of(self._plan)
@@ -174,13 +179,16 @@ class Step:
 
 
 def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection | None) -> _C.Step:
-    groups = optimizer.param_groups
+    groups, state = optimizer.param_groups, optimizer.state
     if selection is not None:
         places = list(selection.places.items())
         groups = [
             {**groups[at], "params": [groups[at]["params"][index] for index in indices]}
             for at, indices in places
         ]
+        # Planning would otherwise go through the state of all parameters for each selection.
+        selected = (param for group in groups for param in group["params"])
+        state = defaultdict(dict, {param: state[param] for param in selected if param in state})
 
         def resolve_selected(group_index: int, index: int, names: tuple[str, ...]) -> Resolved:
             at, indices = places[group_index]
@@ -190,19 +198,18 @@ def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection 
         optimizer._schema,
         groups,
         optimizer.defaults,
-        optimizer.state,
+        state,
         optimizer._master_by_default,
         optimizer._placement.homes if optimizer._placement else None,
         _shards.sharded_type(),
         resolver if selection is None else resolve_selected,
         _threads.thread_count(optimizer._settings.num_threads),
     )
-    if (pair := plan.overlap(with_inputs=False)) is not None:
-        first, second = (plan.params()[at] for at in pair)
+    params, pair = plan.params(), plan.overlap(with_inputs=False)
+    if pair is None and resolver.has_stand_ins:  # the plan has seen only their copies
+        pair = _overlap.find_pair([_shards.local_part(param) for param in params])
+    if pair is not None:
+        first, second = (params[at] for at in pair)
         is_listed_twice = first is second and pair[0] != pair[1]
-        raise ValueError(
-            f"{_groups.describe_among(optimizer.param_groups, first)} and "
-            f"{_groups.describe_among(optimizer.param_groups, second, is_listed_twice)}, or their "
-            "state, share memory; give each weight to the optimizer once"
-        )
+        raise _groups.shared_memory_error(optimizer.param_groups, first, second, is_listed_twice)
     return plan

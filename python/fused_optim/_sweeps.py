@@ -1,11 +1,12 @@
 """Planning an op over lists of tensors, with its slow path."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from . import _C, _interrupts, _results, _tensors, _threads
+from . import _C, _interrupts, _overlap, _results, _tensors, _threads
 
 # Names the tensor at an index, for an error.
 Describe = Callable[[int], str]
@@ -65,10 +66,13 @@ class Rewrite:
         self.devices = _results.devices_of(self._sweep)
         #: The indices of two tensors that share memory, in which case nothing may be written.
         self.overlap = self._sweep.overlap(with_inputs=True)
+        if self.overlap is None and stand_ins:  # the sweep has seen only their copies
+            self.overlap = _overlap.find_pair(outputs)
 
     def scale(self, factor: Tensor | float, flags: list[Tensor]) -> None:
-        self._sweep.scale(factor, flags)
-        self._finish()
+        with _interrupts.deferred() if self._stand_ins else contextlib.nullcontext():
+            self._sweep.scale(factor, flags)
+            self._finish()
 
     def add_noise(self, std: Tensor | float, seed: int) -> None:
         """Each device after the first has a seed of its own."""

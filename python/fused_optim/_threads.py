@@ -3,18 +3,12 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
-# Where launchers say how many ranks share this host.
-_LOCAL_RANKS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_NTASKS_PER_NODE",
-)
+from . import _cores
 
 _forked = False
 
@@ -30,6 +24,24 @@ os.register_at_fork(after_in_child=_note_fork)
 def is_forked() -> bool:
     """Whether this is a forked child, in which OpenMP would wait for its parent's threads."""
     return _forked
+
+
+class ForkSafeLock:
+    """A reentrant lock that is free in a forked child, where the thread that held it is gone."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # this very thread has forked
+            self._lock.release()
 
 
 @contextlib.contextmanager
@@ -54,21 +66,4 @@ def thread_count(requested: int | None = None) -> int:
 @functools.cache
 def _launcher_share() -> int:
     """This rank's share of the cores if a launcher chose one thread; 1 if the user did."""
-    if os.environ.get("OMP_NUM_THREADS") != "1":
-        return 1
-    counts = [os.environ.get(name, "") for name in _LOCAL_RANKS]
-    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # `accelerate launch` with one process
-        counts.append("1")
-    ranks = next((int(count) for count in counts if count.isdecimal()), 0)
-    return max(1, _allowed_cores() // ranks) if ranks else 1
-
-
-def _allowed_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                cores = min(cores, quota // period)
-    return cores
+    return _cores.share_of_this_rank() if os.environ.get("OMP_NUM_THREADS") == "1" else 1

@@ -89,8 +89,9 @@ def get_nccl_backend() -> str:
 
 
 def get_visible_devices_keyword() -> str:
-    """The environment variable that chooses devices."""
-    return "ASCEND_RT_VISIBLE_DEVICES" if get_device_name() == "npu" else "CUDA_VISIBLE_DEVICES"
+    """The environment variable that chooses devices, even on a host that is shown none of them."""
+    is_ascend = get_device_name() != "cuda" and is_torch_npu_available(check_device=False)
+    return "ASCEND_RT_VISIBLE_DEVICES" if is_ascend else "CUDA_VISIBLE_DEVICES"
 
 
 def get_resource_name() -> str:

@@ -5,18 +5,17 @@ import hashlib
 import json
 import logging
 import os
-import threading
 import time
 
 import torch
 
-from .. import _C, _capture
+from .. import _C, _capture, _threads
 from . import cache
 from .compilers import Compiler, HostCompiler, Nvrtc
 from .source import Source
 
 _log = logging.getLogger("fused_optim")
-_lock = threading.Lock()
+_lock = _threads.ForkSafeLock()
 # By source, variant and device: a GPU's ordinal, or an instruction set.
 _loaded: dict[tuple[Source, int, int | str], _C.Compiled] = {}
 
@@ -38,11 +37,20 @@ def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
         image = image_of(name, source, variant, Nvrtc(10 * major + minor))
         return _C.load_for_gpu(gpu, image, source.states)
     # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
-    # The file stays open, because the loader would take a later one of its name for this library.
-    image, file = image_of(name, source, variant, HostCompiler()), os.memfd_create("fused-optim")
-    with open(file, "wb", closefd=False) as stream:
-        stream.write(image)
-    return _C.load_for_cpu(f"/proc/self/fd/{file}", source.states)
+    image = image_of(name, source, variant, HostCompiler())
+    with open(os.memfd_create("fused-optim"), "wb") as file:
+        file.write(image)
+        file.flush()
+        return _C.load_for_cpu(_path_of(file.fileno(), image), source.states)
+
+
+def _path_of(descriptor: int, image: bytes) -> str:
+    """The loader hands back the library that it once loaded by the same path, and descriptors are
+    used again. So the path spells the image's hash, in parts that lead nowhere: "/" and "./".
+    """
+    bits = int.from_bytes(hashlib.sha256(image).digest()[:16], "little")
+    detour = "".join("./" if bits >> at & 1 else "/" for at in range(128))
+    return f"/proc/self/fd/{detour}{descriptor}"
 
 
 def image_of(name: str, source: Source, variant: int, compiler: Compiler) -> bytes:

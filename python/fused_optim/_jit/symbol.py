@@ -39,7 +39,7 @@ _OPERATORS = {
     "or": "bitwise_or",
     "xor": "bitwise_xor",
     "invert": "bitwise_not",
-    "pos": "clone",
+    "pos": "positive",
     "matmul": "matmul",
     "getitem": "indexing",
     "setitem": "assignment by index",
@@ -49,6 +49,9 @@ _OPERATORS = {
     "int": "int",
     "index": "int",
 }
+_IN_PLACE = ("add", "sub", "mul", "pow", "truediv", "floordiv", "mod", "and", "or", "xor")
+# torch returns the tensor itself from these, or a view of it, so a later `*=` changes both.
+_ALIASING = ("detach", "contiguous", "positive", "as_tensor")
 _OWN_DTYPE = object()
 
 
@@ -77,6 +80,8 @@ def apply(name: str, *args: object, **kwargs: object) -> "Symbol":
         if name.endswith("_") and name[:-1] in OPERATIONS:
             refuse(f"`{name}`", f"it works in place; use `{name[:-1]}` and return the new value")
         refuse(f"`{name}`", "it is not among the supported element-wise operations")
+    if name in _ALIASING and len(args) == 1 and isinstance(args[0], Symbol) and not kwargs:
+        return args[0]
     try:
         values = [None if value is None else unwrap(value) for value in args]
         named = {key: unwrap(value) for key, value in kwargs.items() if value is not None}
@@ -116,6 +121,11 @@ class Symbol:
             refuse("branching on a tensor (if, and, or, not, min, max)", "use torch.where")
         return decide.get()(self._node) if isinstance(self._node, Node) else bool(self._node)
 
+    def __hash__(self) -> int:
+        if not varies(self._node):
+            refuse("a hyperparameter or `step` in a set or as a key", "use a tuple, or `==`")
+        return id(self)
+
     def where(self, condition: object, other: object) -> "Symbol":
         return apply("where", condition, self, other)
 
@@ -127,7 +137,8 @@ class Symbol:
     type_as = to
 
     def float(self) -> "Symbol":
-        return Symbol(as_number(self._node))
+        is_number = isinstance(self._node, Node) and not self._node.is_truth
+        return self if is_number else Symbol(as_number(self._node))
 
 
 def _define(method: str, operation: str) -> None:
@@ -135,5 +146,20 @@ def _define(method: str, operation: str) -> None:
     setattr(Symbol, f"__r{method}__", lambda a, b: apply(operation, b, a))
 
 
+def _define_in_place(method: str) -> None:
+    """As in Python, `x *= y` changes a tensor under all its names, and only rebinds a number."""
+
+    def change(self: Symbol, other: object) -> Symbol:
+        result = apply(_OPERATORS[method], self, other)
+        if not varies(self._node):
+            return result
+        self._node = result._node
+        return self
+
+    setattr(Symbol, f"__i{method}__", change)
+
+
 for _method, _operation in _OPERATORS.items():
     _define(_method, _operation)
+for _method in _IN_PLACE:
+    _define_in_place(_method)

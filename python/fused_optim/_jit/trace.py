@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .. import _threads
 from . import symbol
 from .operations import OPERATIONS, Node, Value, where
 from .symbol import Symbol
@@ -14,19 +14,27 @@ from .symbol import Symbol
 _MOST_PATHS = 64
 # math.remainder is not torch.remainder.
 _MATH = {name: vars(math)[name] for name in (OPERATIONS.keys() & vars(math).keys()) - {"remainder"}}
-_patching = threading.RLock()
+_patching = _threads.ForkSafeLock()
 
 
 def trace(function: Callable[..., Any], states: int, keywords: Mapping[str, Any]) -> list[Value]:
     """The new parameter, then each new state. `keywords` holds Nodes, and tuples of them."""
-    names = ["p", "g", *(f"state[{index}]" for index in range(states))]
-    tensors = [Symbol(Node(name, varies=True)) for name in names]
+    inputs = [Node(name, varies=True) for name in tensor_names(states)]
     symbols = {
         key: tuple(map(Symbol, value)) if isinstance(value, tuple) else Symbol(value)
         for key, value in keywords.items()
     }
+
+    def run() -> list[Value]:  # with new symbols each time, since `*=` changes one
+        return _results(function(*map(Symbol, inputs), **symbols), states)
+
     with _patching, _traceable_math(getattr(function, "__globals__", {})):
-        return _Explorer(lambda: _results(function(*tensors, **symbols), states)).explore([])
+        return _Explorer(run).explore([])
+
+
+def tensor_names(states: int) -> list[str]:
+    """Of the nodes that stand for the parameter, the gradient and each state."""
+    return ["p", "g", *(f"state[{index}]" for index in range(states))]
 
 
 def _results(returned: Any, states: int) -> list[Value]:

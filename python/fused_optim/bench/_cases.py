@@ -91,6 +91,11 @@ def _steps(
     return {name: contender(make) for name, make in makers.items()}
 
 
+def _with_a_rate_each(params: list[Tensor]) -> list[Any]:
+    """The rates all differ, but by too little for the check of the result to notice."""
+    return [{"params": [p], "lr": _ADAMW["lr"] * (1 + 1e-10 * at)} for at, p in enumerate(params)]
+
+
 def _clipper(clip: Callable[..., Tensor], params: list[Tensor], **options: Any) -> Call:
     limits = itertools.chain([1.0], _SHRINKING_LIMITS)
     return lambda: clip(params, next(limits), **options)
@@ -301,6 +306,13 @@ CASES = {
         "AdamW, a group for each tensor",
         28,
         _steps(_ADAMW_MAKERS, lambda params: [{"params": [param]} for param in params]),
+        _adamw_result(),
+        by_default=False,
+    ),
+    "adamw-rates": Case(
+        "AdamW, a group and an lr for each tensor",
+        28,
+        _steps(_ADAMW_MAKERS, _with_a_rate_each),
         _adamw_result(),
         by_default=False,
     ),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ import fused_optim
 
 from .. import _C, _groups
 from .._optimizer import Betas, Params
-from .._step import Scaling
 from ._manners import PLAIN
 
 
@@ -27,6 +27,9 @@ class FusedLamb(fused_optim.FusedLAMB):
     """
 
     _schema = _C.DEEPSPEED_LAMB
+    _unsaved_defaults = MappingProxyType(
+        {**fused_optim.FusedLAMB._unsaved_defaults, "eps_inside_sqrt": False}
+    )
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class FusedLamb(fused_optim.FusedLAMB):
         self._own_defaults = {
             "max_coeff": max_coeff,
             "min_coeff": min_coeff,
-            **_groups.unless_default(eps_inside_sqrt=(eps_inside_sqrt, False)),
+            **self._unless_default(eps_inside_sqrt=eps_inside_sqrt),
         }
         options = {**PLAIN, **options, "bias_correction": bias_correction}
         super().__init__(
@@ -76,13 +79,14 @@ class FusedLamb(fused_optim.FusedLAMB):
         given = self._for_each_param(grads, "grads")
         gradients = [p.grad if g is None else g for p, g in zip(params, given, strict=True)]
 
-        settings = self._settings = self._settings.adopt_from(self.param_groups)
+        self._adopt_group_keys()
+        settings = self._settings
         try:
             if settings.max_grad_norm and grad_norms is not None:
                 gradients = self._clipped(gradients, grad_norms, settings.max_grad_norm, scale)
                 self._settings = dataclasses.replace(settings, max_grad_norm=None)
             with _in_place_of_grads(params, gradients):
-                self._update(None if scale == 1 else Scaling(scale))
+                self._update(None if scale == 1 else scale)
         finally:
             self._settings = settings
         for param, grad, output in zip(params, gradients, outputs, strict=True):

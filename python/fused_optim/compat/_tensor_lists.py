@@ -46,7 +46,8 @@ def step_on(
     for name, tensors in buffers.items():
         for index, tensor in enumerate(tensors):
             _tensors.check_writable(tensor, f"{name}[{index}]")
-    optimizer._update(scaling)
+    optimizer._scaling = scaling
+    optimizer._update()
 
     # Buffers of another dtype or layout were converted for the step.
     for name, tensors in buffers.items():

@@ -6,13 +6,15 @@ Each class also takes the keywords of the class that it extends.
 from typing import Any
 
 import torch
+from torch.optim.optimizer import required
 
 import fused_optim
 
 from .. import clip_grad_norm_
 from .._optimizer import Betas, Params
 from . import _ops as amp_C
-from ._manners import PLAIN, GroupStep, OldArguments, ZeroGrad
+from ._group_step import GroupStep
+from ._manners import PLAIN, OldArguments, ZeroGrad
 from ._ops import (
     MultiTensorApply,
     multi_tensor_adam,
@@ -105,7 +107,7 @@ class FusedSGD(ZeroGrad, fused_optim.FusedSGD):
     def __init__(
         self,
         params: Params,
-        lr: float,
+        lr: float = required,  # type: ignore[assignment]
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,

@@ -9,23 +9,27 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import required
 
 import fused_optim
 
 from .._optimizer import Betas, Params
 from .._placement import StateDir
 from . import _ops
-from ._manners import PLAIN, GroupStep, ZeroGrad, divided_by, refuse
+from ._group_step import GroupStep
+from ._manners import PLAIN, ZeroGrad, divisor, refuse
 from ._ops import multi_tensor_applier
 from .apex import FusedLAMB
 
 __all__ = [
     "CPUAdam",
     "CPUAdamBuilder",
+    "CPUAdamLoader",
     "CPUAdamOptimizer",
     "FusedAdam",
     "FusedLAMB",
     "FusedOptimBuilder",
+    "FusedOptimizerLoader",
     "FusedSGD",
     "HybridAdam",
     "multi_tensor_applier",
@@ -63,7 +67,7 @@ class FusedAdam(GroupStep, ZeroGrad, fused_optim.FusedAdam):
     ) -> float | None:
         refuse(grads=grads, output_params=output_params, scale=scale, grad_norms=grad_norms)
         loss = self._evaluate(closure)
-        self._update(divided_by(div_scale))
+        self._update(divisor(div_scale))
         return loss
 
 
@@ -71,7 +75,7 @@ class FusedSGD(fused_optim.FusedSGD):
     def __init__(
         self,
         params: Params,
-        lr: float,
+        lr: float = required,  # type: ignore[assignment]
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -116,7 +120,7 @@ class CPUAdam(fused_optim.CPUAdam):
         self, closure: Callable[[], float] | None = None, div_scale: float = -1
     ) -> float | None:
         loss = self._evaluate(closure)
-        self._update(divided_by(div_scale))
+        self._update(divisor(div_scale))
         return loss
 
 
@@ -167,3 +171,17 @@ class FusedOptimBuilder:
 class CPUAdamBuilder:
     def load(self, verbose: bool | None = None) -> types.SimpleNamespace:
         return types.SimpleNamespace(CPUAdamOptimizer=CPUAdamOptimizer)
+
+
+class FusedOptimizerLoader:
+    """What later releases of ColossalAI call FusedOptimBuilder."""
+
+    def load(self, ext_name: str | None = None) -> types.ModuleType:
+        return FusedOptimBuilder().load()
+
+
+class CPUAdamLoader:
+    """What later releases of ColossalAI call CPUAdamBuilder."""
+
+    def load(self, ext_name: str | None = None) -> types.SimpleNamespace:
+        return CPUAdamBuilder().load()
