@@ -78,7 +78,7 @@ void define_calls(py::module_& module) {
       .def("norm", &Call::norm);
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool, const Homes*,
-                    py::handle, py::handle, int>())
+                    py::handle, py::handle, const py::frozenset&, const py::object&, int>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
       .def("calls_back", &Step::calls_back)

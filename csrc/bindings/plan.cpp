@@ -17,7 +17,7 @@ u64 sum_of_state_addresses(const Operands& tensor) {
 
 Plan::Plan(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
            bool master_by_default, const Homes* homes, py::handle sharded_type, py::handle resolve,
-           int threads)
+           const py::frozenset& keys_to_adopt, const py::object& adopt, int threads)
     : Call(threads, count_params(groups)), homes_(homes) {
   const Shards shards(sharded_type);
   const auto try_add_shard = [&](const Parameter& whole) {
@@ -26,7 +26,8 @@ Plan::Plan(const Schema& schema, const py::list& groups, const py::dict& default
            try_add(shard, whole.param, whole.group->precision, std::nullopt);
   };
 
-  Walk walk(schema, groups, defaults, state, master_by_default);
+  const KeysToAdopt to_adopt{keys_to_adopt, adopt};
+  Walk walk(schema, groups, defaults, state, master_by_default, to_adopt);
   for (const auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
     for (const Parameter& next : *batch) {
       const bool is_sharded = shards.is_sharded(next.param);

@@ -12,10 +12,11 @@ class Plan : public Call {
   // Writes nothing. For a parameter that the kernels cannot take as it stands, calls
   // resolve(group index, parameter index, buffer names), which raises or returns what they can
   // take: (parameter, gradient, state entry, whether those stand for complex tensors, route).
-  // `homes` is null if all state is resident, and `sharded_type` is as Shards takes it.
+  // `homes` is null if all state is resident, and `sharded_type` is as Shards takes it. The two
+  // after `resolve` are those of KeysToAdopt.
   Plan(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
        bool master_by_default, const Homes* homes, py::handle sharded_type, py::handle resolve,
-       int threads);
+       const py::frozenset& keys_to_adopt, const py::object& adopt, int threads);
 
   // Those that have gradients, in the groups' order.
   const py::list& params() const { return params_; }

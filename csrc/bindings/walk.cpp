@@ -1,12 +1,15 @@
 #include "bindings/walk.h"
 
+#include <utility>
+
 #include "bindings/peek.h"
 
 namespace fo {
 namespace {
 
 struct Names {
-  py::handle params = intern("params"), grad = intern("grad"), param_names = intern("param_names");
+  py::handle params = intern("params"), grad = intern("grad"), param_names = intern("param_names"),
+             isdisjoint = intern("isdisjoint");
 };
 
 const Names& names() {
@@ -47,12 +50,13 @@ std::size_t count_params(const py::list& groups) {
 }
 
 Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-           bool master_by_default)
+           bool master_by_default, const KeysToAdopt& to_adopt)
     : schema_(schema),
       dicts_(groups),
       defaults_(defaults),
       state_(PyDict_Check(state.ptr()) ? state : nullptr),
-      master_by_default_(master_by_default) {}
+      master_by_default_(master_by_default),
+      to_adopt_(&to_adopt) {}
 
 const std::vector<Parameter>& Walk::next() {
   batch_.clear();
@@ -100,15 +104,18 @@ bool Walk::advance_group() {
 
 // A model may have a group for each tensor, and those differ in little but their learning rates.
 void Walk::read_options(const py::object& dict) {
-  std::optional<GroupOptions> options;
+  bool is_changed = false;
   const auto change = [&](py::handle key, py::handle value) {
-    if (!options) options = groups_.back().options;
-    return options->try_change(key, value);
+    if (!std::exchange(is_changed, true)) groups_.emplace_back(groups_.back()).work = nullptr;
+    return groups_.back().options.try_change(key, value);
   };
   if (!for_each_difference(dict_, dict, change)) {
-    options.emplace(schema_, dict, defaults_, next_group_, false);
+    if (to_adopt_ && !to_adopt_->keys.attr(names().isdisjoint)(dict).cast<bool>()) {
+      std::exchange(to_adopt_, nullptr)->adopt();
+    }
+    const GroupOptions options(schema_, dict, defaults_, next_group_, false);
+    groups_.push_back({options, options.precision(master_by_default_)});
   }
-  if (options) groups_.push_back({*options, options->precision(master_by_default_)});
   dict_ = dict;
 }
 

@@ -28,10 +28,17 @@ struct Parameter {
 // At most so many parameters have gradients, if the groups are well formed.
 std::size_t count_params(const py::list& groups);
 
+// Keys of a group that only Python understands. `adopt` is called before the first group that has
+// one is read, and may rewrite the groups.
+struct KeysToAdopt {
+  py::frozenset keys;
+  py::object adopt;
+};
+
 class Walk {
  public:
   Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-       bool master_by_default);
+       bool master_by_default, const KeysToAdopt& to_adopt);
 
   // The next few parameters, whose tensors are then in the cache; none at the end. One that has no
   // gradient has None for it, and no state.
@@ -46,7 +53,8 @@ class Walk {
   const py::list& dicts_;
   py::handle defaults_, state_;
   bool master_by_default_;
-  std::deque<Group> groups_;  // those of the batch
+  const KeysToAdopt* to_adopt_;  // null once they have been
+  std::deque<Group> groups_;     // those of the batch
   py::object dict_;
   py::tuple params_;
   std::size_t next_group_ = 0, next_param_ = 0;

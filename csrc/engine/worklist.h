@@ -40,6 +40,7 @@ struct Worklist {
   u32 add_options(const Options& set) {
     bool repeats = !options.empty();
     for (int i = 0; repeats && i < kMaxOptions; ++i) repeats = options.back()[i] == set[i];
+    if (options.size() == 8) options.reserve(origins.capacity());  // likely one for each tensor
     if (!repeats) options.push_back(set);
     return static_cast<u32>(options.size() - 1);
   }

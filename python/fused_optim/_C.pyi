@@ -105,6 +105,8 @@ class Step(Call):
         resolve: Callable[
             [int, int, tuple[str, ...]], tuple[Tensor, Tensor, dict[str, Tensor], bool, Route]
         ],
+        keys_to_adopt: frozenset[str],
+        adopt: Callable[[], None],
         threads: int,
         /,
     ) -> None: ...

@@ -23,6 +23,7 @@ _claimed: set[int] = set()
 @contextlib.contextmanager
 def step_in_backward(optimizer: "FusedOptimizer") -> Iterator[None]:
     optimizer._begin_step()
+    optimizer._adopt_group_keys()
     _backward_checks.check_options(optimizer)
     params = [param for group in optimizer.param_groups for param in group["params"]]
     trained = list({id(p): p for p in params if _groups.may_get_gradient(p)}.values())

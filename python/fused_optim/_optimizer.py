@@ -41,9 +41,6 @@ Betas = tuple[float, float] | tuple[Tensor, Tensor]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# Keys of a group that the kernels would not see: another spelling, or an option of the whole.
-_KEYS_TO_ADOPT = frozenset([*_settings.KEYS, *_placement.KEYS, *_groups.DECAY_ALIASES])
-
 
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its rule's schema, and turns its arguments into defaults and settings."""
@@ -317,12 +314,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
 
     def _adopt_group_keys(self) -> None:
-        # Each step comes here, perhaps with thousands of groups.
-        if all(map(_KEYS_TO_ADOPT.isdisjoint, self.param_groups)):
-            return
         for index, group in enumerate(self.param_groups):
             self._check_placement_keys(group, index)
-            _groups.normalize(group, self.defaults, is_edited=True)
+            if not group.keys().isdisjoint(_groups.DECAY_ALIASES):
+                _groups.normalize(group, self.defaults, is_edited=True)
         self._settings = self._settings.adopt_from(self.param_groups)
 
     def _home_of(self, param: Tensor, group: _groups.Group) -> Home:
@@ -344,7 +339,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         if self._placement:
             self._placement.check_process()
-        self._adopt_group_keys()
 
     def _end_step(self) -> None:
         """After a whole step, in backward or not."""

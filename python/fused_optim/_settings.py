@@ -49,6 +49,8 @@ class Settings:
 
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
         """These settings, changed by any that all the groups give, which then leave the groups."""
+        if all(group.keys().isdisjoint(KEYS) for group in groups):
+            return self
         changes = {}
         for key in KEYS:
             values = [group.get(key, getattr(self, key)) for group in groups]

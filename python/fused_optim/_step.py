@@ -8,13 +8,28 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, _capture, _groups, _interrupts, _overlap, _results, _shards, _threads
+from . import (
+    _C,
+    _capture,
+    _groups,
+    _interrupts,
+    _overlap,
+    _placement,
+    _results,
+    _settings,
+    _shards,
+    _threads,
+)
 from ._random_ids import RandomIds
 from ._ranks import Ranks
 from ._resolver import Resolved, Resolver
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
+
+
+# Keys of a group that the kernels would not see: another spelling, or an option of the whole.
+_KEYS_TO_ADOPT = frozenset([*_settings.KEYS, *_placement.KEYS, *_groups.DECAY_ALIASES])
 
 
 class Scaling(NamedTuple):
@@ -67,13 +82,13 @@ class Step:
     def __init__(
         self, optimizer: "FusedOptimizer", scaling: Scaling, selection: Selection | None = None
     ) -> None:
-        settings = optimizer._settings
         self._optimizer, self._scaling = optimizer, scaling
-        self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
-        self._takes_norm = bool(settings.max_grad_norm) or self._skip_nonfinite
         random_ids = selection.random_ids if selection else RandomIds(optimizer.state.values())
         self._resolver = Resolver(optimizer, random_ids)
         self._plan = _plan(optimizer, self._resolver, selection)
+        settings = optimizer._settings  # which planning may have adopted from the groups
+        self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
+        self._takes_norm = bool(settings.max_grad_norm) or self._skip_nonfinite
         self._devices = _results.devices_of(self._plan)
 
         routes = self._plan.routes() if optimizer._placement else []
@@ -203,6 +218,8 @@ def _plan(optimizer: "FusedOptimizer", resolver: Resolver, selection: Selection 
         optimizer._placement.homes if optimizer._placement else None,
         _shards.sharded_type(),
         resolver if selection is None else resolve_selected,
+        _KEYS_TO_ADOPT,
+        optimizer._adopt_group_keys,
         _threads.thread_count(optimizer._settings.num_threads),
     )
     params, pair = plan.params(), plan.overlap(with_inputs=False)
