@@ -25,36 +25,9 @@ if(FUSED_OPTIM_SANITIZE)
 endif()
 
 # NO_EXTRAS leaves out link-time optimisation, which could mix code for different instruction sets.
-pybind11_add_module(_C MODULE NO_EXTRAS
-  csrc/bindings/call.cpp
-  csrc/bindings/jit.cpp
-  csrc/bindings/libraries.cpp
-  csrc/bindings/mirror.cpp
-  csrc/bindings/module.cpp
-  csrc/bindings/options.cpp
-  csrc/bindings/pages.cpp
-  csrc/bindings/peek.cpp
-  csrc/bindings/plan.cpp
-  csrc/bindings/schemas.cpp
-  csrc/bindings/shards.cpp
-  csrc/bindings/state.cpp
-  csrc/bindings/step.cpp
-  csrc/bindings/sweep.cpp
-  csrc/bindings/tensors.cpp
-  csrc/bindings/transcode.cpp
-  csrc/bindings/walk.cpp
-  csrc/core/chunks.cpp
-  csrc/core/tiles.cpp
-  csrc/cpu/backend.cpp
-  csrc/cpu/dispatch.cpp
-  csrc/cpu/link.cpp
-  csrc/engine/muon.cpp
-  csrc/engine/newton_schulz.cpp
-  csrc/engine/noise.cpp
-  csrc/engine/overlap.cpp
-  csrc/engine/phases.cpp
-  csrc/engine/pipeline.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/csrc/(cuda/[^/]*|cpu/kernels.cpp)$")
+pybind11_add_module(_C MODULE NO_EXTRAS ${sources})
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # GCC would copy and clear each tensor's small records with x86's `rep`, which is slow to start.
 include(CheckCXXCompilerFlag)

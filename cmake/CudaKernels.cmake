@@ -48,7 +48,7 @@ target_sources(_C PRIVATE
   csrc/cuda/cublas.cpp
   csrc/cuda/curand.cpp
   csrc/cuda/library.cpp
-  csrc/cuda/link.cpp
+  csrc/cuda/transfer_queue.cpp
   csrc/cuda/modules.cpp
   csrc/cuda/nvrtc.cpp
 )

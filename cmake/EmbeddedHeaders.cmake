@@ -1,7 +1,8 @@
 # Puts into the module the headers that traced rules are compiled against, so that they always
 # match it. Editing one of them runs CMake again.
 file(GLOB headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc"
-  csrc/core/*.h csrc/rules/*.h csrc/cpu/*.h csrc/cuda/*.h csrc/cuda/*.cuh)
+  csrc/core/*.h csrc/formats/*.h csrc/rules/*.h csrc/passes/*.h
+  csrc/cpu/*.h csrc/cuda/*.h csrc/cuda/*.cuh)
 
 set(entries "")
 foreach(header IN LISTS headers)

@@ -9,7 +9,7 @@ from fused_optim import CPUAdamW, FusedAdamW
 from harness import assert_same, leave
 from models import Network, batches
 
-ON_GPU = torch.cuda.is_available()
+HOST_STATE_GPU_UPDATE = torch.cuda.is_available()
 
 
 def run(cls, zero, first, last, resume=False):
@@ -41,7 +41,7 @@ def run(cls, zero, first, last, resume=False):
 if __name__ == "__main__":
     # Leaves out a faster all-reduce for CPUs, which takes over a minute to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("nccl" if ON_GPU else "gloo")
+    deepspeed.init_distributed("nccl" if HOST_STATE_GPU_UPDATE else "gloo")
     stages = [(FusedAdamW, {"stage": stage}) for stage in (0, 2, 3)]
     offload = (CPUAdamW, {"stage": 2, "offload_optimizer": {"device": "cpu"}})
     expected = run(torch.optim.AdamW, {"stage": 0}, 0, 4)

@@ -88,7 +88,7 @@ def test_an_old_driver_is_named_as_the_cause(version, lacking, advice, tmp_path)
     driver = tmp_path / "libcuda.so.1"
     command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
     subprocess.run(command, input="\n".join(functions), text=True, check=True)
-    script = "from fused_optim import _C; _C.Pages(4096, -1).pin(0)"
+    script = "from fused_optim import _C; _C.HostBuffer(4096, -1).pin(0)"
     result = python("-c", script, check=False, LD_LIBRARY_PATH=str(tmp_path))
     assert advice in result.stderr
 

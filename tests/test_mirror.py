@@ -9,14 +9,14 @@ from harness import ADAMW, SGD, Trial, assert_same, parameters, python, random
 
 def test_it_is_used_on_the_releases_that_it_was_checked_against():
     release = tuple(map(int, torch.__version__.split(".")[:2]))
-    assert (release <= (2, 16)) == _C.MIRRORS_TENSORS
+    assert (release <= (2, 16)) == _C.READS_TENSOR_FIELDS
 
 
 @pytest.mark.parametrize(
     "prelude", ["torch.__version__ = '2.99.0'", "torch.Tensor._lazy_clone = torch.Tensor.clone"]
 )
 def test_a_torch_that_is_newer_or_fails_a_check_is_left_to_dlpack(prelude):
-    check = "assert not _C.MIRRORS_TENSORS; __main__.main()"
+    check = "assert not _C.READS_TENSOR_FIELDS; __main__.main()"
     result = python("-c", f"import torch; {prelude}; from fused_optim import _C, __main__; {check}")
     assert "step ok" in result.stdout
 

@@ -2,10 +2,10 @@
 
 #include <pybind11/stl.h>
 
-#include "bindings/schemas.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cuda/backend.h"
+#include "planner/schemas.h"
 #include "rules/rule.h"
 
 namespace fo {
@@ -33,7 +33,7 @@ void define_jit(py::module_& module) {
   py::class_<Compiled>(module, "Compiled", py::module_local());
   module.attr("MAX_STATES") = kMaxStates;
   module.attr("MAX_OWN_OPTIONS") = kMaxOptions - kFirstOwnOption;
-  module.attr("SLOT_HEAD_BYTES") = sizeof(SlotHead);
+  module.attr("SCALARS_HEAD_BYTES") = sizeof(ScalarsHead);
   module.def("traced_schema", traced_schema);
   module.def("headers", headers);
   module.def("isa_flags", [] { return cpu::active_isa().flags; });

@@ -1,18 +1,18 @@
 // fused_optim._C. Its Python signatures are in python/fused_optim/_C.pyi.
 #include <pybind11/stl.h>
 
+#include "backend/tiles.h"
 #include "bindings/jit.h"
-#include "bindings/libraries.h"
-#include "bindings/mirror.h"
-#include "bindings/pages.h"
-#include "bindings/peek.h"
-#include "bindings/step.h"
-#include "bindings/sweep.h"
-#include "bindings/transcode.h"
-#include "core/tiles.h"
 #include "cpu/dispatch.h"
-#include "cpu/link.h"
+#include "cpu/transfer_queue.h"
 #include "cuda/backend.h"
+#include "planner/list_op.h"
+#include "planner/step.h"
+#include "planner/transcode.h"
+#include "torch/host_buffer.h"
+#include "torch/libraries.h"
+#include "torch/tensor_impl_probe.h"
+#include "torch/tensor_impl_reader.h"
 
 namespace fo {
 namespace {
@@ -43,20 +43,20 @@ void define_schemas(py::module_& module) {
 void define_offload(py::module_& module) {
   py::enum_<Route>(module, "Route", py::module_local())
       .value("RESIDENT", Route::kResident)
-      .value("ON_CPU", Route::kOnCpu)
-      .value("ON_GPU", Route::kOnGpu);
-  py::class_<Homes>(module, "Homes", py::module_local())
+      .value("HOST_STATE_CPU_UPDATE", Route::kHostStateCpuUpdate)
+      .value("HOST_STATE_GPU_UPDATE", Route::kHostStateGpuUpdate);
+  py::class_<StateLocations>(module, "StateLocations", py::module_local())
       .def(py::init<bool>())
-      .def("set", &Homes::set);
-  py::class_<Pages>(module, "Pages", py::module_local(), py::buffer_protocol())
+      .def("set", &StateLocations::set);
+  py::class_<HostBuffer>(module, "HostBuffer", py::module_local(), py::buffer_protocol())
       .def(py::init<std::size_t, int>())
-      .def("pin", &Pages::pin, py::call_guard<py::gil_scoped_release>())
-      .def_buffer(&Pages::buffer);
+      .def("pin", &HostBuffer::pin, py::call_guard<py::gil_scoped_release>())
+      .def_buffer(&HostBuffer::buffer);
   module.def("delay_host_copies", cpu::delay_copies);
-  module.attr("RING_SLOTS") = kRingSlots;
+  module.attr("RING_BUFFERS") = kRingBuffers;
   module.attr("GRANULE") = kGranule;
   module.def("plan_chunks", [](const std::vector<std::pair<i64, i64>>& tensors, i64 chunk_bytes) {
-    std::vector<Cargo> cargo;
+    std::vector<TransferSize> cargo;
     for (const auto& [size, granule_bytes] : tensors) cargo.push_back({size, granule_bytes});
     py::list chunks;
     for (const Chunk& chunk : plan_chunks(cargo, chunk_bytes)) {
@@ -77,8 +77,9 @@ void define_calls(py::module_& module) {
       .def("overlap", &Call::overlap, py::arg("with_inputs"))
       .def("norm", &Call::norm);
   py::class_<Step, Call>(module, "Step", py::module_local())
-      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool, const Homes*,
-                    py::handle, py::handle, const py::frozenset&, const py::object&, int>())
+      .def(py::init<const Schema&, const py::list&, const py::dict&, py::handle, bool,
+                    const StateLocations*, py::handle, py::handle, const py::frozenset&,
+                    const py::object&, int>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
       .def("calls_back", &Step::calls_back)
@@ -88,10 +89,10 @@ void define_calls(py::module_& module) {
       .def("has_started", &Step::has_started)
       .def("offload", &Step::offload, py::call_guard<py::gil_scoped_release>())
       .def("wait", &Step::wait, py::call_guard<py::gil_scoped_release>());
-  py::class_<Sweep, Call>(module, "Sweep", py::module_local())
+  py::class_<ListOp, Call>(module, "ListOp", py::module_local())
       .def(py::init<const py::list&, const py::list&, py::handle, int>())
-      .def("scale", &Sweep::scale)
-      .def("add_noise", &Sweep::add_noise);
+      .def("scale", &ListOp::scale)
+      .def("add_noise", &ListOp::add_noise);
   module.def("encode_state", encode_state);
   module.def("decode_state", decode_state);
   module.def("decode_weights", decode_weights);
@@ -102,7 +103,7 @@ void define_facts(py::module_& module) {
   module.attr("CUDA_ARCHITECTURES") = FO_CUDA_ARCHITECTURES;
   module.attr("SCALE_BLOCK") = kScaleBlock;
   module.attr("MIN_QUANTIZED_SIZE") = kMinQuantizedSize;
-  module.attr("MIRRORS_TENSORS") = is_mirror_in_use();
+  module.attr("READS_TENSOR_FIELDS") = is_field_reader_in_use();
   module.def("active_isa", [] { return cpu::active_isa().name; });
   module.def("built_isas", [] {
     py::dict supported;
@@ -127,7 +128,7 @@ void define_facts(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
   fo::probe_torch();
-  fo::check_mirror();
+  fo::check_field_reader();
   fo::cuda::set_allocator(fo::allocate_on_gpu);
   fo::cuda::set_locator(fo::locate_library);
   fo::define_schemas(module);

@@ -19,10 +19,10 @@ FO_INLINE constexpr int size_of(DType dtype) {
   }
 }
 
-// How a weight computed in float32 gets into a 16-bit parameter. See rules/weights.h.
+// How a weight computed in float32 gets into a 16-bit parameter. See formats/weights.h.
 enum class Rounding : u8 { kNearest, kWithMaster, kStochastic };
 
-// 8-bit state has an int16 scale for this many consecutive elements. See rules/blocks.h.
+// 8-bit state has an int16 scale for this many consecutive elements. See formats/blocks.h.
 inline constexpr int kScaleBlock = 32;
 
 FO_INLINE constexpr i64 blocks_in(i64 size) { return (size + kScaleBlock - 1) / kScaleBlock; }

@@ -38,8 +38,8 @@ inline constexpr int kMaxArrays = kFirstScales + kMaxStates;
 struct Operands {
   void* arrays[kMaxArrays];  // null where it has none
   i64 size;
-  u32 slot;     // where this tensor's scalars and results stand, among those of its device
-  u32 options;  // index of its group's Options
+  u32 tensor_index;  // where this tensor's scalars and results stand, among those of its device
+  u32 options;       // index of its group's Options
   float* step;
   const u32* id;  // of its stream of random numbers; null if it needs none
 };

@@ -8,19 +8,19 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "core/tiles.h"
+#include "backend/tiles.h"
 #include "cpu/dispatch.h"
 #include "cpu/float_mode.h"
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 #include "cpu/tuning.h"
 
 namespace fo::cpu {
 namespace {
 
-using Fold = void (*)(const void* args, u32 slot, const double* partials, i64 tiles);
+using Fold = void (*)(const void* args, u32 tensor_index, const double* partials, i64 tiles);
 
 template <class Pass>
-void fold(const void* erased_args, u32 slot, const double* partials, i64 tiles) {
+void fold(const void* erased_args, u32 tensor_index, const double* partials, i64 tiles) {
   const auto& args = *static_cast<const typename Pass::Args*>(erased_args);
   double sums[Pass::kSums];
   for (int sum = 0; sum < Pass::kSums; ++sum) {
@@ -29,7 +29,7 @@ void fold(const void* erased_args, u32 slot, const double* partials, i64 tiles) 
       sums[sum] = Pass::combine(args, sums[sum], partials[tile * Pass::kSums + sum]);
     }
   }
-  Pass::finish(args, slot, sums);
+  Pass::finish(args, tensor_index, sums);
 }
 
 struct Reduction {
@@ -101,7 +101,7 @@ struct Tiling {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : kernels_(*active_isa().kernels), team_(threads) {}
+  explicit CpuBackend(int threads) : kernels_(*active_isa().kernels), pool_(threads) {}
 
   void* workspace(std::size_t bytes) override {
     return workspaces_.emplace_back(new std::max_align_t[bytes / sizeof(std::max_align_t) + 1])
@@ -125,33 +125,35 @@ class CpuBackend final : public Backend {
           rule == kTraced ? reinterpret_cast<Prepare>(batch->compiled->prepare) : kPrepares[rule];
       for (const Operands& tensor : batch->tensors) {
         one(*static_cast<const StepArgs*>(args), options[tensor.options], batch->formats,
-            {tensor.step, tensor.id, tensor.slot});
+            {tensor.step, tensor.id, tensor.tensor_index});
       }
     }
   }
 
-  void run(const Jobs& jobs, const void* args) override { sweep(Tiling(jobs, kernels_), args, 0); }
+  void run(const Jobs& jobs, const void* args) override {
+    run_tiles(Tiling(jobs, kernels_), args, 0);
+  }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {
     reserve(jobs);
     const auto [sums, fold] = kReductions[jobs.front().kernel];
     const Tiling tiling(jobs, kernels_);
-    sweep(tiling, args, sums);
+    run_tiles(tiling, args, sums);
 
     const FloatMode mode;
     if (scope == Scope::kAllTensors) return fold(args, 0, partials_.data(), tiling.tiles);
     for (const Tiling::Entry& entry : tiling.entries) {
-      fold(args, entry.tensor->slot, partials_.data() + entry.first_tile * sums,
+      fold(args, entry.tensor->tensor_index, partials_.data() + entry.first_tile * sums,
            entry.end_tile - entry.first_tile);
     }
   }
 
-  void in_quick_succession(const std::function<void()>& calls) override { team_.stand_by(calls); }
+  void in_quick_succession(const std::function<void()>& calls) override { pool_.stand_by(calls); }
 
  private:
   // Threads claim runs of tiles as they go, so a core that is shared or slow holds nobody up.
-  void sweep(const Tiling& tiling, const void* args, int sums) {
-    const i64 claim = std::clamp<i64>(tiling.tiles / (8 * team_.size()), 1, kMaxTilesPerClaim);
+  void run_tiles(const Tiling& tiling, const void* args, int sums) {
+    const i64 claim = std::clamp<i64>(tiling.tiles / (8 * pool_.size()), 1, kMaxTilesPerClaim);
     std::atomic<i64> next{0};
     const auto work = [&] {
       const FloatMode mode;
@@ -160,12 +162,12 @@ class CpuBackend final : public Backend {
       }
     };
     // All threads or one: libgomp ends the threads that a smaller team leaves out.
-    if (team_.size() == 1 || tiling.elements < kParallelElements) return work();
-    team_.share(work);
+    if (pool_.size() == 1 || tiling.elements < kParallelElements) return work();
+    pool_.share(work);
   }
 
   const KernelTable& kernels_;
-  Team team_;
+  ThreadPool pool_;
   std::vector<std::unique_ptr<std::max_align_t[]>> workspaces_;
   std::vector<double> partials_;
 };

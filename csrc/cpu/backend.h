@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "core/backend.h"
+#include "backend/backend.h"
 
 namespace fo::cpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/tile.h"
-#include "rules/catalog.h"
+#include "passes/catalog.h"
 
 namespace fo::cpu {
 

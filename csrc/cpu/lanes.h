@@ -1,10 +1,10 @@
-// The CPU's lanes (see rules/storage.h): one block of consecutive elements.
+// The CPU's lanes (see formats/storage.h): one block of consecutive elements.
 #pragma once
 
 #include "cpu/random.h"
 #include "cpu/tuning.h"
 #include "cpu/vector.h"
-#include "rules/storage.h"
+#include "formats/storage.h"
 
 namespace fo::cpu {
 namespace {

@@ -1,8 +1,9 @@
-// rules/philox.h for vectors: each four lanes hold one counter, so words come out in element order.
+// formats/philox.h for vectors: each four lanes hold one counter, so words come out in element
+// order.
 #pragma once
 
 #include "cpu/vector.h"
-#include "rules/philox.h"
+#include "formats/philox.h"
 
 namespace fo::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "cpu/lanes.h"
 #include "cpu/tile.h"
-#include "rules/pass.h"
+#include "passes/pass.h"
 
 namespace fo::cpu {
 namespace {
@@ -26,7 +26,7 @@ void run_tile(const void* erased_args, const Tile& tile) {
 
   // Local copies, which the compiler knows that no store to an array can change.
   const auto& args = *static_cast<const typename Pass::Args*>(erased_args);
-  const auto constants = Pass::template begin<Real>(args, tile.tensor->slot);
+  const auto constants = Pass::template begin<Real>(args, tile.tensor->tensor_index);
   const Formats formats = Variant::formats(tile.formats);
   const Operands tensor = *tile.tensor;
   const i64 end = tile.end;

@@ -1,7 +1,7 @@
 // What the driver calls.
 #pragma once
 
-#include "rules/prepare.h"
+#include "passes/prepare.h"
 
 namespace fo::cpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/run_tile.h"
-#include "rules/update.h"
+#include "passes/update.h"
 
 #define FO_EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -2,7 +2,7 @@
 // that the compiler's vector extensions lack.
 #pragma once
 
-#include "rules/numbers.h"
+#include "formats/numbers.h"
 
 #if defined(FO_ISA_avx512) || defined(FO_ISA_avx2)
 // GCC 12 warns about the values that its own AVX-512 intrinsics leave undefined on purpose.

@@ -1,7 +1,7 @@
 // Fills launch tables and launches kernels on the caller's stream. Nothing here waits for the GPU.
 #include "cuda/backend.h"
 
-#include "core/tiles.h"
+#include "backend/tiles.h"
 #include "cuda/context.h"
 #include "cuda/kernels.h"
 #include "cuda/modules.h"
@@ -89,8 +89,8 @@ class CudaBackend final : public Backend {
             if (like.set == kPrepareOptions) break;
             if (like.set == sets) table.options[sets++] = own;
           }
-          table.tensors[table.count++] = {tensor->step, tensor->id, own[like.but_for].bits,
-                                          tensor->slot, like.set,   like.but_for};
+          table.tensors[table.count++] = {tensor->step,         tensor->id, own[like.but_for].bits,
+                                          tensor->tensor_index, like.set,   like.but_for};
         }
         launch(rule == kTraced ? batch->compiled->prepare : rule_prepare_kernel(rule),
                rule == kTraced, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
@@ -100,13 +100,13 @@ class CudaBackend final : public Backend {
 
   void run(const Jobs& jobs, const void* args) override {
     const Context::OnDevice on_device(gpu_);
-    sweep(jobs, args, {});
+    run_tiles(jobs, args, {});
   }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {
     const Scratch scratch = scratch_for(jobs);
     const Context::OnDevice on_device(gpu_);
-    sweep(jobs, args, scratch);
+    run_tiles(jobs, args, scratch);
     const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
     launch(pass_kernels(jobs.front().kernel).fold, false, spans ? scratch.tensors : 1, kFoldThreads,
            args, &scratch.partials, &spans, &scratch.tiles);
@@ -140,7 +140,7 @@ class CudaBackend final : public Backend {
     return scratch;
   }
 
-  void sweep(const Jobs& jobs, const void* args, const Scratch& scratch) {
+  void run_tiles(const Jobs& jobs, const void* args, const Scratch& scratch) {
     TensorTable table;
     table.first_tile = 0;
     table.partials = scratch.partials;
@@ -165,7 +165,7 @@ class CudaBackend final : public Backend {
     u32 tile = 0;
     for (int index = 0; index < count; ++index) {
       const Operands& tensor = tensors[index];
-      table.words[index].head = {tile, tensor.slot};
+      table.words[index].head = {tile, tensor.tensor_index};
       tile += static_cast<u32>(tiles_in(tensor.size, kernel.tile));
       (word++)->size = tensor.size;
       for (u32 rest = kernel.arrays; rest != 0; rest &= rest - 1) {

@@ -6,8 +6,8 @@
 #include <memory>
 #include <string>
 
-#include "core/libraries.h"
-#include "core/link.h"
+#include "backend/libraries.h"
+#include "backend/transfer_queue.h"
 
 namespace fo::cuda {
 
@@ -24,7 +24,7 @@ void set_locator(Locator locator);
 // Throws, with the reason, if this build cannot run on that GPU.
 std::unique_ptr<Backend> make_backend(int gpu, void* stream);
 
-std::unique_ptr<Link> make_link(int gpu, void* stream, Route route);
+std::unique_ptr<TransferQueue> make_transfer_queue(int gpu, void* stream, Route route);
 
 // Locks host memory for copies by any GPU, until the result is released. Throws if that is refused.
 std::shared_ptr<void> pin(int gpu, void* memory, std::size_t bytes);

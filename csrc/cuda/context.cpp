@@ -44,8 +44,8 @@ Channel::Channel() {
   for (cudaStream_t* stream : {&inward, &kernels, &outward}) {
     check(cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, highest), "create a stream");
   }
-  for (int slot = 0; slot < kRingSlots; ++slot) {
-    for (cudaEvent_t* event : {&filled[slot], &computed[slot], &emptied[slot]}) {
+  for (int buffer = 0; buffer < kRingBuffers; ++buffer) {
+    for (cudaEvent_t* event : {&filled[buffer], &computed[buffer], &emptied[buffer]}) {
       check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "create an event");
     }
   }

@@ -17,8 +17,8 @@ void check(cudaError_t status, const char* action);
 struct Channel {
   std::mutex turn;
   cudaStream_t inward, kernels, outward;
-  cudaEvent_t filled[kRingSlots], computed[kRingSlots], emptied[kRingSlots];
-  int next_slot = 0;
+  cudaEvent_t filled[kRingBuffers], computed[kRingBuffers], emptied[kRingBuffers];
+  int next_buffer = 0;
 
   Channel();  // on the current GPU
 };

@@ -3,8 +3,8 @@
 
 #include "cuda/lanes.cuh"
 #include "cuda/tables.h"
-#include "rules/pass.h"
-#include "rules/prepare.h"
+#include "passes/pass.h"
+#include "passes/prepare.h"
 
 namespace fo::cuda {
 
@@ -85,7 +85,7 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
   const int count = size - begin < kSize ? static_cast<int>(size - begin) : kSize;
   const int mine = threadIdx.x * kChunk;
   const Formats formats = Variant::formats(table.formats);
-  const auto constants = Pass::template begin<Real>(args, head.slot);
+  const auto constants = Pass::template begin<Real>(args, head.tensor_index);
   Tallies<Pass, Plain> tallies(args);
   if (!constants.idle) {
     if (count == kSize && address_bits % 16 == 0) {
@@ -108,7 +108,7 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
     for (int k = 0; k < Pass::kSums; ++k) table.partials[tile * Pass::kSums + k] = sums[k];
     if (begin + count == size) {
       const i64 earlier = blockIdx.x - head.first_tile;
-      table.spans[tensor] = {tile - earlier, earlier + 1, head.slot};
+      table.spans[tensor] = {tile - earlier, earlier + 1, head.tensor_index};
     }
   }
 }
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kFoldThreads)
     }
   }
   combine_block<Pass, kFoldThreads>(args, sums);
-  if (threadIdx.x == 0) Pass::finish(args, span.slot, sums);
+  if (threadIdx.x == 0) Pass::finish(args, span.tensor_index, sums);
 }
 
 template <class Rule>
@@ -154,7 +154,7 @@ __device__ __forceinline__ void prepare_tensor(const StepArgs& args, const Prepa
   for (int i = 0; i < kMaxOptions; ++i) {
     if (i == tensor.own_option) options[i].bits = tensor.own_bits;
   }
-  prepare<Rule>(args, options, table.formats, {tensor.step, tensor.id, tensor.slot});
+  prepare<Rule>(args, options, table.formats, {tensor.step, tensor.id, tensor.tensor_index});
 }
 
 // One thread per tensor.

@@ -1,7 +1,7 @@
 // The compiled kernels, as the driver sees them: addresses to launch, and the shape of their work.
 #pragma once
 
-#include "rules/catalog.h"
+#include "passes/catalog.h"
 
 namespace fo::cuda {
 

@@ -1,9 +1,9 @@
-// A GPU thread's lanes (see rules/storage.h): chunks of consecutive elements, a block's width
+// A GPU thread's lanes (see formats/storage.h): chunks of consecutive elements, a block's width
 // apart.
 #pragma once
 
 #include "cuda/tuning.h"
-#include "rules/storage.h"
+#include "formats/storage.h"
 
 namespace fo::cuda {
 

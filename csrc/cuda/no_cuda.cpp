@@ -16,7 +16,7 @@ namespace {
 void set_allocator(Allocator) {}
 void set_locator(Locator) {}
 std::unique_ptr<Backend> make_backend(int, void*) { refuse(); }
-std::unique_ptr<Link> make_link(int, void*, Route) { refuse(); }
+std::unique_ptr<TransferQueue> make_transfer_queue(int, void*, Route) { refuse(); }
 std::shared_ptr<void> pin(int, void*, std::size_t) { refuse(); }
 std::unique_ptr<Multiplier> make_multiplier(int, void*) { refuse(); }
 NormalSource make_normal_source(int, void*, u64) { refuse(); }

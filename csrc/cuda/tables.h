@@ -11,13 +11,13 @@ namespace fo::cuda {
 struct Span {
   i64 first_tile;
   i64 tiles;
-  u32 slot;
+  u32 tensor_index;
 };
 
 struct TensorTable {
   struct Head {
     u32 first_tile;
-    u32 slot;
+    u32 tensor_index;
   };
 
   // A head for each tensor, kept together for the search; then its size and its arrays.
@@ -47,7 +47,7 @@ struct PrepareTable {
     float* step;
     const u32* id;
     u64 own_bits;
-    u32 slot;
+    u32 tensor_index;
     u16 options;
     u16 own_option;
   };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels.cuh"
-#include "rules/update.h"
+#include "passes/update.h"
 
 namespace fo::cuda {
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <tuple>
 
-#include "rules/catalog.h"
+#include "passes/catalog.h"
 
 namespace fo {
 namespace {
@@ -20,11 +20,11 @@ std::vector<Batch> sort_into_waves(const Worklist& work) {
     if (rule != kRuleIndex<Muon>) continue;
     std::map<std::tuple<i64, i64, bool, u32>, std::vector<Operands>> alike;
     for (const Operands& tensor : batch.tensors) {
-      const auto [rows, columns, is_column_major] = work.matrices[tensor.slot];
+      const auto [rows, columns, is_column_major] = work.matrices[tensor.tensor_index];
       alike[{rows, columns, is_column_major, tensor.options}].push_back(tensor);
     }
     for (const auto& [shape, tensors] : alike) {
-      const i64 each = std::max<i64>(bytes_for(work.matrices[tensors[0].slot]), 1);
+      const i64 each = std::max<i64>(bytes_for(work.matrices[tensors[0].tensor_index]), 1);
       const i64 total = tensors.size(), most = std::clamp<i64>(kWorkspaceBytes / each, 1, 0xffff);
       const i64 parts = (total + most - 1) / most;
       for (i64 part = 0; part < parts; ++part) {
@@ -44,7 +44,8 @@ MuonUpdater::MuonUpdater(Worklist& work, const StepArgs& args,
   std::vector<Batch> batches = sort_into_waves(work);
   i64 bytes = 1;
   for (const auto& [formats, tensors, compiled] : batches) {
-    bytes = std::max<i64>(bytes, tensors.size() * bytes_for(work.matrices[tensors[0].slot]));
+    bytes =
+        std::max<i64>(bytes, tensors.size() * bytes_for(work.matrices[tensors[0].tensor_index]));
   }
   void* workspace = work.backend->workspace(bytes);
   args_.ratios = static_cast<float*>(work.backend->workspace(work.matrices.size() * sizeof(float)));
@@ -52,7 +53,7 @@ MuonUpdater::MuonUpdater(Worklist& work, const StepArgs& args,
 }
 
 void MuonUpdater::add_wave(Batch batch, void* workspace) {
-  auto [rows, columns, is_column_major] = work_.matrices[batch.tensors[0].slot];
+  auto [rows, columns, is_column_major] = work_.matrices[batch.tensors[0].tensor_index];
   Options options = work_.options[batch.tensors[0].options];
   const auto option = [&](int index) { return static_cast<float>(read(options[index])); };
   options[Muon::kGain] = Number::of(Muon::gain(option(Muon::kAdjustment), rows, columns));

@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "core/libraries.h"
+#include "backend/libraries.h"
 
 namespace fo {
 

@@ -1,6 +1,6 @@
 #include "engine/noise.h"
 
-#include "rules/catalog.h"
+#include "passes/catalog.h"
 
 namespace fo {
 namespace {
@@ -17,7 +17,7 @@ i64 bytes_in(const Chunk& chunk) {
 
 NoiseAdder::NoiseAdder(Worklist& work, Number deviation, NormalSource source)
     : backend_(*work.backend), deviation_(deviation), source_(std::move(source)) {
-  std::vector<Cargo> cargo;
+  std::vector<TransferSize> cargo;
   for (const auto& [rule, batch] : work.entries) {
     for (const Operands& tensor : batch.tensors) {
       tensors_.push_back({batch.formats, tensor.arrays[kOutput]});

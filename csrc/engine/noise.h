@@ -1,8 +1,8 @@
 // Adding noise to a worklist's outputs, which is drawn a chunk at a time.
 #pragma once
 
-#include "core/chunks.h"
-#include "core/libraries.h"
+#include "backend/chunks.h"
+#include "backend/libraries.h"
 #include "engine/worklist.h"
 
 namespace fo {

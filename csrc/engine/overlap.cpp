@@ -21,7 +21,7 @@ void for_each_region(const Worklist& work, bool with_inputs, Visit visit) {
       const auto region = [&](const void* array, i64 bytes, bool written) {
         const u64 begin = reinterpret_cast<u64>(array);
         if (array && bytes > 0)
-          visit(Region{begin, begin + bytes, work.origins[tensor.slot], written});
+          visit(Region{begin, begin + bytes, work.origins[tensor.tensor_index], written});
       };
       const bool in_place = tensor.arrays[kInput] == tensor.arrays[kOutput] &&
                             size_of(formats.input) == size_of(formats.output);

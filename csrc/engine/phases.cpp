@@ -69,11 +69,11 @@ Jobs update_jobs(const std::vector<Worklist::Entry>& entries) {
   return jobs;
 }
 
-Updater::Updater(Worklist& work, const Guard& guard, float* ratios, double* sums,
+Updater::Updater(Worklist& work, const GradientScaling& scaling, float* ratios, double* sums,
                  std::unique_ptr<Multiplier> multiplier)
     : work_(work),
-      args_{guard, work.backend->workspace(work.origins.size() * work.slot_bytes), work.slot_bytes,
-            ratios, sums},
+      args_{scaling, work.backend->workspace(work.origins.size() * work.scalars_bytes),
+            work.scalars_bytes, ratios, sums},
       prepares_(prepare_jobs(work.entries)),
       updates_(update_jobs(work.entries)) {
   for (const auto& [rule, batch] : prepares_) {
@@ -83,7 +83,7 @@ Updater::Updater(Worklist& work, const Guard& guard, float* ratios, double* sums
     if (!sums) continue;
     adapt_pass_ = passes.adapt;
     for (const Operands& tensor : batch->tensors) {
-      emptied_.tensors.push_back({{}, 0, tensor.slot, 0, nullptr, nullptr});
+      emptied_.tensors.push_back({{}, 0, tensor.tensor_index, 0, nullptr, nullptr});
     }
   }
   if (!measures_.empty()) work.backend->reserve(measures_);

@@ -5,7 +5,7 @@
 
 #include "engine/muon.h"
 #include "engine/worklist.h"
-#include "rules/catalog.h"
+#include "passes/catalog.h"
 
 namespace fo {
 
@@ -25,7 +25,7 @@ Jobs update_jobs(const std::vector<Worklist::Entry>& entries);
 class Updater {
  public:
   // `multiplier` is given if, and only if, the worklist has matrices.
-  Updater(Worklist& work, const Guard& guard, float* ratios, double* sums,
+  Updater(Worklist& work, const GradientScaling& scaling, float* ratios, double* sums,
           std::unique_ptr<Multiplier> multiplier);
 
   // Between these two, the sums of other ranks may be added to `sums`.

@@ -9,10 +9,12 @@
 namespace fo {
 namespace {
 
-bool travels(int array, Route route) { return (array <= kOutput) == (route == Route::kOnCpu); }
+bool travels(int array, Route route) {
+  return (array <= kOutput) == (route == Route::kHostStateCpuUpdate);
+}
 
-Cargo cargo_of(const Operands& tensor, Formats formats, Route route) {
-  Cargo cargo{tensor.size, 0};
+TransferSize cargo_of(const Operands& tensor, Formats formats, Route route) {
+  TransferSize cargo{tensor.size, 0};
   for (int k = 0; k < kMaxArrays; ++k) {
     if (tensor.arrays[k] && travels(k, route))
       cargo.granule_bytes += bytes_of(k, formats, kGranule);
@@ -32,9 +34,10 @@ i64 Pipeline::cargo_bytes(const Worklist& work) {
   return bytes;
 }
 
-Pipeline::Pipeline(Worklist& work, const Guard& guard, Ring ring, std::unique_ptr<Backend> cpu)
+Pipeline::Pipeline(Worklist& work, const GradientScaling& scaling, Ring ring,
+                   std::unique_ptr<Backend> cpu)
     : work_(work), ring_(ring), cpu_(std::move(cpu)) {
-  std::vector<Cargo> cargo;
+  std::vector<TransferSize> cargo;
   for (const Worklist::Entry& entry : work.entries) {
     for (const Operands& tensor : entry.batch.tensors) {
       if (tensor.size == 0) continue;
@@ -42,12 +45,13 @@ Pipeline::Pipeline(Worklist& work, const Guard& guard, Ring ring, std::unique_pt
       cargo.push_back(cargo_of(tensor, entry.batch.formats, work.route));
     }
   }
-  chunks_ = plan_chunks(cargo, ring.bytes / kRingSlots);
+  chunks_ = plan_chunks(cargo, ring.bytes / kRingBuffers);
   for (const Chunk& chunk : chunks_) pieces_ += chunk.size();
-  of_tensors_ = {guard, cpu_->workspace(work.origins.size() * kSlotBytes), kSlotBytes, nullptr};
-  of_pieces_ = {guard, cpu_->workspace(pieces_ * kSlotBytes), kSlotBytes, nullptr};
-  if (work.route == Route::kOnGpu && pieces_ > 0) {
-    slots_on_gpu_ = work.backend->workspace(pieces_ * kSlotBytes);
+  of_tensors_ = {scaling, cpu_->workspace(work.origins.size() * kScalarsBytes), kScalarsBytes,
+                 nullptr};
+  of_pieces_ = {scaling, cpu_->workspace(pieces_ * kScalarsBytes), kScalarsBytes, nullptr};
+  if (work.route == Route::kHostStateGpuUpdate && pieces_ > 0) {
+    slots_on_gpu_ = work.backend->workspace(pieces_ * kScalarsBytes);
   }
 }
 
@@ -55,21 +59,22 @@ void Pipeline::run() {
   if (!prepare()) return;
   std::vector<Copy> first_copies;
   if (slots_on_gpu_) {
-    first_copies.push_back({slots_on_gpu_, of_pieces_.slots, pieces_ * kSlotBytes});
+    first_copies.push_back({slots_on_gpu_, of_pieces_.slots, pieces_ * kScalarsBytes});
     of_pieces_.slots = slots_on_gpu_;
   }
 
   link_->open();
-  const std::unique_ptr<Link, void (*)(Link*)> closer(link_.get(), [](Link* l) { l->close(); });
+  const std::unique_ptr<TransferQueue, void (*)(TransferQueue*)> closer(
+      link_.get(), [](TransferQueue* l) { l->close(); });
   std::deque<Stage> stages;
   auto next = chunks_.begin();
   const auto await_next = [&] {
-    while (next != chunks_.end() && stages.size() < kRingSlots) {
+    while (next != chunks_.end() && stages.size() < kRingBuffers) {
       stages.push_back(fetch(*next++, std::exchange(first_copies, {})));
     }
     if (!stages.empty()) link_->await(stages.front().slot);
   };
-  Backend& backend = work_.route == Route::kOnCpu ? *cpu_ : link_->gpu();
+  Backend& backend = work_.route == Route::kHostStateCpuUpdate ? *cpu_ : link_->gpu();
   await_next();  // the only long wait: it includes the making of the gradients
   backend.in_quick_succession([&] {
     for (; !stages.empty(); stages.pop_front(), await_next()) {
@@ -86,23 +91,24 @@ bool Pipeline::prepare() {
   u32 index = 0;
   for (const Chunk& chunk : chunks_) {
     for (const Piece& piece : chunk) {
-      SlotHead& slot = SlotHead::at(of_pieces_, index++);
+      ScalarsHead& slot = ScalarsHead::at(of_pieces_, index++);
       std::memcpy(static_cast<void*>(&slot),
-                  &SlotHead::at(of_tensors_, tensors_[piece.tensor].operands->slot), kSlotBytes);
+                  &ScalarsHead::at(of_tensors_, tensors_[piece.tensor].operands->slot),
+                  kScalarsBytes);
       slot.stream.first_quad = static_cast<u64>(piece.begin) / 4;
     }
   }
-  return index > 0 && !SlotHead::at(of_pieces_, 0).idle;
+  return index > 0 && !ScalarsHead::at(of_pieces_, 0).idle;
 }
 
 Pipeline::Stage Pipeline::fetch(const Chunk& chunk, std::vector<Copy> copies) {
-  Stage stage{link_->next_slot(), {}, {}};
+  Stage stage{link_->next_buffer(), {}, {}};
   const Worklist::Entry* latest = nullptr;
   for (const Piece& piece : chunk) {
     const auto [entry, whole] = tensors_[piece.tensor];
     const Formats formats = entry->batch.formats;
     Operands part{{}, piece.size, next_piece_++, 0, nullptr, nullptr};
-    u8* staged = ring_.memory + stage.slot * (ring_.bytes / kRingSlots) + piece.offset;
+    u8* staged = ring_.memory + stage.slot * (ring_.bytes / kRingBuffers) + piece.offset;
     for (int k = 0; k < kMaxArrays; ++k) {
       if (!whole->arrays[k]) continue;
       u8* at_home = static_cast<u8*>(whole->arrays[k]) + bytes_of(k, formats, piece.begin);

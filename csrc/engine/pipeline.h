@@ -2,9 +2,9 @@
 // computed, the next ones arrive and the one before goes back.
 #pragma once
 
-#include "core/chunks.h"
+#include "backend/chunks.h"
 #include "engine/worklist.h"
-#include "rules/prepare.h"
+#include "passes/prepare.h"
 
 namespace fo {
 
@@ -20,10 +20,10 @@ class Pipeline {
   static i64 cargo_bytes(const Worklist& work);
 
   // The guard's numbers and results are on the host. `cpu` advances the counts on either route.
-  Pipeline(Worklist& work, const Guard& guard, Ring ring, std::unique_ptr<Backend> cpu);
+  Pipeline(Worklist& work, const GradientScaling& scaling, Ring ring, std::unique_ptr<Backend> cpu);
 
   // The link is made after the pipeline, so that its copies wait for the last user of that memory.
-  void connect(std::unique_ptr<Link> link) { link_ = std::move(link); }
+  void connect(std::unique_ptr<TransferQueue> link) { link_ = std::move(link); }
 
   // May be called on any thread. Returns once the last copy has been started.
   void run();
@@ -54,7 +54,7 @@ class Pipeline {
   u32 next_piece_ = 0;
   StepArgs of_tensors_, of_pieces_;
   void* slots_on_gpu_ = nullptr;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<TransferQueue> link_;
 };
 
 }  // namespace fo

@@ -4,10 +4,10 @@
 #include <memory>
 #include <vector>
 
-#include "core/backend.h"
+#include "backend/backend.h"
+#include "backend/transfer_queue.h"
 #include "core/device.h"
-#include "core/link.h"
-#include "rules/prepare.h"
+#include "passes/prepare.h"
 
 namespace fo {
 
@@ -29,9 +29,9 @@ struct Worklist {
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
   std::vector<Options> options;
-  std::vector<u32> origins;      // for each slot, the tensor's position in the caller's order
-  std::vector<Matrix> matrices;  // for each slot up to Muon's last
-  u32 slot_bytes = kSlotBytes;
+  std::vector<u32> origins;      // for each tensor, the tensor's position in the caller's order
+  std::vector<Matrix> matrices;  // for each tensor up to Muon's last
+  u32 scalars_bytes = kScalarsBytes;
 
   Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
       : device(device), route(route), backend(std::move(backend)) {}
@@ -48,7 +48,7 @@ struct Worklist {
   // A record that is blank but for its slot, to be filled in before the next is added.
   Operands& add(int rule, Formats formats, u32 origin) {
     Operands& tensor = batch_for(rule, formats).tensors.emplace_back();
-    tensor.slot = static_cast<u32>(origins.size());
+    tensor.tensor_index = static_cast<u32>(origins.size());
     origins.push_back(origin);
     return tensor;
   }

@@ -2,7 +2,7 @@
 // python/fused_optim/_jit/operations.py builds the rest from them. Truth is 1 and falsehood 0.
 #pragma once
 
-#include "rules/math.h"
+#include "core/math.h"
 
 namespace fo::fn {
 

@@ -9,10 +9,10 @@
 //   kMeasures                 whether a pass of measure() and a call of adapt() come before apply()
 //
 // The gradient arrives unscaled, clipped and, under `maximize`, negated. apply() and measure() are
-// templates over the value type, and use nothing but operators and rules/math.h.
+// templates over the value type, and use nothing but operators and core/math.h.
 #pragma once
 
-#include "rules/math.h"
+#include "core/math.h"
 
 namespace fo {
 

@@ -7,13 +7,13 @@ from torch import Tensor
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 SCALE_BLOCK: int
-MIRRORS_TENSORS: bool
+READS_TENSOR_FIELDS: bool
 MIN_QUANTIZED_SIZE: int
-RING_SLOTS: int
+RING_BUFFERS: int
 GRANULE: int
 MAX_STATES: int
 MAX_OWN_OPTIONS: int
-SLOT_HEAD_BYTES: int
+SCALARS_HEAD_BYTES: int
 
 def state_dtype_name(value: object, /) -> str | None: ...
 def active_isa() -> str: ...
@@ -58,7 +58,7 @@ class Compiled: ...
 def traced_schema(
     options: list[tuple[str, int, int]],
     buffers: list[tuple[str, bool]],
-    slot_bytes: int,
+    scalars_bytes: int,
     compile: Callable[[int, int], Compiled],
     /,
 ) -> Schema: ...
@@ -72,16 +72,16 @@ def load_for_gpu(gpu: int, image: bytes, states: int, /) -> Compiled: ...
 
 class Route(enum.Enum):
     RESIDENT = 0
-    ON_CPU = 1
-    ON_GPU = 2
+    HOST_STATE_CPU_UPDATE = 1
+    HOST_STATE_GPU_UPDATE = 2
 
 def delay_host_copies(inward_microseconds: int, outward_microseconds: int, /) -> None: ...
 
-class Homes:
+class StateLocations:
     def __init__(self, has_cpu_parameters: bool, /) -> None: ...
     def set(self, param: Tensor, gpu: int, route: Route, addresses: int, /) -> None: ...
 
-class Pages:
+class HostBuffer:
     def __init__(self, size: int, file: int, /) -> None: ...
     def pin(self, gpu: int, /) -> None: ...
 
@@ -100,7 +100,7 @@ class Step(Call):
         defaults: dict[str, Any],
         state: Mapping[Tensor, Any],
         master_by_default: bool,
-        homes: Homes | None,
+        homes: StateLocations | None,
         sharded_type: type | None,
         resolve: Callable[
             [int, int, tuple[str, ...]], tuple[Tensor, Tensor, dict[str, Tensor], bool, Route]
@@ -133,7 +133,7 @@ class Step(Call):
     def offload(self) -> None: ...
     def wait(self) -> None: ...
 
-class Sweep(Call):
+class ListOp(Call):
     def __init__(
         self,
         inputs: list[Tensor],

@@ -1,6 +1,6 @@
 """The formats of state, and their keys. docs/checkpoints.md specifies them.
 
-csrc/bindings/state.cpp recognises state that is ready, by the same rules and keys.
+csrc/planner/state_arrays.cpp recognises state that is ready, by the same rules and keys.
 """
 
 import enum

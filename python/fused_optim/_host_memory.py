@@ -21,7 +21,7 @@ _SHARE_OF_A_BLOCK = 1 / 16
 _ALIGNMENT = 64
 
 
-class _Block(_C.Pages):
+class _Block(_C.HostBuffer):
     kind: str
     arena: "weakref.ref[Arena]"
 

@@ -37,7 +37,7 @@ def locate(name: str) -> str:
 def multiply(
     out: _Stack, left: _Stack, right: _Stack, addend: _Stack, alpha: float, beta: float
 ) -> None:
-    """csrc/core/libraries.h's Product."""
+    """csrc/backend/libraries.h's Product."""
     operands = [_matrices(*stack) for stack in (addend, left, right)]
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # then torch's fallback is far slower
         operands = [operand.float() for operand in operands]

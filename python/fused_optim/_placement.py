@@ -26,10 +26,10 @@ StateDir = str | os.PathLike[str] | None
 # The keywords of the classes that have a placement.
 KEYS = ("offload_compute", "state_dir", "gpu_state_bytes")
 
-# Tests turn this on, so that a machine with no GPU runs the pipeline through csrc/cpu/link.cpp.
+# Tests turn this on, so that a machine with no GPU runs the pipeline through csrc/cpu/transfer_queue.cpp.
 OFFLOADS_CPU_PARAMETERS = False
 
-_ROUTES = {"auto": None, "cpu": _C.Route.ON_CPU, "gpu": _C.Route.ON_GPU}
+_ROUTES = {"auto": None, "cpu": _C.Route.HOST_STATE_CPU_UPDATE, "gpu": _C.Route.HOST_STATE_GPU_UPDATE}
 
 # Bytes a second, from H100s on PCIe 5 and their Xeon hosts: over the link, both ways together, and
 # through memory for each core.
@@ -40,11 +40,11 @@ _CORE_SPEED = 8e9
 def faster_route(state_bytes: float, weight_bytes: int, threads: int) -> _C.Route:
     """Given what each element has of state, and of weight."""
     if state_bytes < 8:  # narrow state is rounded at random, which is slow on a CPU
-        return _C.Route.ON_GPU
+        return _C.Route.HOST_STATE_GPU_UPDATE
     # Gradients come down, and weights go both ways, over the link and again through the cores.
     through_cores = (2 * state_bytes + 3 * weight_bytes) / (threads * _CORE_SPEED)
     on_cpu = max(3 * weight_bytes / _LINK_SPEED, through_cores)
-    return _C.Route.ON_CPU if on_cpu < 2 * state_bytes / _LINK_SPEED else _C.Route.ON_GPU
+    return _C.Route.HOST_STATE_CPU_UPDATE if on_cpu < 2 * state_bytes / _LINK_SPEED else _C.Route.HOST_STATE_GPU_UPDATE
 
 
 class Placement:
@@ -68,7 +68,7 @@ class Placement:
         self._grants: dict[int, tuple[torch.device, int]] = {}
         self._granted: Counter[torch.device] = Counter()
 
-        self.homes = _C.Homes(directory is not None or OFFLOADS_CPU_PARAMETERS)
+        self.homes = _C.StateLocations(directory is not None or OFFLOADS_CPU_PARAMETERS)
         self.staging = Staging()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,7 +114,7 @@ class Placement:
         if self._stays(optimizer, param, group):
             return Home(device)
         route = _ROUTES[self._compute] or self._choose(optimizer, param, group)
-        is_special = self._directory or route == _C.Route.ON_GPU
+        is_special = self._directory or route == _C.Route.HOST_STATE_GPU_UPDATE
         return Home(CPU, route, self._arena_for(device) if is_special else None)
 
     def record(self, param: Tensor, home: Home, built: Mapping[str, Tensor]) -> None:
@@ -132,7 +132,7 @@ class Placement:
 
     def _choose(self, optimizer: "FusedOptimizer", param: Tensor, group: _groups.Group) -> _C.Route:
         if self._directory:  # files cannot be pinned
-            return _C.Route.ON_CPU
+            return _C.Route.HOST_STATE_CPU_UPDATE
         names = optimizer._schema.buffers_for(group, optimizer.defaults)
         state_bytes = _formats.bytes_per_element(param, optimizer._precision_of(group), len(names))
         threads = _threads.thread_count(optimizer._settings.num_threads)

@@ -120,7 +120,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         "__qualname__": getattr(function, "__qualname__", name),
         "__doc__": function.__doc__,
         "__init__": _constructor(own),
-        "_schema": _C.traced_schema(options, buffers, code.slot_bytes, load),
+        "_schema": _C.traced_schema(options, buffers, code.scalars_bytes, load),
         "_states": states,
         "_uses_step": "step" in inputs,
     }

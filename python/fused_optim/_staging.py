@@ -9,7 +9,7 @@ from . import _C, _host_memory, _results
 
 # The most in one chunk. On 16 Xeon cores a step is 11% slower with 16 MiB than with 8, and 19%
 # with 2. The GPU's route is much the same from 16 MiB to 64.
-CHUNK_BYTES = {_C.Route.ON_CPU: 8 << 20, _C.Route.ON_GPU: 16 << 20}
+CHUNK_BYTES = {_C.Route.HOST_STATE_CPU_UPDATE: 8 << 20, _C.Route.HOST_STATE_GPU_UPDATE: 16 << 20}
 _SMALLEST_CHUNK = 64 << 10
 
 # By GPU. Every optimizer uses the same, and the last one to go takes it along.
@@ -28,10 +28,10 @@ class Staging:
 
     def ring(self, gpu: int, route: _C.Route, cargo_bytes: int) -> Tensor:
         """Bytes on the side that computes. A ring on the GPU lasts for one step."""
-        chunk = max(1 << (cargo_bytes // _C.RING_SLOTS).bit_length(), _SMALLEST_CHUNK)
-        size = _C.RING_SLOTS * min(chunk, CHUNK_BYTES[route])
+        chunk = max(1 << (cargo_bytes // _C.RING_BUFFERS).bit_length(), _SMALLEST_CHUNK)
+        size = _C.RING_BUFFERS * min(chunk, CHUNK_BYTES[route])
         device = _results.device_of(gpu)
-        if route == _C.Route.ON_GPU:
+        if route == _C.Route.HOST_STATE_GPU_UPDATE:
             return torch.empty(size, dtype=torch.uint8, device=device)
         ring = _host_rings.get(gpu)
         if ring is None or ring.nbytes < size:

@@ -16,7 +16,7 @@ def as_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.Sweep:
+def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.ListOp:
     def resolve(index: int) -> tuple[Tensor, Tensor]:
         tensor = tensors[index]
         _tensors.check_readable(tensor, describe(index))
@@ -29,7 +29,7 @@ def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.Swee
         tensor = _tensors.as_real(tensor)
         return tensor, tensor
 
-    return _C.Sweep(tensors, tensors, resolve, _threads.thread_count())
+    return _C.ListOp(tensors, tensors, resolve, _threads.thread_count())
 
 
 class Rewrite:
@@ -60,7 +60,7 @@ class Rewrite:
             source = _tensors.conform(source, dense, _tensors.readable_dtype(source))
             return _tensors.as_real(source), _tensors.as_real(dense)
 
-        self._sweep = _C.Sweep(inputs, outputs, resolve, _threads.thread_count())
+        self._sweep = _C.ListOp(inputs, outputs, resolve, _threads.thread_count())
         self._stand_ins = stand_ins
         self._outputs = outputs
         self.devices = _results.devices_of(self._sweep)

@@ -48,13 +48,13 @@ void train(int rule, Formats formats) {
   for (int round = 0; round < 3; ++round) {
     fill(arrays[kInput], formats.input);
     Worklist work({}, Route::kResident, cpu::make_backend(2));
-    work.slot_bytes = sizeof(Slot<Lamb, double>);
+    work.scalars_bytes = sizeof(TensorScalars<Lamb, double>);
     work.add_options(options);
     work.add(rule, formats, 0) = tensor;
     double norm;
     take_norm(work, {2, &norm, true}, Scope::kAllTensors);
-    const Guard guard{Number::of(norm), Number::of(1), Number::of(0), 100, true, nullptr, nullptr};
-    Updater updater(work, guard, &ratio, nullptr, nullptr);
+    const GradientScaling scaling{Number::of(norm), Number::of(1), Number::of(0), 100, true, nullptr, nullptr};
+    Updater updater(work, scaling, &ratio, nullptr, nullptr);
     updater.measure();
     updater.update();
   }

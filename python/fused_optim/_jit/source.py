@@ -13,8 +13,8 @@ STEP = Node("static_cast<double>(step)")
 
 _TEMPLATE = """\
 #include "rules/functions.h"
-#include "rules/prepare.h"
-#include "rules/variants.h"
+#include "passes/prepare.h"
+#include "passes/variants.h"
 
 namespace fo {{
 
@@ -39,7 +39,7 @@ struct Traced {{
   }}
 }};
 
-static_assert(sizeof(Slot<Traced, double>) <= {slot_bytes});
+static_assert(sizeof(TensorScalars<Traced, double>) <= {scalars_bytes});
 
 }}  // namespace fo
 """
@@ -48,7 +48,7 @@ static_assert(sizeof(Slot<Traced, double>) <= {slot_bytes});
 class Source(NamedTuple):
     rule: str
     states: int
-    slot_bytes: int
+    scalars_bytes: int
 
     def for_variant(self, variant: int, entry_points: str) -> str:
         return (
@@ -74,16 +74,16 @@ def write(results: list[Value], signed: list[bool]) -> Source:
     apply += [f"{target} = {value};" for target, value in zip(targets, values, strict=True)]
 
     scalars = max(len(writer.scalars), 1)
-    slot_bytes = _C.SLOT_HEAD_BYTES + 16 * (scalars // 2 + 1)  # doubles, and the gradient's factor
+    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * (scalars // 2 + 1)  # doubles, and the gradient's factor
     rule = _TEMPLATE.format(
         states=len(signed),
         signed_bits=sum(bit << index for index, bit in enumerate(signed)),
         scalars=scalars,
         derive="\n    ".join(derive),
         apply="\n    ".join(apply),
-        slot_bytes=slot_bytes,
+        scalars_bytes=scalars_bytes,
     )
-    return Source(rule, len(signed), slot_bytes)
+    return Source(rule, len(signed), scalars_bytes)
 
 
 class _Writer:

@@ -1,0 +1,135 @@
+// Muon (Jordan et al., 2024), as torch.optim.Muon defines it: the element-wise passes on either
+// side of engine/newton_schulz.h. They hand it a direction in bfloat16.
+#pragma once
+
+#include "passes/update.h"
+
+namespace fo {
+
+struct Muon {
+  enum Option {
+    kMomentum = kFirstOwnOption,
+    kWeightDecay,
+    kNesterov,
+    kEps,
+    kA,
+    kB,
+    kC,
+    kRounds,
+    kAdjustment,
+    kGain,  // not the group's: what kAdjustment makes of a matrix's shape
+  };
+  enum Adjustment { kOriginal, kMatchAdamW };
+
+  static constexpr int kStates = 1;
+  static FO_INLINE constexpr bool is_signed(int) { return true; }
+
+  template <class Real>
+  struct Scalars {
+    Real share, rate, decay, eps;
+    bool nesterov;
+  };
+
+  static FO_INLINE double gain(double adjustment, double rows, double columns) {
+    if (adjustment == kMatchAdamW) return 0.2 * sqrt(maximum(rows, columns));
+    return rows > columns ? sqrt(rows / columns) : 1;
+  }
+
+  template <class Real>
+  static FO_INLINE Scalars<Real> derive(const double* option, u64) {
+    Scalars<Real> s;
+    s.share = 1 - option[kMomentum];
+    s.rate = option[kLr] * option[kGain];
+    s.decay = option[kLr] * option[kWeightDecay];
+    s.eps = option[kEps];
+    s.nesterov = option[kNesterov] != 0;
+    return s;
+  }
+};
+
+// Matrix products take most of a step, so few formats need a kernel of their own.
+using MuonVariants =
+    List<Fixed<DType::kFloat32>, Fixed<DType::kBFloat16, DType::kFloat32, Rounding::kWithMaster>,
+         AnyFormats<float, true>, AnyFormats<double, false>>;
+
+// Advances the momentum. The output is the direction, whose norm goes to StepArgs::ratios.
+struct MuonDirection : RulePass<Muon>, PlainSums {
+  using Variants = MuonVariants;
+  static constexpr int kSums = 1;
+
+  template <class Variant, class Lanes, class Real>
+  static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Muon, Real>& tensor,
+                            Formats formats, void* const* arrays, Tally<Lanes>* tallies) {
+    Values<Lanes> mean = load_state<Variant>(lanes, formats, arrays, 0, true);
+    Values<Lanes> direction = load(lanes, formats.input, arrays[kInput]);
+    const Real share = tensor.scalars.share;
+    FO_UNROLL
+    for (int i = 0; i < Lanes::kValues; ++i) {
+      const auto g = tensor.grad_factor * direction[i];
+      mean[i] = fma(share, g - mean[i], mean[i]);
+      direction[i] = tensor.scalars.nesterov ? fma(share, g - mean[i], mean[i]) : mean[i];
+    }
+    store_state<Variant>(lanes, formats, arrays, 0, true, mean,
+                         random_bits<Real>(lanes, formats, tensor.stream));
+    store(lanes, DType::kBFloat16, arrays[kOutput], direction);
+    add_squares(lanes, direction, tallies[0]);
+  }
+
+  static FO_INLINE void finish(const StepArgs& args, u32 tensor_index, const double* sums) {
+    const double eps = ScalarsHead::at(args, tensor_index).is_double
+                           ? TensorScalars<Muon, double>::at(args, tensor_index).scalars.eps
+                           : TensorScalars<Muon, float>::at(args, tensor_index).scalars.eps;
+    // Rounded as torch rounds it: the iteration would magnify a difference in its input.
+    const float norm = static_cast<float>(maximum(sqrt(sums[0]), eps));
+    args.ratios[tensor_index] = from_bfloat16<float>(to_bfloat16(norm));
+  }
+};
+
+// Divides the direction, which is the output, by its norm.
+struct MuonNormalize {
+  using Args = StepArgs;
+  using Variants = List<Fixed<DType::kBFloat16>>;
+  static constexpr int kStates = 0, kSums = 0;
+  static constexpr bool kWrites = true;
+
+  struct Constants {
+    bool idle;
+    float norm;
+  };
+
+  template <class Real>
+  static FO_INLINE Constants begin(const Args& args, u32 tensor_index) {
+    return {ScalarsHead::at(args, tensor_index).idle, args.ratios[tensor_index]};
+  }
+
+  template <class, class Lanes>
+  static FO_INLINE void run(const Lanes& lanes, const Constants& constants, Formats,
+                            void* const* arrays, Tally<Lanes>*) {
+    Values<Lanes> direction = load(lanes, DType::kBFloat16, arrays[kOutput]);
+    FO_UNROLL
+    for (int i = 0; i < Lanes::kValues; ++i) direction[i] /= constants.norm;
+    store(lanes, DType::kBFloat16, arrays[kOutput], direction);
+  }
+};
+
+// Moves the weights. The input is the orthogonalised direction.
+struct MuonMove : RulePass<Muon> {
+  using Variants = MuonVariants;
+  static constexpr int kStates = 0, kSums = 0;
+
+  template <class Variant, class Lanes, class Real>
+  static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Muon, Real>& tensor,
+                            Formats formats, void* const* arrays, Tally<Lanes>*) {
+    Values<Lanes> p = load_weights<Variant>(lanes, formats, arrays);
+    const Values<Lanes> direction = load(lanes, DType::kBFloat16, arrays[kInput]);
+    FO_UNROLL
+    for (int i = 0; i < Lanes::kValues; ++i) {
+      p[i] -= add_decay(tensor.scalars.rate * direction[i], tensor.scalars.decay, p[i]);
+    }
+    if (!tensor.moves) return;
+    store_weights<Variant>(lanes, formats, arrays, p,
+                           random_bits<Real>(lanes, formats, tensor.stream));
+  }
+};
+
+}  // namespace fo

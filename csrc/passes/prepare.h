@@ -1,0 +1,105 @@
+// The part of a step that runs once per tensor: skip or not, the step count, the rule's scalars.
+#pragma once
+
+#include "formats/numbers.h"
+#include "formats/philox.h"
+#include "rules/rule.h"
+
+namespace fo {
+
+// What happens to the gradients before the rule sees them. The same for every tensor.
+struct GradientScaling {
+  Number norm;        // of the gradients as stored; 0 if none was taken
+  Number loss_scale;  // the gradients are divided by it
+  Number overflow;    // anything but 0 skips the step
+  double max_norm;    // infinite: no clipping
+  bool skip_nonfinite;
+  float* norm_out;    // may be null
+  bool* skipped_out;  // may be null
+};
+
+// The Args of every phase of a step.
+struct StepArgs {
+  GradientScaling scaling;
+  void* scalars;  // one for each tensor
+  u32 scalars_bytes;
+  float* ratios;           // what adapt() returned for each tensor, or the norm of Muon's direction
+  double* sums = nullptr;  // if given, a rule's two for each tensor wait here for other ranks' own
+};
+
+// What a TensorScalars fits in, unless its rule's Schema asks for more.
+inline constexpr u32 kScalarsBytes = 128;
+
+// What every rule's TensorScalars starts with.
+struct alignas(16) ScalarsHead {
+  RandomStream stream;
+  bool idle;
+  bool moves;  // false at lr = 0, when the weights keep their very bits
+  bool is_double;
+
+  static FO_INLINE ScalarsHead& at(const StepArgs& args, u32 tensor_index) {
+    return *reinterpret_cast<ScalarsHead*>(static_cast<u8*>(args.scalars) +
+                                           u64{tensor_index} * args.scalars_bytes);
+  }
+};
+
+template <class Rule, class Real>
+struct TensorScalars : ScalarsHead {
+  Real grad_factor;
+  typename Rule::template Scalars<Real> scalars;
+
+  static FO_INLINE TensorScalars& at(const StepArgs& args, u32 tensor_index) {
+    return static_cast<TensorScalars&>(ScalarsHead::at(args, tensor_index));
+  }
+};
+
+// The part of Operands that preparing needs.
+struct Counters {
+  float* step;
+  const u32* id;
+  u32 tensor_index;
+};
+
+template <class Rule, class Real>
+FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters) {
+  const auto [step, id, index] = counters;
+  const GradientScaling& scaling = args.scaling;
+  const double unscale = 1 / read(scaling.loss_scale);
+  const double norm = read(scaling.norm) * unscale;
+  const bool skip = read(scaling.overflow) != 0 || (scaling.skip_nonfinite && any_nonfinite(norm));
+  const double clip =
+      scaling.max_norm < infinity() ? minimum(scaling.max_norm / (norm + 1e-6), 1.0) : 1;
+  if (index == 0 && scaling.norm_out) *scaling.norm_out = static_cast<float>(norm);
+  if (index == 0 && scaling.skipped_out) *scaling.skipped_out = skip;
+
+  double option[kMaxOptions];
+  FO_UNROLL
+  for (int i = 0; i < kMaxOptions; ++i) option[i] = read(options[i]);
+  const float count = *step + 1;
+  if (!skip) *step = count;
+
+  auto& tensor = TensorScalars<Rule, Real>::at(args, index);
+  zero(tensor);  // its padding too, which kernels load along with the rest
+  tensor.idle = skip;
+  tensor.moves = option[kLr] != 0;
+  tensor.is_double = kSame<Real, double>;
+  tensor.grad_factor = (option[kMaximize] != 0 ? -unscale : unscale) * clip;
+  const u64 seed = options[kSeed].bits;
+  tensor.stream = {{static_cast<u32>(seed), static_cast<u32>(seed >> 32)},
+                   static_cast<u32>(static_cast<u64>(count)),
+                   id ? *id : 0,
+                   0};
+  tensor.scalars = Rule::template derive<Real>(option, static_cast<u64>(count));
+}
+
+template <class Rule>
+FO_INLINE void prepare(const StepArgs& args, const Options& options, Formats formats,
+                       const Counters& tensor) {
+  if (formats.is_double()) {
+    prepare_as<Rule, double>(args, options, tensor);
+  } else {
+    prepare_as<Rule, float>(args, options, tensor);
+  }
+}
+
+}  // namespace fo

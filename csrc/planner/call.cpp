@@ -1,0 +1,59 @@
+#include "planner/call.h"
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "engine/overlap.h"
+#include "engine/phases.h"
+#include "torch/tensor_impl_probe.h"
+
+namespace fo {
+
+std::vector<int> Call::devices() const {
+  std::vector<int> gpus;
+  for (const Worklist& work : parts_) gpus.push_back(work.device.gpu);
+  return gpus;
+}
+
+std::optional<std::pair<u32, u32>> Call::overlap(bool with_inputs) const {
+  return find_overlap(parts_, with_inputs);
+}
+
+void Call::norm(std::size_t part, double order, bool per_tensor, py::handle out) {
+  Worklist& work = parts_.at(part);
+  View view;
+  const bool as_double = try_view(out, view) && view.dtype == DType::kFloat64;
+  const i64 count = per_tensor ? work.origins.size() : 1;
+  void* norms = result_memory(out, work.device, count * (as_double ? 8 : 4));
+  const py::gil_scoped_release release;
+  take_norm(work, {order, norms, as_double}, per_tensor ? Scope::kEachTensor : Scope::kAllTensors);
+}
+
+Number Call::number(py::handle value, Device device) {
+  if (!is_tensor(value)) return Number::of(value.cast<double>());
+  auto tensor = py::reinterpret_borrow<py::object>(value);
+  View view;
+  if (is_negated(tensor) || !try_view_floats(tensor, view) ||
+      (view.device != device && !view.device.is_cpu())) {
+    tensor = copy_as_double(tensor, device);
+    if (!try_view(tensor, view)) throw py::type_error("a scalar must be a float or a plain tensor");
+  }
+  if (view.size != 1) throw py::value_error("a tensor given as a scalar must have one element");
+  const Number number = Number::at(view.data, view.dtype);
+  if (view.device.is_cpu()) return Number::of(read(number));
+  hold(tensor);
+  return number;
+}
+
+Worklist& Call::work_on(Device device, Route route) {
+  for (Worklist& work : parts_) {
+    if (work.device == device && work.route == route) return work;
+  }
+  Worklist& work = parts_.emplace_back(
+      device, route,
+      device.is_cpu() ? cpu::make_backend(threads_)
+                      : cuda::make_backend(device.gpu, current_stream(device.gpu)));
+  work.origins.reserve(expected_);
+  return work;
+}
+
+}  // namespace fo

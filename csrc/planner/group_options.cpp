@@ -1,0 +1,206 @@
+#include "planner/group_options.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+
+#include "rules/rule.h"
+
+namespace fo {
+namespace {
+
+std::string name_of(const OptionSchema& option) {
+  const std::string key = py::str(option.key);
+  return option.item < 0 ? key : key + "[" + std::to_string(option.item) + "]";
+}
+
+std::string shown(py::handle value) { return py::repr(value); }
+
+// What a value must be, or null if it is that.
+const char* fault_of(double amount, Range range) {
+  switch (range) {
+    case Range::kAny: return amount == amount ? nullptr : "a number";
+    case Range::kBelowOne: return amount >= 0 && amount < 1 ? nullptr : "at least 0 and below 1";
+    case Range::kWholeBelow100:
+      return amount >= 0 && amount < 100 && amount == std::floor(amount)
+                 ? nullptr
+                 : "a whole number less than 100";
+    default: return amount >= 0 && amount < INFINITY ? nullptr : "at least 0 and finite";
+  }
+}
+
+// A schedule that ends at zero may miss it by a rounding error, even one of float32.
+constexpr double kScheduleSlack = 1e-9;
+
+struct PrecisionKeys {
+  py::handle master = intern("master_weights"), stochastic = intern("stochastic_rounding"),
+             seed = intern("seed"), state = intern("state_dtype");
+};
+
+const PrecisionKeys& precision_keys() {
+  static const PrecisionKeys keys;
+  return keys;
+}
+
+}  // namespace
+
+std::optional<std::string> state_dtype_name(py::handle value) {
+  std::string name = py::str(value);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<u8>(letter)));
+  if (name.rfind("torch.", 0) == 0) name.erase(0, 6);
+  if (name == "float32" || name == "fp32" || name == "float" || name == "none") return "float32";
+  if (name == "bfloat16" || name == "bf16") return "bfloat16";
+  if (name == "int8") return name;
+  return std::nullopt;
+}
+
+GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::handle defaults,
+                           std::size_t index, bool may_wait)
+    : group_(group), defaults_(defaults), index_(index) {
+  if (!PyDict_Check(group.ptr())) throw py::type_error("a group must be a dict" + where());
+  const Schema& schema = *(schema_ = &of_optimizer.for_group(group));
+  options_ = schema.fixed;
+  for (const OptionSchema& option : schema.options) {
+    if (option.range == Range::kFlag) {
+      options_[option.index] = Number::of(is_on(option.key, option.if_absent));
+    } else if (option.range == Range::kChoice) {
+      read_choice(option);
+    } else {
+      read_amount(option, may_wait || option.is_for_host);
+    }
+  }
+  const bool extended = schema.extending_key && is_on(schema.extending_key, false);
+  form_ = extended ? &schema.extended : &schema.plain;
+  read_precision();
+}
+
+bool GroupOptions::try_change(py::handle key, py::handle value) {
+  if (!PyUnicode_CheckExact(key.ptr()) || !PyUnicode_CHECK_INTERNED(key.ptr())) return false;
+  for (const OptionSchema& option : schema_->options) {
+    if (!key.is(option.key)) continue;
+    if (option.range != Range::kScheduled || !PyFloat_CheckExact(value.ptr())) return false;
+    const double amount = PyFloat_AS_DOUBLE(value.ptr());
+    options_[option.index] = Number::of(amount);
+    return unread_.empty() && !key.is(schema_->extending_key) && !fault_of(amount, option.range);
+  }
+  const auto& [master, stochastic, seed, state] = precision_keys();
+  return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
+           key.is(schema_->extending_key) || Schema::chooses_fallback(key));
+}
+
+Precision GroupOptions::precision(bool master_by_default) const {
+  return {master_.value_or(master_by_default && !stochastic_), stochastic_, state_};
+}
+
+Options GroupOptions::for_device(Device device, Call& call) const {
+  Options options = options_;
+  for (const auto& [index, tensor] : unread_) options[index] = call.number(tensor, device);
+  return options;
+}
+
+py::object GroupOptions::find(py::handle key) const {
+  const py::object value = find_in(group_, key);
+  return value ? value : find_in(defaults_, key);
+}
+
+py::object GroupOptions::value_of(const OptionSchema& option) const {
+  const py::object value = find(option.key);
+  if (!value) throw py::value_error(shown(option.key) + " is missing" + where());
+  if (option.item < 0) return value;
+  if (!PySequence_Check(value.ptr()) || py::len(value) != static_cast<std::size_t>(option.items)) {
+    const std::string wanted =
+        option.items == 2 ? "a pair"
+                          : "a tuple of exactly " + std::to_string(option.items) + " values";
+    throw py::value_error(std::string(py::str(option.key)) + " must be " + wanted + ", not " +
+                          shown(value) + where());
+  }
+  return py::reinterpret_borrow<py::sequence>(value)[option.item];
+}
+
+void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
+  py::object value = value_of(option);
+  if (!PyFloat_CheckExact(value.ptr()) && is_tensor(value)) {
+    if (value.attr("numel")().cast<i64>() != 1) {
+      throw py::value_error("Tensor " + name_of(option) + " must be 1-element" + where());
+    }
+    if (!may_wait && value.attr("is_cuda").cast<bool>()) {
+      unread_.emplace_back(option.index, value);
+      return;
+    }
+    value = value.attr("item")();
+  }
+
+  double amount = PyFloat_AsDouble(value.ptr());
+  if (amount == -1 && PyErr_Occurred()) {
+    PyErr_Clear();
+    throw py::type_error(name_of(option) + " must be a number, not " + shown(value) + where());
+  }
+  if (option.range == Range::kScheduled && amount < 0 && amount > -kScheduleSlack) amount = 0;
+  if (const char* fault = fault_of(amount, option.range)) {
+    throw py::value_error("Invalid " + option.label + ": " + std::string(py::str(value)) + where() +
+                          "; " + name_of(option) + " must be " + fault);
+  }
+  options_[option.index] = Number::of(amount);
+}
+
+void GroupOptions::read_choice(const OptionSchema& option) {
+  const py::object value = value_of(option);
+  const auto& choices = option.choices;
+  const auto found = value.is_none()
+                         ? choices.begin()
+                         : std::find(choices.begin(), choices.end(), std::string(py::str(value)));
+  if (found == choices.end()) {
+    std::string expected = "None";
+    for (const std::string& choice : choices) expected += " or '" + choice + "'";
+    throw py::value_error(name_of(option) + " " + shown(value) + " is not supported" + where() +
+                          "; expected " + expected);
+  }
+  options_[option.index] = Number::of(static_cast<double>(found - choices.begin()));
+}
+
+void GroupOptions::read_precision() {
+  const auto& [master, stochastic, seed, state] = precision_keys();
+  if (const py::object given = find(master); given && !given.is_none())
+    master_ = is_on(master, false);
+  stochastic_ = is_on(stochastic, false);
+  if (stochastic_ && master_.value_or(false)) {
+    throw py::value_error("master_weights and stochastic_rounding are both on" + where() +
+                          "; a weight with a master needs no rounding, so choose one");
+  }
+  if (const py::object given = find(state)) {
+    const std::optional<std::string> name = state_dtype_name(given);
+    if (!name) {
+      throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
+                            "; expected torch.float32, torch.bfloat16 or torch.int8");
+    }
+    state_ = name == "int8"       ? DType::kUInt8
+             : name == "bfloat16" ? DType::kBFloat16
+                                  : DType::kFloat32;
+  }
+  if (const py::object given = find(seed)) {
+    const auto whole = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));
+    if (whole) options_[kSeed].bits = PyLong_AsUnsignedLongLong(whole.ptr());
+    if (PyErr_Occurred()) {
+      PyErr_Clear();
+      throw py::value_error("Invalid seed: " + shown(given) + where() +
+                            "; expected an integer from 0 to 2**64 - 1");
+    }
+  }
+}
+
+bool GroupOptions::is_on(py::handle key, bool if_absent) const {
+  const py::object value = find(key);
+  if (!value) return if_absent;
+  if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
+  // The text "false" from a configuration file would count as true.
+  if (PyUnicode_Check(value.ptr())) {
+    throw py::type_error(shown(key) + " must be True or False, not " + shown(value) + where());
+  }
+  // A momentum held on a GPU needs its buffer whatever its value is now.
+  if (is_tensor(value) && value.attr("is_cuda").cast<bool>()) return true;
+  return py::bool_(value);
+}
+
+std::string GroupOptions::where() const { return " in group " + std::to_string(index_); }
+
+}  // namespace fo

@@ -1,0 +1,47 @@
+// Reading and checking one parameter group's hyperparameters.
+#pragma once
+
+#include "planner/call.h"
+#include "planner/schemas.h"
+
+namespace fo {
+
+// "float32", "bfloat16" or "int8", for any spelling of a dtype that state may have.
+std::optional<std::string> state_dtype_name(py::handle value);
+
+class GroupOptions {
+ public:
+  // Throws ValueError or TypeError for a bad value. One that is on a GPU is checked only if
+  // `may_wait`, since looking at it waits for the GPU.
+  GroupOptions(const Schema& schema, py::handle group, py::handle defaults, std::size_t index,
+               bool may_wait);
+
+  // Becomes the options of a group that has another value for one key, without reading the rest
+  // again. False if that takes more than a valid float, and this object is then of no use.
+  bool try_change(py::handle key, py::handle value);
+
+  const Form& form() const { return *form_; }
+  Precision precision(bool master_by_default) const;
+  Options for_device(Device device, Call& call) const;
+
+ private:
+  py::object find(py::handle key) const;
+  py::object value_of(const OptionSchema& option) const;
+  void read_amount(const OptionSchema& option, bool may_wait);
+  void read_choice(const OptionSchema& option);
+  void read_precision();
+  bool is_on(py::handle key, bool if_absent) const;
+  std::string where() const;
+
+  py::handle group_, defaults_;
+  std::size_t index_;
+  const Schema* schema_;
+  const Form* form_;
+  Options options_{};
+  std::optional<bool> master_;
+  bool stochastic_ = false;
+  DType state_ = DType::kFloat32;
+  std::vector<std::pair<int, py::object>> unread_;
+};
+
+}  // namespace fo

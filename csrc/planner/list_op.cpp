@@ -1,0 +1,66 @@
+#include "planner/list_op.h"
+
+#include "engine/noise.h"
+#include "engine/phases.h"
+#include "torch/libraries.h"
+#include "torch/tensor_impl_probe.h"
+
+namespace fo {
+
+ListOp::ListOp(const py::list& inputs, const py::list& outputs, py::handle resolve, int threads)
+    : Call(threads, inputs.size()) {
+  std::vector<py::handle> ahead;
+  for (u32 index = 0; index < inputs.size(); ++index) {
+    if (index % kPrefetchBatch == 0) {
+      PyObject** items = PySequence_Fast_ITEMS(inputs.ptr());
+      ahead.assign(items + index, items + std::min(index + kPrefetchBatch, inputs.size()));
+      prefetch_tensors(ahead);
+    }
+    const py::object input = inputs[index], output = outputs[index];
+    if (try_add(input, output, index)) continue;
+    const py::tuple resolved = resolve(index);
+    if (!try_add(resolved[0], resolved[1], index)) {
+      throw py::type_error("the kernels cannot take tensor " + std::to_string(index));
+    }
+  }
+}
+
+bool ListOp::try_add(py::handle input, py::handle output, u32 index) {
+  // Neither a norm nor scaling in place depends on the sign.
+  const bool in_place = input.is(output);
+  if (!in_place && (is_negated(input) || is_negated(output))) return false;
+  View from, other;
+  if (!try_view_floats(input, from) || !is_dense(from)) return false;
+  if (!in_place && !(try_view_floats(output, other) && is_laid_out_like(other, from))) return false;
+  const View& to = in_place ? from : other;
+
+  if (!latest_ || latest_->device != from.device) latest_ = &work_on(from.device);
+  Operands& operands = latest_->add(kNoRule, {from.dtype, to.dtype}, index);
+  operands.arrays[kInput] = from.data;
+  operands.arrays[kOutput] = to.data;
+  operands.size = from.size;
+  hold(input);
+  if (!in_place) hold(output);
+  return true;
+}
+
+void ListOp::scale(py::handle factor, const py::list& flags) {
+  std::vector<Scale::Args> args;
+  for (const Worklist& work : parts_) {
+    void* flag =
+        flags.empty() ? nullptr : result_memory(flags[args.size()], work.device, sizeof(bool));
+    args.push_back({number(factor, work.device), static_cast<bool*>(flag)});
+  }
+  run_parts([&](std::size_t part) { fo::scale(parts_[part], args[part]); });
+}
+
+void ListOp::add_noise(py::handle deviation, const std::vector<u64>& seeds) {
+  std::vector<NoiseAdder> adders;
+  for (Worklist& work : parts_) {
+    adders.emplace_back(work, number(deviation, work.device),
+                        normal_source_for(work.device, seeds.at(adders.size())));
+  }
+  run_parts([&](std::size_t part) { adders[part].run(); });
+}
+
+}  // namespace fo

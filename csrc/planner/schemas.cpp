@@ -1,0 +1,189 @@
+#include "planner/schemas.h"
+
+#include "backend/backend.h"
+#include "passes/catalog.h"
+
+namespace fo {
+namespace {
+
+constexpr u32 kLambScalarsBytes = sizeof(TensorScalars<Lamb, double>);
+
+template <class Rule, class... Key>
+Form form(Key... buffers) {
+  static_assert(sizeof(TensorScalars<Rule, double>) <= kScalarsBytes || kSame<Rule, Lamb>);
+  static_assert(sizeof...(Key) == Rule::kStates);
+  const py::tuple names = py::make_tuple(intern(buffers)...);
+  py::list signed_names;
+  for (int k = 0; k < Rule::kStates; ++k) {
+    if (Rule::is_signed(k)) signed_names.append(names[k]);
+  }
+  return {kRuleIndex<Rule>,
+          names.inc_ref(),
+          py::tuple(signed_names).release(),
+          {BufferKeys(buffers)...}};
+}
+
+OptionSchema amount(int index, const char* key, const char* label) {
+  return {index, intern(key), Range::kNonNegative, label};
+}
+
+OptionSchema scheduled(int index, const char* key, const char* label) {
+  return {index, intern(key), Range::kScheduled, label};
+}
+
+OptionSchema flag(int index, const char* key, bool if_absent) {
+  return {index, intern(key), Range::kFlag, "", -1, 0, if_absent};
+}
+
+OptionSchema beta(int index, int item) {
+  return {index, intern("betas"), Range::kBelowOne,
+          "beta parameter at index " + std::to_string(item), item};
+}
+
+OptionSchema for_host(OptionSchema option) {
+  option.is_for_host = true;
+  return option;
+}
+
+bool has(py::handle group, py::handle key, bool value) {
+  const py::object given = find_in(group, key);
+  return given && !given.is_none() && static_cast<bool>(py::bool_(given)) == value;
+}
+
+std::vector<OptionSchema> common_options_and(std::vector<OptionSchema> options) {
+  options.push_back(scheduled(kLr, "lr", "learning rate"));
+  options.push_back(flag(kMaximize, "maximize", false));
+  return options;
+}
+
+std::vector<OptionSchema> moments_options() {
+  return common_options_and({
+      beta(Moments::kBeta1, 0),
+      beta(Moments::kBeta2, 1),
+      amount(Moments::kEps, "eps", "epsilon value"),
+      scheduled(Moments::kWeightDecay, "weight_decay", "weight_decay value"),
+      flag(Moments::kDecoupled, "decoupled_weight_decay", true),
+      flag(Moments::kBiasCorrection, "bias_correction", true),
+  });
+}
+
+// How Keller Jordan's Muon marks a group that gets AdamW, and how timm's does.
+std::pair<py::handle, py::handle> fallback_keys() {
+  static const std::pair keys(intern("use_muon"), intern("use_fallback"));
+  return keys;
+}
+
+}  // namespace
+
+bool Schema::chooses_fallback(py::handle key) {
+  return key.is(fallback_keys().first) || key.is(fallback_keys().second);
+}
+
+const Schema& Schema::for_group(py::handle group) const {
+  const auto [use_muon, use_fallback] = fallback_keys();
+  const bool opts_out = fallback && PyDict_Check(group.ptr()) &&
+                        (has(group, use_muon, false) || has(group, use_fallback, true));
+  return opts_out ? *fallback : *this;
+}
+
+Schema adam_schema() {
+  return {moments_options(), form<Adam<false>>("exp_avg", "exp_avg_sq"), intern("amsgrad"),
+          form<Adam<true>>("exp_avg", "exp_avg_sq", "max_exp_avg_sq")};
+}
+
+Schema sgd_schema() {
+  return {common_options_and({
+              scheduled(SgdOptions::kMomentum, "momentum", "momentum value"),
+              amount(SgdOptions::kDampening, "dampening", "dampening value"),
+              scheduled(SgdOptions::kWeightDecay, "weight_decay", "weight_decay value"),
+              flag(SgdOptions::kNesterov, "nesterov", false),
+              flag(SgdOptions::kDecayAfterMomentum, "wd_after_momentum", false),
+          }),
+          form<Sgd<false>>(), intern("momentum"), form<Sgd<true>>("momentum_buffer")};
+}
+
+Schema lamb_schema() {
+  Schema schema{moments_options(), form<Lamb>("exp_avg", "exp_avg_sq")};
+  schema.options.push_back(flag(Lamb::kGradAveraging, "grad_averaging", true));
+  schema.options.push_back(flag(Lamb::kAlwaysAdapt, "use_nvlamb", false));
+  schema.scalars_bytes = kLambScalarsBytes;
+  return schema;
+}
+
+Schema deepspeed_lamb_schema() {
+  Schema schema = lamb_schema();
+  schema.fixed[Lamb::kIsDeepSpeeds] = Number::of(1);
+  schema.options.push_back(flag(Lamb::kEpsInsideRoot, "eps_inside_sqrt", false));
+  schema.options.push_back(amount(Lamb::kMinRatio, "min_coeff", "min_coeff value"));
+  schema.options.push_back({Lamb::kMaxRatio, intern("max_coeff"), Range::kAny, "max_coeff value"});
+  return schema;
+}
+
+Schema lion_schema() {
+  return {common_options_and({
+              beta(Lion::kBeta1, 0),
+              beta(Lion::kBeta2, 1),
+              scheduled(Lion::kWeightDecay, "weight_decay", "weight_decay value"),
+          }),
+          form<Lion>("exp_avg")};
+}
+
+Schema adagrad_schema() {
+  return {common_options_and({
+              amount(Adagrad::kLrDecay, "lr_decay", "lr_decay value"),
+              scheduled(Adagrad::kWeightDecay, "weight_decay", "weight_decay value"),
+              amount(Adagrad::kEps, "eps", "epsilon value"),
+              amount(Adagrad::kInitialSum, "initial_accumulator_value",
+                     "initial_accumulator_value value"),
+          }),
+          form<Adagrad>("sum")};
+}
+
+Schema muon_schema() {
+  Schema schema{
+      common_options_and({
+          scheduled(Muon::kMomentum, "momentum", "momentum value"),
+          scheduled(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
+          flag(Muon::kNesterov, "nesterov", true),
+          amount(Muon::kEps, "eps", "epsilon value"),
+          for_host({Muon::kRounds, intern("ns_steps"), Range::kWholeBelow100, "ns_steps"}),
+      }),
+      form<Muon>("momentum_buffer")};
+  for (int item = 0; item < 3; ++item) {
+    schema.options.push_back(for_host(
+        {Muon::kA + item, intern("ns_coefficients"), Range::kAny, "coefficient", item, 3}));
+  }
+  schema.options.push_back({Muon::kAdjustment, intern("adjust_lr_fn"), Range::kChoice});
+  schema.options.back().choices = {"original", "match_rms_adamw"};
+  schema.fallback = std::make_shared<Schema>(adam_schema());
+  return schema;
+}
+
+Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
+                     const std::vector<std::pair<std::string, bool>>& buffers, u32 scalars_bytes,
+                     py::object compile) {
+  if (options.size() > kMaxOptions - kFirstOwnOption || buffers.size() > kMaxStates) {
+    throw py::value_error("too many options or buffers for a rule");
+  }
+  Schema schema{{flag(kMaximize, "maximize", false)}, {kTraced, {}, {}, {}}};
+  int index = kFirstOwnOption;
+  for (const auto& [key, item, items] : options) {
+    const bool is_lr = key == "lr";
+    schema.options.push_back({index++, intern(key.c_str()), is_lr ? Range::kScheduled : Range::kAny,
+                              is_lr ? "learning rate" : key, item, items});
+  }
+  py::list names, signed_names;
+  for (const auto& [key, is_signed] : buffers) {
+    names.append(intern(key.c_str()));
+    if (is_signed) signed_names.append(intern(key.c_str()));
+    schema.plain.buffers.emplace_back(key);
+  }
+  schema.plain.names = py::tuple(names).release();
+  schema.plain.signed_names = py::tuple(signed_names).release();
+  schema.fixed[kLr] = Number::of(1);  // the rule decides for itself whether the weights move
+  schema.compile = std::move(compile);
+  schema.scalars_bytes = scalars_bytes;
+  return schema;
+}
+
+}  // namespace fo

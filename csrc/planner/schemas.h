@@ -1,0 +1,70 @@
+// How each rule's options and state are spelled in Python.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "passes/prepare.h"
+#include "planner/state_arrays.h"
+
+namespace fo {
+
+// kScheduled is kNonNegative, but takes a value that is a rounding error below zero for zero.
+enum class Range { kFlag, kChoice, kAny, kNonNegative, kScheduled, kBelowOne, kWholeBelow100 };
+
+struct OptionSchema {
+  int index;  // in Options
+  py::handle key;
+  Range range;
+  std::string label = "";                 // for errors, in torch.optim's words
+  int item = -1;                          // position in a tuple, as for betas
+  int items = 2;                          // that tuple's length
+  bool if_absent = false;                 // a flag's value in a group that leaves it out
+  bool is_for_host = false;               // so it is read even from a GPU
+  std::vector<std::string> choices = {};  // None stands for the first
+};
+
+// A rule, with its arrays of state.
+struct Form {
+  int rule;
+  py::handle names, signed_names;  // tuples
+  std::vector<BufferKeys> buffers;
+};
+
+struct Schema {
+  std::vector<OptionSchema> options;
+  Form plain;
+  // A group that has this option on, or not zero, takes `extended` instead.
+  py::handle extending_key = {};
+  Form extended = {};
+  // For the groups that opt out of Muon.
+  std::shared_ptr<const Schema> fallback = {};
+
+  Options fixed = {};  // the values of those that are not among `options`
+  u32 scalars_bytes = kScalarsBytes;
+  // A traced rule's: compile(gpu, index among StepVariants) returns a Compiled, and keeps it.
+  py::object compile = {};
+
+  const Form& widest() const { return extending_key ? extended : plain; }
+  const Schema& for_group(py::handle group) const;
+  // Whether for_group looks at this interned key.
+  static bool chooses_fallback(py::handle key);
+};
+
+Schema adam_schema();
+Schema sgd_schema();
+Schema lamb_schema();
+Schema deepspeed_lamb_schema();
+Schema lion_schema();
+Schema adagrad_schema();
+Schema muon_schema();
+
+// An option is (key, position in its tuple or -1, the tuple's length), and a buffer is
+// (key, whether it can be negative).
+Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
+                     const std::vector<std::pair<std::string, bool>>& buffers, u32 scalars_bytes,
+                     py::object compile);
+
+}  // namespace fo

@@ -1,0 +1,68 @@
+#include "planner/transcode.h"
+
+#include "engine/phases.h"
+#include "planner/call.h"
+#include "planner/state_arrays.h"
+
+namespace fo {
+namespace {
+
+using Direction = Transcode::Direction;
+
+void require(bool condition) {
+  if (!condition) throw py::type_error("the kernels cannot convert these tensors");
+}
+
+class Conversion : Call {
+ public:
+  Conversion(py::handle plain, int threads) : Call(threads) {
+    require(try_view(plain, plain_) && plain_.dtype == DType::kFloat32 && is_dense(plain_));
+    operands_.arrays[kInput] = plain_.data;
+    operands_.size = plain_.size;
+  }
+
+  void of_state(py::handle codes, py::handle scales, Transcode::Args args) {
+    const Formats formats{DType::kFloat32, DType::kFloat32, DType::kUInt8};
+    require(is_row_major(plain_) &&
+            try_bind_like(codes, formats.state, plain_, operands_.arrays[kFirstState]) &&
+            try_bind_flat(scales, DType::kInt16, blocks_in(plain_.size), plain_.device,
+                          operands_.arrays[kFirstScales]));
+    run(formats, args);
+  }
+
+  void of_weights(py::handle param, py::handle master) {
+    View weights;
+    require(try_view_floats(param, weights) && size_of(weights.dtype) == 2);
+    const Formats formats{DType::kFloat32, weights.dtype, DType::kFloat32, Rounding::kWithMaster};
+    require(try_bind_like(param, weights.dtype, plain_, operands_.arrays[kOutput]) &&
+            try_bind_like(master, formats.master(), plain_, operands_.arrays[kMaster]));
+    run(formats, {Direction::kDecodeWeights, true});
+  }
+
+ private:
+  void run(Formats formats, Transcode::Args args) {
+    work_on(plain_.device).add(kNoRule, formats, 0) = operands_;
+    run_parts([&](std::size_t part) { transcode(parts_[part], args); });
+  }
+
+  View plain_;
+  Operands operands_{};
+};
+
+}  // namespace
+
+void encode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
+                  int threads) {
+  Conversion(plain, threads).of_state(codes, scales, {Direction::kEncodeState, is_signed});
+}
+
+void decode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
+                  int threads) {
+  Conversion(plain, threads).of_state(codes, scales, {Direction::kDecodeState, is_signed});
+}
+
+void decode_weights(py::handle plain, py::handle param, py::handle master, int threads) {
+  Conversion(plain, threads).of_weights(param, master);
+}
+
+}  // namespace fo

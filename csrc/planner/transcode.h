@@ -1,0 +1,18 @@
+// One tensor between float32 and a format of the steps, through the kernels' own code.
+// All take tensors of one dense layout, and the number of CPU threads.
+#pragma once
+
+#include "torch/tensors.h"
+
+namespace fo {
+
+// Rounds to nearest.
+void encode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
+                  int threads);
+void decode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
+                  int threads);
+
+// Writes into `plain` the weights that the next step would start from.
+void decode_weights(py::handle plain, py::handle param, py::handle master, int threads);
+
+}  // namespace fo

@@ -1,0 +1,143 @@
+#include "planner/walk.h"
+
+#include <utility>
+
+#include "torch/tensor_impl_probe.h"
+
+namespace fo {
+namespace {
+
+struct Names {
+  py::handle params = intern("params"), grad = intern("grad"), param_names = intern("param_names"),
+             isdisjoint = intern("isdisjoint");
+};
+
+const Names& names() {
+  static const Names instance;
+  return instance;
+}
+
+py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+
+// Calls change(key, value) for each value of `next` that is another object than in `previous`, the
+// parameters aside. False if that returns false, or unless both have the same keys in one order.
+template <class Change>
+bool for_each_difference(py::handle previous, py::handle next, Change change) {
+  if (!previous || !PyDict_Check(next.ptr()) ||
+      PyDict_GET_SIZE(previous.ptr()) != PyDict_GET_SIZE(next.ptr())) {
+    return false;
+  }
+  PyObject *old_key, *old_value, *key, *value;
+  for (Py_ssize_t old_at = 0, at = 0; PyDict_Next(previous.ptr(), &old_at, &old_key, &old_value) &&
+                                      PyDict_Next(next.ptr(), &at, &key, &value);) {
+    if (key != old_key) return false;
+    const bool is_option = key != names().params.ptr() && key != names().param_names.ptr();
+    if (value != old_value && is_option && !change(key, value)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::size_t count_params(const py::list& groups) {
+  std::size_t count = 0;
+  for (const py::handle group : groups) {
+    const py::object params =
+        PyDict_Check(group.ptr()) ? find_in(group, names().params) : py::object();
+    if (params && PyList_Check(params.ptr())) count += PyList_GET_SIZE(params.ptr());
+  }
+  return count;
+}
+
+Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
+           bool master_by_default, const KeysToAdopt& to_adopt)
+    : schema_(schema),
+      dicts_(groups),
+      defaults_(defaults),
+      state_(PyDict_Check(state.ptr()) ? state : nullptr),
+      master_by_default_(master_by_default),
+      to_adopt_(&to_adopt) {}
+
+const std::vector<Parameter>& Walk::next() {
+  batch_.clear();
+  while (groups_.size() > 1) groups_.pop_front();
+
+  wanted_.clear();
+  while (batch_.size() < kPrefetchBatch && advance_group()) {
+    wanted_.push_back(PyTuple_GET_ITEM(params_.ptr(), next_param_));
+    batch_.push_back(
+        {&groups_.back(), next_group_ - 1, next_param_++, borrow(wanted_.back()), {}, {}, {}});
+  }
+  prefetch_tensors(wanted_);
+
+  wanted_.clear();
+  for (auto& [group, group_index, index, param, grad, entry, state] : batch_) {
+    grad = param.attr(names().grad);
+    entry = entry_of(param, !grad.is_none());
+    wanted_.push_back(entry);
+  }
+  prefetch_dicts(wanted_);
+
+  wanted_.clear();
+  for (auto& [group, group_index, index, param, grad, entry, state] : batch_) {
+    if (!entry || !PyDict_Check(entry.ptr())) continue;
+    state.read(entry, group->options.form().buffers, group->precision);
+    wanted_.push_back(grad);
+    state.for_each([&](py::handle tensor) { wanted_.push_back(tensor); });
+  }
+  prefetch_tensors(wanted_);
+  return batch_;
+}
+
+// Moves on until params_ has one left. False if no group has.
+bool Walk::advance_group() {
+  while (next_param_ == params_.size()) {
+    if (next_group_ >= dicts_.size()) return false;
+    const py::object dict = dicts_[next_group_];
+    read_options(dict);
+    params_ = py::object(dict[names().params]);
+    next_group_ += 1;
+    next_param_ = 0;
+  }
+  return true;
+}
+
+// A model may have a group for each tensor, and those differ in little but their learning rates.
+void Walk::read_options(const py::object& dict) {
+  bool is_changed = false;
+  const auto change = [&](py::handle key, py::handle value) {
+    if (!std::exchange(is_changed, true)) groups_.emplace_back(groups_.back()).work = nullptr;
+    return groups_.back().options.try_change(key, value);
+  };
+  if (!for_each_difference(dict_, dict, change)) {
+    if (to_adopt_ && !to_adopt_->keys.attr(names().isdisjoint)(dict).cast<bool>()) {
+      std::exchange(to_adopt_, nullptr)->adopt();
+    }
+    const GroupOptions options(schema_, dict, defaults_, next_group_, false);
+    groups_.push_back({options, options.precision(master_by_default_)});
+  }
+  dict_ = dict;
+}
+
+// Hashing a tensor calls Python, so this goes through the dict beside the parameters, and builds an
+// index by address only if their orders differ.
+py::object Walk::entry_of(py::handle param, bool needed) {
+  if (!state_) return {};
+  PyObject *key, *entry;
+  if (Py_ssize_t ahead = state_position_;
+      PyDict_Next(state_.ptr(), &ahead, &key, &entry) && key == param.ptr()) {
+    state_position_ = ahead;
+    return needed ? borrow(entry) : py::object();
+  }
+  if (!needed) return {};
+  if (state_by_address_.empty()) {
+    state_by_address_.reserve(PyDict_Size(state_.ptr()));
+    for (Py_ssize_t at = 0; PyDict_Next(state_.ptr(), &at, &key, &entry);) {
+      state_by_address_.emplace(key, borrow(entry));
+    }
+  }
+  const auto found = state_by_address_.find(param.ptr());
+  return found == state_by_address_.end() ? py::object() : found->second;
+}
+
+}  // namespace fo

@@ -1,0 +1,68 @@
+// Collects each parameter's tensors from param_groups and state. Nothing is remembered between
+// steps, because other code edits both.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "planner/group_options.h"
+
+namespace fo {
+
+// The options of one group, or of several in a row that have the very same.
+struct Group {
+  GroupOptions options;
+  Precision precision;
+  // Where its previous parameter went, and the options' index there.
+  Worklist* work = nullptr;
+  u32 options_index = 0;
+};
+
+struct Parameter {
+  Group* group;
+  std::size_t group_index, index;
+  py::object param, grad, entry;
+  StateTensors state;
+};
+
+// At most so many parameters have gradients, if the groups are well formed.
+std::size_t count_params(const py::list& groups);
+
+// Keys of a group that only Python understands. `adopt` is called before the first group that has
+// one is read, and may rewrite the groups.
+struct KeysToAdopt {
+  py::frozenset keys;
+  py::object adopt;
+};
+
+class Walk {
+ public:
+  Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
+       bool master_by_default, const KeysToAdopt& to_adopt);
+
+  // The next few parameters, whose tensors are then in the cache; none at the end. One that has no
+  // gradient has None for it, and no state.
+  const std::vector<Parameter>& next();
+
+ private:
+  bool advance_group();
+  void read_options(const py::object& dict);
+  py::object entry_of(py::handle param, bool needed);
+
+  const Schema& schema_;
+  const py::list& dicts_;
+  py::handle defaults_, state_;
+  bool master_by_default_;
+  const KeysToAdopt* to_adopt_;  // null once they have been
+  std::deque<Group> groups_;     // those of the batch
+  py::object dict_;
+  py::tuple params_;
+  std::size_t next_group_ = 0, next_param_ = 0;
+  std::vector<Parameter> batch_;
+  std::vector<py::handle> wanted_;
+
+  Py_ssize_t state_position_ = 0;
+  std::unordered_map<PyObject*, py::object> state_by_address_;
+};
+
+}  // namespace fo

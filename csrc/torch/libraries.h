@@ -1,0 +1,19 @@
+// Each device's products and normal numbers. The CPU's are in python/fused_optim/_libraries.py.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/libraries.h"
+#include "torch/tensors.h"
+
+namespace fo {
+
+// These two, and the destruction of their results, need the GIL. Calling those does not.
+std::unique_ptr<Multiplier> multiplier_for(Device device);
+NormalSource normal_source_for(Device device, u64 seed);
+
+// The Context's Locator. It takes the GIL for itself.
+std::string locate_library(const char* name);
+
+}  // namespace fo

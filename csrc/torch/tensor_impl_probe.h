@@ -1,0 +1,47 @@
+// Shortcuts that look into torch's objects, at positions found by probing a tensor at import.
+// Where the probe finds nothing, each does the slow thing or nothing.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "torch/tensors.h"
+
+namespace fo {
+
+// Call once, after connect_to_torch.
+void probe_torch();
+
+// A c10::TensorImpl has at most this many.
+inline constexpr int kTensorWords = 26;
+
+inline u64 word_of(u64 object, int position) {
+  u64 word;
+  std::memcpy(&word, reinterpret_cast<const char*>(object) + position * sizeof word, sizeof word);
+  return word;
+}
+
+// The address of the c10::TensorImpl behind an ordinary tensor; 0 if it cannot be found.
+u64 impl_of(py::handle object);
+
+// That of its c10::StorageImpl; 0 if it has none.
+u64 storage_of(u64 impl);
+
+// The address just past a tensor's storage, which anyone may have shrunk or freed.
+u64 end_of_storage(py::handle tensor);
+
+// Whether torch holds the negatives of the tensor's values, which a View cannot tell. Asking torch
+// lets go of the GIL, which another thread may then keep for milliseconds, so this looks at the
+// flag first.
+bool is_negated(py::handle tensor);
+
+// A tensor's description lies at the end of a chain of three objects (Python's, torch's, the
+// storage's), and waiting for each link in turn would be half of a step's host time. Taking one
+// link of many chains at once lets the waits overlap. Both pass over null and other objects.
+void prefetch_tensors(const std::vector<py::handle>& objects);
+void prefetch_dicts(const std::vector<py::handle>& objects);
+
+// Enough tensors for the waits to overlap, and few enough to stay in the cache.
+inline constexpr std::size_t kPrefetchBatch = 16;
+
+}  // namespace fo
