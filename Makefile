@@ -53,11 +53,17 @@ sanitize: $(VENV)/.builders $(VENV)/.extras-$(EXTRAS) ## run the tests under ASa
 bench: $(BUILT) ## time the optimizers beside the peers that are installed
 	$(BIN)/python -m fused_optim.bench $(ARGS)
 
-lint: $(LINTERS) ## check style and types, compiling nothing
+# Comparing _C.pyi with the module needs a build, so that check runs only when the build is current.
+lint: $(LINTERS) ## check style, types and layers, compiling nothing
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python tools/check_includes.py
+	@if $(MAKE) --question $(BUILT); then \
+		$(BIN)/stubtest --concise --allowlist tools/stubtest_allowlist.txt --mypy-config-file pyproject.toml fused_optim._C; \
+	else echo "_C.pyi was not compared with the module: run make build first"; fi
 
 format: $(LINTERS) ## reformat the Python and the C++, compiling nothing
 	$(BIN)/ruff check --fix-only --quiet
@@ -72,7 +78,7 @@ wheel: ## build the sdist and a manylinux wheel into dist/
 clean: ## remove builds and caches; the environment keeps its other packages
 	[ ! -e $(BUILT) ] || $(BIN)/python -m pip uninstall --quiet --yes fused-optim
 	rm -rf $(BUILT) build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
-	find benchmarks examples python tests -name __pycache__ -prune -exec rm -rf {} +
+	find benchmarks examples python tests tools -name __pycache__ -prune -exec rm -rf {} +
 
 # --only-deps needs this release of pip.
 $(VENV)/.created:

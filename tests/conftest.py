@@ -7,7 +7,9 @@ import hypothesis
 import pytest
 import torch
 
-from fused_optim import _C, _buckets, _placement, _staging
+from fused_optim import _C
+from fused_optim._backward import buckets
+from fused_optim._offload import placement, staging
 from harness import ISAS, KINDS, MODES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -92,17 +94,31 @@ def kind(request):
 @pytest.fixture
 def offloading(device, monkeypatch):
     """A device whose parameters are offloaded. The CPU's go through copies in host memory."""
-    monkeypatch.setattr(_placement, "OFFLOADS_CPU_PARAMETERS", device == "cpu")
+    monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", device == "cpu")
     yield device
     _C.delay_host_copies(0, 0)
 
 
 @pytest.fixture(params=["cpu", "gpu"], ids="on_{}".format)
-def compute(request, monkeypatch):
-    """A value of offload_compute, with chunks so small that a test's tensors need many."""
-    monkeypatch.setattr(_staging, "CHUNK_BYTES", dict.fromkeys(_staging.CHUNK_BYTES, 1 << 15))
-    monkeypatch.setattr(_staging, "_host_rings", type(_staging._host_rings)())
+def compute(request, small_chunks):
+    """A value of offload_compute."""
     return request.param
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Offload's chunks become so small that a test's tensors need many."""
+    monkeypatch.setattr(staging, "CHUNK_BYTES", dict.fromkeys(staging.CHUNK_BYTES, 1 << 15))
+    monkeypatch.setattr(staging, "_host_rings", type(staging._host_rings)())
+
+
+@pytest.fixture
+def before_each_ring(monkeypatch):
+    """Takes a function to call when offload asks for its buffers, midway through a step."""
+    ring = staging.Staging.ring
+    return lambda action: monkeypatch.setattr(
+        staging.Staging, "ring", lambda *arguments: (action(), ring(*arguments))[1]
+    )
 
 
 @pytest.fixture
@@ -115,11 +131,14 @@ def ctrl_c():
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(_buckets, "SMALLEST_BYTES", 1)
+    monkeypatch.setattr(buckets, "SMALLEST_BYTES", 1)
 
 
 @pytest.fixture(params=MODES)
-def mode(request):
+def mode(request, monkeypatch):
+    if "offload" in MODES[request.param][1]:
+        monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", True)
+        request.getfixturevalue("small_chunks")
     return request.param
 
 

@@ -1,33 +1,40 @@
-// What a device must offer. Passes and rules are named by their index in passes/catalog.h.
+// What a device must offer.
 #pragma once
 
 #include <cstddef>
 #include <functional>
 #include <vector>
 
+#include "core/device.h"
 #include "core/operands.h"
 
 namespace fo {
 
-// One variant of a rule that was compiled at run time, loaded for one device.
+// The code of one pass or one preparation, for one device and one variant of formats. It is the
+// same kind of handle whether the code was built into the module or compiled from a traced rule.
+struct Kernel {
+  const void* entry = nullptr;
+  int sums = 0;                // how many it takes of each tensor
+  const void* fold = nullptr;  // what combines those
+  // The rest is for GPUs.
+  u32 arrays = 0;          // a bit for each of Operands::arrays that its launch table holds
+  int tile = 0;            // elements for each block
+  bool is_loaded = false;  // at run time, so that only the driver can launch it
+};
+
+// One variant of a traced rule, loaded for one device.
 struct Compiled {
-  void* prepare;
-  void* update;
-  int states;
+  Kernel prepare, update;
 };
 
 // Tensors that one kernel can serve.
 struct Batch {
   Formats formats;
   std::vector<Operands> tensors;
-  const Compiled* compiled = nullptr;
 };
 
-// In place of a rule, or of its Update pass: the one that a batch brings as `compiled`.
-inline constexpr int kTraced = -2;
-
 struct Job {
-  int kernel;  // a pass, or in Backend::prepare a rule
+  Kernel kernel;
   const Batch* batch;
 };
 
@@ -37,6 +44,12 @@ using Jobs = std::vector<Job>;
 class Backend {
  public:
   virtual ~Backend() = default;
+
+  virtual Device device() const = 0;
+
+  // The built-in kernels, by their index in passes/catalog.h.
+  virtual Kernel prepare_kernel(int rule) = 0;
+  virtual Kernel pass_kernel(int pass, Formats formats) = 0;
 
   // Device memory that lives as long as the backend.
   virtual void* workspace(std::size_t bytes) = 0;

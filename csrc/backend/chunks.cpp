@@ -10,7 +10,12 @@ std::vector<Chunk> plan_chunks(const std::vector<TransferSize>& tensors, i64 chu
   i64 used = chunk_bytes;
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const auto [size, granule_bytes] = tensors[index];
-    if (granule_bytes < 1 || granule_bytes > chunk_bytes) {
+    if (granule_bytes == 0 && size > 0) {
+      if (chunks.empty()) chunks.emplace_back();
+      chunks.back().push_back({index, 0, size, 0});
+      continue;
+    }
+    if (granule_bytes > chunk_bytes) {
       throw std::length_error("a chunk is too small for any part of a tensor");
     }
     for (i64 begin = 0; begin < size;) {

@@ -31,7 +31,8 @@ struct Piece {
 
 using Chunk = std::vector<Piece>;
 
-// Keeps the order. Throws std::length_error if a chunk cannot hold one granule.
+// Keeps the order, and leaves whole a tensor of which nothing travels. Throws std::length_error if
+// a chunk cannot hold one granule.
 std::vector<Chunk> plan_chunks(const std::vector<TransferSize>& tensors, i64 chunk_bytes);
 
 }  // namespace fo

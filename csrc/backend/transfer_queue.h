@@ -30,11 +30,13 @@ struct Copy {
   std::size_t bytes;
 };
 
-// For one step. All its work comes after what was on the caller's stream when it was made, and its
-// destructor waits for that work.
+// The copies of one step on one route. Its destructor waits for them.
 class TransferQueue {
  public:
   virtual ~TransferQueue() = default;
+
+  // Puts all later work behind what is now on the caller's stream. Call it before the first open().
+  virtual void follow_caller() = 0;
 
   // The calls below, but for wait(), come between these two and on one thread. Steps take turns.
   virtual void open() = 0;

@@ -1,7 +1,7 @@
-#include "bindings/jit.h"
-
+// What python/fused_optim/_jit needs in order to compile and load a traced rule.
 #include <pybind11/stl.h>
 
+#include "bindings/definitions.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cuda/backend.h"

@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <stdexcept>
 
@@ -32,32 +31,32 @@ void fold(const void* erased_args, u32 tensor_index, const double* partials, i64
   Pass::finish(args, tensor_index, sums);
 }
 
-struct Reduction {
-  int sums = 0;
-  Fold fold = nullptr;
-};
-
 template <class Pass>
-constexpr Reduction reduction_of() {
+Kernel sums_of() {
   if constexpr (Pass::kSums > 0) {
-    return {Pass::kSums, fold<Pass>};
+    return {nullptr, Pass::kSums, reinterpret_cast<const void*>(fold<Pass>)};
   } else {
     return {};
   }
 }
 
+// A kernel with all but its entry, which depends on the instruction set.
 template <class... Pass>
-constexpr std::array<Reduction, kPasses> reductions_of(List<Pass...>) {
-  return {reduction_of<Pass>()...};
+Kernel sums_of(int pass, List<Pass...>) {
+  static const Kernel table[] = {sums_of<Pass>()...};
+  return table[pass];
 }
 
 template <class... Rule>
-constexpr std::array<Prepare, kRules> prepares_of(List<Rule...>) {
-  return {prepare<Rule>...};
+Prepare prepare_of(int rule, List<Rule...>) {
+  constexpr Prepare kTable[] = {prepare<Rule>...};
+  return kTable[rule];
 }
 
-constexpr auto kReductions = reductions_of(Passes{});
-constexpr auto kPrepares = prepares_of(Rules{});
+template <class Function>
+Function as(const void* address) {
+  return reinterpret_cast<Function>(const_cast<void*>(address));
+}
 
 // The tiles of some jobs, numbered in order.
 struct Tiling {
@@ -73,11 +72,9 @@ struct Tiling {
   i64 tiles = 0;
   i64 elements = 0;
 
-  Tiling(const Jobs& jobs, const KernelTable& kernels) {
-    for (const auto& [pass, batch] : jobs) {
-      const TileKernel kernel = pass == kTraced
-                                    ? reinterpret_cast<TileKernel>(batch->compiled->update)
-                                    : kernels[pass][variant_for(pass, batch->formats, Passes{})];
+  explicit Tiling(const Jobs& jobs) {
+    for (const auto& [handle, batch] : jobs) {
+      const auto kernel = as<TileKernel>(handle.entry);
       for (const Operands& tensor : batch->tensors) {
         const i64 first = tiles;
         tiles += tiles_in(tensor.size, kTile);
@@ -103,6 +100,19 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : kernels_(*active_isa().kernels), pool_(threads) {}
 
+  Device device() const override { return {}; }
+
+  Kernel prepare_kernel(int rule) override {
+    return {reinterpret_cast<const void*>(prepare_of(rule, Rules{}))};
+  }
+
+  Kernel pass_kernel(int pass, Formats formats) override {
+    Kernel kernel = sums_of(pass, Passes{});
+    kernel.entry =
+        reinterpret_cast<const void*>(kernels_[pass][variant_for(pass, formats, Passes{})]);
+    return kernel;
+  }
+
   void* workspace(std::size_t bytes) override {
     return workspaces_.emplace_back(new std::max_align_t[bytes / sizeof(std::max_align_t) + 1])
         .get();
@@ -110,9 +120,9 @@ class CpuBackend final : public Backend {
 
   void reserve(const Jobs& jobs) override {
     std::size_t sums = 0;
-    for (const auto& [pass, batch] : jobs) {
+    for (const auto& [kernel, batch] : jobs) {
       for (const Operands& tensor : batch->tensors) {
-        sums += tiles_in(tensor.size, kTile) * kReductions[pass].sums;
+        sums += tiles_in(tensor.size, kTile) * kernel.sums;
       }
     }
     if (sums > partials_.size()) partials_.resize(sums);
@@ -120,9 +130,8 @@ class CpuBackend final : public Backend {
 
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const FloatMode mode;
-    for (const auto& [rule, batch] : jobs) {
-      const Prepare one =
-          rule == kTraced ? reinterpret_cast<Prepare>(batch->compiled->prepare) : kPrepares[rule];
+    for (const auto& [kernel, batch] : jobs) {
+      const auto one = as<Prepare>(kernel.entry);
       for (const Operands& tensor : batch->tensors) {
         one(*static_cast<const StepArgs*>(args), options[tensor.options], batch->formats,
             {tensor.step, tensor.id, tensor.tensor_index});
@@ -130,14 +139,13 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void run(const Jobs& jobs, const void* args) override {
-    run_tiles(Tiling(jobs, kernels_), args, 0);
-  }
+  void run(const Jobs& jobs, const void* args) override { run_tiles(Tiling(jobs), args, 0); }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {
     reserve(jobs);
-    const auto [sums, fold] = kReductions[jobs.front().kernel];
-    const Tiling tiling(jobs, kernels_);
+    const int sums = jobs.front().kernel.sums;
+    const auto fold = as<Fold>(jobs.front().kernel.fold);
+    const Tiling tiling(jobs);
     run_tiles(tiling, args, sums);
 
     const FloatMode mode;
@@ -176,13 +184,13 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(int threads) { return std::make_unique<CpuBackend>(threads); }
 
-Compiled load(const std::string& path, int states) {
+Compiled load(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* prepare = library ? dlsym(library, "fo_prepare") : nullptr;
   void* update = prepare ? dlsym(library, "fo_update") : nullptr;
   if (!update)
     throw std::runtime_error(std::string("fused-optim could not load a rule: ") + dlerror());
-  return {prepare, update, states};
+  return {{prepare}, {update}};
 }
 
 }  // namespace fo::cpu

@@ -47,6 +47,8 @@ class HostTransferQueue final : public TransferQueue {
       : channel_(channel), backend_(make_backend(threads)) {}
   ~HostTransferQueue() override { wait(); }
 
+  void follow_caller() override {}  // the CPU has no streams
+
   void open() override { channel_.turn.lock(); }
 
   void close() noexcept override {

@@ -13,31 +13,6 @@ namespace {
 constexpr i64 kMaxBlocks = 0x7fffffff;
 constexpr int kWarp = 32;
 
-// All that the arrays and the tile of an Update pass depend on.
-template <int kCount>
-struct UpdateShape {
-  static constexpr int kStates = kCount, kSums = 0;
-  static constexpr bool kWrites = true;
-};
-
-template <int kStates = 0, class... Variant>
-Kernel compiled_kernel(const Compiled& compiled, Formats formats, List<Variant...> variants) {
-  if constexpr (kStates < kMaxStates) {
-    if (compiled.states > kStates) return compiled_kernel<kStates + 1>(compiled, formats, variants);
-  }
-  using Shape = UpdateShape<kStates>;
-  const Kernel kernels[] = {
-      {compiled.update, arrays_used<Shape, Variant>(), kTile<Shape, Variant>}...};
-  return kernels[variant_of(formats, variants)];
-}
-
-Kernel kernel_for(const Job& job) {
-  if (job.kernel == kTraced) {
-    return compiled_kernel(*job.batch->compiled, job.batch->formats, StepVariants{});
-  }
-  return pass_kernels(job.kernel).by_variant[variant_for(job.kernel, job.batch->formats, Passes{})];
-}
-
 struct Likeness {
   u16 set;
   u16 but_for;  // the one option whose bits may differ
@@ -66,6 +41,14 @@ class CudaBackend final : public Backend {
         stream_(stream),
         kernels_await_(Context::instance().code_architecture(gpu) >= 90) {}
 
+  Device device() const override { return {gpu_}; }
+
+  Kernel prepare_kernel(int rule) override { return {rule_prepare_kernel(rule)}; }
+
+  Kernel pass_kernel(int pass, Formats formats) override {
+    return pass_kernels(pass)[variant_for(pass, formats, Passes{})];
+  }
+
   void* workspace(std::size_t bytes) override {
     return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
   }
@@ -75,7 +58,7 @@ class CudaBackend final : public Backend {
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const Context::OnDevice on_device(gpu_);
     PrepareTable table;
-    for (const auto& [rule, batch] : jobs) {
+    for (const auto& [kernel, batch] : jobs) {
       table.formats = batch->formats;
       auto tensor = batch->tensors.begin();
       while (tensor != batch->tensors.end()) {
@@ -92,8 +75,7 @@ class CudaBackend final : public Backend {
           table.tensors[table.count++] = {tensor->step,         tensor->id, own[like.but_for].bits,
                                           tensor->tensor_index, like.set,   like.but_for};
         }
-        launch(rule == kTraced ? batch->compiled->prepare : rule_prepare_kernel(rule),
-               rule == kTraced, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
+        launch(kernel, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
       }
     }
   }
@@ -108,8 +90,8 @@ class CudaBackend final : public Backend {
     const Context::OnDevice on_device(gpu_);
     run_tiles(jobs, args, scratch);
     const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
-    launch(pass_kernels(jobs.front().kernel).fold, false, spans ? scratch.tensors : 1, kFoldThreads,
-           args, &scratch.partials, &spans, &scratch.tiles);
+    launch({jobs.front().kernel.fold}, spans ? scratch.tensors : 1, kFoldThreads, args,
+           &scratch.partials, &spans, &scratch.tiles);
   }
 
  private:
@@ -121,16 +103,15 @@ class CudaBackend final : public Backend {
   };
 
   Scratch scratch_for(const Jobs& jobs) {
-    const PassKernels& kernels = pass_kernels(jobs.front().kernel);
     Scratch scratch;
     for (const Job& job : jobs) {
       scratch.tensors += job.batch->tensors.size();
-      const int tile = kernel_for(job).tile;
+      const int tile = job.kernel.tile;
       for (const Operands& tensor : job.batch->tensors)
         scratch.tiles += tiles_in(tensor.size, tile);
     }
     const std::size_t bytes =
-        scratch.tensors * sizeof(Span) + scratch.tiles * kernels.sums * sizeof(double);
+        scratch.tensors * sizeof(Span) + scratch.tiles * jobs.front().kernel.sums * sizeof(double);
     if (bytes > scratch_bytes_) {
       scratch_ = workspace(bytes);
       scratch_bytes_ = bytes;
@@ -146,13 +127,13 @@ class CudaBackend final : public Backend {
     table.partials = scratch.partials;
     table.spans = scratch.spans;
     for (const Job& job : jobs) {
-      const Kernel kernel = kernel_for(job);
+      const Kernel& kernel = job.kernel;
       const std::vector<Operands>& tensors = job.batch->tensors;
       const std::size_t capacity = TensorTable::capacity(count_bits(kernel.arrays));
       table.formats = job.batch->formats;
       for (const Launch& part : plan_launches(tensors, {kernel.tile, capacity, kMaxBlocks})) {
         fill(table, &tensors[part.first], static_cast<int>(part.count), kernel);
-        launch(kernel.address, job.kernel == kTraced, part.tiles, kThreads, args, &table);
+        launch(kernel, part.tiles, kThreads, args, &table);
         table.first_tile += part.tiles;
         if (table.spans) table.spans += part.count;
       }
@@ -175,18 +156,17 @@ class CudaBackend final : public Backend {
   }
 
   template <class... Arguments>
-  void launch(const void* kernel, bool is_compiled, i64 blocks, int threads,
-              const Arguments*... arguments) {
+  void launch(const Kernel& kernel, i64 blocks, int threads, const Arguments*... arguments) {
     void* addresses[] = {const_cast<void*>(static_cast<const void*>(arguments))...};
-    if (is_compiled)
-      return launch_compiled(kernel, static_cast<u32>(blocks), threads, stream_, addresses);
+    if (kernel.is_loaded)
+      return launch_compiled(kernel.entry, static_cast<u32>(blocks), threads, stream_, addresses);
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{
         dim3(static_cast<u32>(blocks)), dim3(threads), 0, stream_, &early,
         may_start_early() ? 1u : 0u};
-    check(cudaLaunchKernelExC(&config, kernel, addresses), "launch a kernel");
+    check(cudaLaunchKernelExC(&config, kernel.entry, addresses), "launch a kernel");
   }
 
   // Not in a graph, which needs CUDA 12.3 for that and has little gap to hide.

@@ -9,10 +9,8 @@ template <class Pass, class... Variant>
 PassKernels kernels_of(List<Variant...>) {
   const void* fold = nullptr;
   if constexpr (Pass::kSums > 0) fold = reinterpret_cast<const void*>(fold_kernel<Pass>);
-  return {Pass::kSums,
-          {{reinterpret_cast<const void*>(pass_kernel<Pass, Variant>), arrays_used<Pass, Variant>(),
-            kTile<Pass, Variant>}...},
-          fold};
+  return {{{reinterpret_cast<const void*>(pass_kernel<Pass, Variant>), Pass::kSums, fold,
+            arrays_used<Pass, Variant>(), kTile<Pass, Variant>}...}};
 }
 
 template <class... Pass>

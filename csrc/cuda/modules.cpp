@@ -2,6 +2,8 @@
 
 #include "cuda/context.h"
 #include "cuda/library.h"
+#include "cuda/tuning.h"
+#include "passes/pass.h"
 
 namespace fo::cuda {
 namespace {
@@ -14,17 +16,35 @@ void check_driver(int status, const char* action) {
                            (reason ? reason : "unknown error"));
 }
 
+// All that the arrays and the tile of an Update pass depend on.
+template <int kCount>
+struct UpdateShape {
+  static constexpr int kStates = kCount, kSums = 0;
+  static constexpr bool kWrites = true;
+};
+
+template <int kStates = 0, class... Variant>
+Kernel update_kernel(const void* entry, int states, int variant, List<Variant...> variants) {
+  if constexpr (kStates < kMaxStates) {
+    if (states > kStates) return update_kernel<kStates + 1>(entry, states, variant, variants);
+  }
+  using Shape = UpdateShape<kStates>;
+  const Kernel kernels[] = {
+      {entry, 0, nullptr, arrays_used<Shape, Variant>(), kTile<Shape, Variant>, true}...};
+  return kernels[variant];
+}
+
 }  // namespace
 
-Compiled load(int gpu, const std::string& image, int states) {
+Compiled load(int gpu, const std::string& image, int states, int variant) {
   const DriverApi& api = opened<DriverApi>();
   const Context::OnDevice on_device(gpu);
-  void* module;
+  void *module, *prepare, *update;
   check_driver(api.cuModuleLoadData(&module, image.c_str()), "load a compiled rule");
-  Compiled compiled{nullptr, nullptr, states};
-  check_driver(api.cuModuleGetFunction(&compiled.prepare, module, "fo_prepare"), "find a kernel");
-  check_driver(api.cuModuleGetFunction(&compiled.update, module, "fo_update"), "find a kernel");
-  return compiled;
+  check_driver(api.cuModuleGetFunction(&prepare, module, "fo_prepare"), "find a kernel");
+  check_driver(api.cuModuleGetFunction(&update, module, "fo_update"), "find a kernel");
+  return {{prepare, 0, nullptr, 0, 0, true},
+          update_kernel(update, states, variant, StepVariants{})};
 }
 
 void launch_compiled(const void* function, u32 blocks, u32 threads, void* stream,

@@ -26,6 +26,6 @@ std::string compile(const std::string&, const std::map<std::string, std::string>
                     const std::vector<std::string>&) {
   refuse();
 }
-Compiled load(int, const std::string&, int) { refuse(); }
+Compiled load(int, const std::string&, int, int) { refuse(); }
 
 }  // namespace fo::cuda

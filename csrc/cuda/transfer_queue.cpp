@@ -38,13 +38,17 @@ class CudaTransferQueue final : public TransferQueue {
   // The GPU is current.
   CudaTransferQueue(int gpu, cudaStream_t caller, Route route)
       : gpu_(gpu),
+        caller_(caller),
         computes_here_(route == Route::kHostStateGpuUpdate),
         channel_(Context::instance().channel(gpu, route)),
-        backend_(make_backend(gpu, channel_.kernels)) {
-    record(ready_.get(), caller);
-  }
+        backend_(make_backend(gpu, channel_.kernels)) {}
 
   ~CudaTransferQueue() override { cudaEventSynchronize(done_.get()); }
+
+  void follow_caller() override {
+    const Context::OnDevice on_device(gpu_);
+    record(ready_.get(), caller_);
+  }
 
   void open() override {
     on_device_.emplace(gpu_);
@@ -95,6 +99,7 @@ class CudaTransferQueue final : public TransferQueue {
 
  private:
   int gpu_;
+  cudaStream_t caller_;
   bool computes_here_;
   Channel& channel_;
   std::unique_ptr<Backend> backend_;

@@ -18,7 +18,7 @@ i64 bytes_in(const Chunk& chunk) {
 NoiseAdder::NoiseAdder(Worklist& work, Number deviation, NormalSource source)
     : backend_(*work.backend), deviation_(deviation), source_(std::move(source)) {
   std::vector<TransferSize> cargo;
-  for (const auto& [rule, batch] : work.entries) {
+  for (const auto& [program, batch] : work.entries) {
     for (const Operands& tensor : batch.tensors) {
       tensors_.push_back({batch.formats, tensor.arrays[kOutput]});
       cargo.push_back({tensor.size, kGranuleBytes});
@@ -40,7 +40,9 @@ void NoiseAdder::run() {
           {{noise_ + piece.offset, part}, piece.size, 0, 0, nullptr, nullptr});
     }
     Jobs jobs;
-    for (const Batch& batch : batches) jobs.push_back({kPassIndex<AddNoise>, &batch});
+    for (const Batch& batch : batches) {
+      jobs.push_back({backend_.pass_kernel(kPassIndex<AddNoise>, batch.formats), &batch});
+    }
     source_(reinterpret_cast<float*>(noise_), bytes_in(chunk) / sizeof(float));
     backend_.run(jobs, &args);
   }

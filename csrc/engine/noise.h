@@ -7,7 +7,7 @@
 
 namespace fo {
 
-// As with Updater, construction allocates and run() writes.
+// As with Executor, construction allocates and run() writes.
 class NoiseAdder {
  public:
   NoiseAdder(Worklist& work, Number deviation, NormalSource source);

@@ -2,129 +2,211 @@
 
 #include <cstring>
 #include <deque>
-#include <utility>
-
-#include "engine/phases.h"
 
 namespace fo {
 namespace {
 
-bool travels(int array, Route route) {
-  return (array <= kOutput) == (route == Route::kHostStateCpuUpdate);
+constexpr std::size_t kSumsBytes = kMaxSums * sizeof(double);
+
+bool is_on_the_host(int array) { return array >= kMaster; }
+
+bool is_used(const Task& task, const Operands& tensor, int array) {
+  return tensor.arrays[array] &&
+         task.stage->role_of(array) & (task.stage->reads | task.stage->writes);
 }
 
-TransferSize cargo_of(const Operands& tensor, Formats formats, Route route) {
-  TransferSize cargo{tensor.size, 0};
-  for (int k = 0; k < kMaxArrays; ++k) {
-    if (tensor.arrays[k] && travels(k, route))
-      cargo.granule_bytes += bytes_of(k, formats, kGranule);
+bool travels(int array, Route route) {
+  return is_on_the_host(array) == (route == Route::kHostStateGpuUpdate);
+}
+
+i64 bytes_of(const Task& task, int array, i64 size) {
+  if (task.stage->role_of(array) == kScratch) return size * size_of(DType::kBFloat16);
+  return bytes_of(array, task.batch->formats, size);
+}
+
+// Calls visit(piece, its position among the pieces of all the chunks).
+template <class Visit>
+void for_each_piece(const std::vector<Chunk>& chunks, Visit visit) {
+  u32 position = 0;
+  for (const Chunk& chunk : chunks) {
+    for (const Piece& piece : chunk) visit(piece, position++);
   }
-  return cargo;
 }
 
 }  // namespace
 
-i64 Pipeline::cargo_bytes(const Worklist& work) {
-  i64 bytes = 0;
-  for (const auto& [rule, batch] : work.entries) {
-    for (const Operands& tensor : batch.tensors) {
-      bytes += granules_in(tensor.size) * cargo_of(tensor, batch.formats, work.route).granule_bytes;
+// A task that uses no state is run on the GPU, where all its arrays are already.
+Route Pipeline::route_of(const Task& task) const {
+  for (const Operands& tensor : task.batch->tensors) {
+    for (int array = 0; array < kMaxArrays; ++array) {
+      if (is_on_the_host(array) && is_used(task, tensor, array)) return work_.route;
     }
   }
-  return bytes;
+  return Route::kHostStateGpuUpdate;
 }
 
-Pipeline::Pipeline(Worklist& work, const GradientScaling& scaling, Ring ring,
-                   std::unique_ptr<Backend> cpu)
-    : work_(work), ring_(ring), cpu_(std::move(cpu)) {
-  std::vector<TransferSize> cargo;
-  for (const Worklist::Entry& entry : work.entries) {
-    for (const Operands& tensor : entry.batch.tensors) {
+TransferQueue& Pipeline::queue(Route route) {
+  std::unique_ptr<TransferQueue>& found = queues_[route];
+  if (!found) found = suppliers_.make_queue(route);
+  return *found;
+}
+
+Backend& Pipeline::backend_for(const Task& task) {
+  const Route route = route_of(task);
+  return route == Route::kHostStateCpuUpdate ? *cpu_ : queue(route).gpu();
+}
+
+void Pipeline::plan(const std::vector<Task>& tasks, const StepArgs& args) {
+  args_ = &args;
+  i64 most_bytes = 0;
+  for (const Task& task : tasks) {
+    if (!task.stage->goes_over_elements()) continue;
+    Schedule& schedule = schedules_[&task] = {route_of(task), {}, {}};
+    queue(schedule.route);
+    i64 bytes = 0;
+    for (const Operands& tensor : task.batch->tensors) {
       if (tensor.size == 0) continue;
-      tensors_.push_back({&entry, &tensor});
-      cargo.push_back(cargo_of(tensor, entry.batch.formats, work.route));
+      TransferSize size{tensor.size, 0};
+      for (int array = 0; array < kMaxArrays; ++array) {
+        if (is_used(task, tensor, array) && travels(array, schedule.route)) {
+          size.granule_bytes += bytes_of(task, array, kGranule);
+        }
+      }
+      schedule.tensors.push_back(&tensor);
+      schedule.sizes.push_back(size);
+      bytes += granules_in(size.size) * size.granule_bytes;
     }
+    most_bytes = std::max(most_bytes, bytes);
   }
-  chunks_ = plan_chunks(cargo, ring.bytes / kRingBuffers);
-  for (const Chunk& chunk : chunks_) pieces_ += chunk.size();
-  of_tensors_ = {scaling, cpu_->workspace(work.origins.size() * kScalarsBytes), kScalarsBytes,
-                 nullptr};
-  of_pieces_ = {scaling, cpu_->workspace(pieces_ * kScalarsBytes), kScalarsBytes, nullptr};
-  if (work.route == Route::kHostStateGpuUpdate && pieces_ > 0) {
-    slots_on_gpu_ = work.backend->workspace(pieces_ * kScalarsBytes);
+  if (most_bytes > 0) ring_ = suppliers_.make_ring(most_bytes);
+  for (auto& [task, schedule] : schedules_) cut(*task, schedule);
+  follow_caller();  // only now, so that the copies wait for the last users of that new memory
+}
+
+void Pipeline::cut(const Task& task, Schedule& schedule) {
+  if (schedule.tensors.empty()) return;
+  schedule.chunks = plan_chunks(schedule.sizes, ring_.bytes / kRingBuffers);
+  for (const Chunk& chunk : schedule.chunks) schedule.pieces += chunk.size();
+
+  const bool has_sums = task.stage->action == Stage::kSum;
+  const auto args_on = [&](Backend& backend) {
+    StepArgs args = *args_;
+    args.scalars = backend.workspace(std::size_t{schedule.pieces} * args.scalars_bytes);
+    args.sums =
+        has_sums ? static_cast<double*>(backend.workspace(schedule.pieces * kSumsBytes)) : nullptr;
+    return args;
+  };
+  Backend& computing = backend_for(task);
+  schedule.on_host = args_on(*cpu_);
+  schedule.where_computed = &computing == cpu_.get() ? schedule.on_host : args_on(computing);
+  if (!has_sums) return;
+  for (const Chunk& chunk : schedule.chunks) {
+    Batch sized{task.batch->formats, {}};
+    for (const Piece& piece : chunk)
+      sized.tensors.push_back({{}, piece.size, 0, 0, nullptr, nullptr});
+    computing.reserve({{task.kernel, &sized}});
   }
 }
 
-void Pipeline::run() {
-  if (!prepare()) return;
-  std::vector<Copy> first_copies;
-  if (slots_on_gpu_) {
-    first_copies.push_back({slots_on_gpu_, of_pieces_.slots, pieces_ * kScalarsBytes});
-    of_pieces_.slots = slots_on_gpu_;
-  }
-
-  link_->open();
-  const std::unique_ptr<TransferQueue, void (*)(TransferQueue*)> closer(
-      link_.get(), [](TransferQueue* l) { l->close(); });
-  std::deque<Stage> stages;
-  auto next = chunks_.begin();
-  const auto await_next = [&] {
-    while (next != chunks_.end() && stages.size() < kRingBuffers) {
-      stages.push_back(fetch(*next++, std::exchange(first_copies, {})));
-    }
-    if (!stages.empty()) link_->await(stages.front().slot);
+void Pipeline::run(const Task& task) {
+  const Schedule& schedule = schedules_.at(&task);
+  const bool has_sums = task.stage->action == Stage::kSum;
+  const auto sums_of = [&](const Operands& tensor) {
+    return args_->sums + tensor.tensor_index * kMaxSums;
   };
-  Backend& backend = work_.route == Route::kHostStateCpuUpdate ? *cpu_ : link_->gpu();
+  if (has_sums) {
+    for (const Operands& tensor : task.batch->tensors) std::fill_n(sums_of(tensor), kMaxSums, 0.0);
+  }
+  if (schedule.tensors.empty() || ScalarsHead::at(*args_, schedule.tensors[0]->tensor_index).idle)
+    return;
+
+  // Each piece has its tensor's scalars, and its own place in the stream of random numbers.
+  for_each_piece(schedule.chunks, [&](const Piece& piece, u32 position) {
+    ScalarsHead& own = ScalarsHead::at(schedule.on_host, position);
+    const ScalarsHead& whole =
+        ScalarsHead::at(*args_, schedule.tensors[piece.tensor]->tensor_index);
+    std::memcpy(static_cast<void*>(&own), &whole, args_->scalars_bytes);
+    own.stream.first_quad = static_cast<u64>(piece.begin) / 4;
+  });
+  stream(task, schedule);
+  if (task.program->stages.size() > 1) queue(schedule.route).wait();
+  if (!has_sums) return;
+  for_each_piece(schedule.chunks, [&](const Piece& piece, u32 position) {
+    double* sums = sums_of(*schedule.tensors[piece.tensor]);
+    for (int k = 0; k < kMaxSums; ++k) sums[k] += schedule.on_host.sums[position * kMaxSums + k];
+  });
+}
+
+// Returns once the last copy has been started.
+void Pipeline::stream(const Task& task, const Schedule& schedule) {
+  TransferQueue& copies = queue(schedule.route);
+  copies.open();
+  const std::unique_ptr<TransferQueue, void (*)(TransferQueue*)> closer(
+      &copies, [](TransferQueue* open) { open->close(); });
+  std::deque<Window> windows;
+  auto next = schedule.chunks.begin();
+  u32 fetched = 0;
+  const auto await_next = [&] {
+    for (; next != schedule.chunks.end() && windows.size() < kRingBuffers;
+         fetched += next++->size()) {
+      windows.push_back(fetch(task, schedule, *next, fetched));
+    }
+    if (!windows.empty()) copies.await(windows.front().buffer);
+  };
+  Backend& backend = backend_for(task);
   await_next();  // the only long wait: it includes the making of the gradients
   backend.in_quick_succession([&] {
-    for (; !stages.empty(); stages.pop_front(), await_next()) {
-      backend.run(update_jobs(stages.front().entries), &of_pieces_);
-      link_->send_back(stages.front().slot, stages.front().returns);
+    for (; !windows.empty(); windows.pop_front(), await_next()) {
+      task.run_on(backend, windows.front().pieces, schedule.where_computed);
+      copies.send_back(windows.front().buffer, windows.front().returns);
     }
   });
 }
 
-// Gives each piece its tensor's scalars, and its own place in the random stream. False if the step
-// is skipped, or has no elements.
-bool Pipeline::prepare() {
-  cpu_->prepare(prepare_jobs(work_.entries), &of_tensors_, work_.options);
-  u32 index = 0;
-  for (const Chunk& chunk : chunks_) {
-    for (const Piece& piece : chunk) {
-      ScalarsHead& slot = ScalarsHead::at(of_pieces_, index++);
-      std::memcpy(static_cast<void*>(&slot),
-                  &ScalarsHead::at(of_tensors_, tensors_[piece.tensor].operands->slot),
-                  kScalarsBytes);
-      slot.stream.first_quad = static_cast<u64>(piece.begin) / 4;
+Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, const Chunk& chunk,
+                                 u32 first_piece) {
+  TransferQueue& copies = queue(schedule.route);
+  Window window{copies.next_buffer(), {task.batch->formats, {}}, {}};
+  std::vector<Copy> arrivals;
+  u32 position = first_piece;
+  for (const Piece& piece : chunk) {
+    const Operands& whole = *schedule.tensors[piece.tensor];
+    Operands part{{}, piece.size, position++, 0, nullptr, nullptr};
+    i64 offset = window.buffer * (ring_.bytes / kRingBuffers) + piece.offset;
+    for (int array = 0; array < kMaxArrays; ++array) {
+      if (!is_used(task, whole, array)) continue;
+      u8* own = static_cast<u8*>(whole.arrays[array]) + bytes_of(task, array, piece.begin);
+      part.arrays[array] = own;
+      if (!travels(array, schedule.route)) continue;
+      void* staged = part.arrays[array] = ring_.memory + offset;
+      const std::size_t bytes = bytes_of(task, array, piece.size);
+      const Role role = task.stage->role_of(array);
+      if (task.stage->reads & role) arrivals.push_back({staged, own, bytes});
+      if (task.stage->writes & role) window.returns.push_back({own, staged, bytes});
+      offset += granules_in(piece.size) * bytes_of(task, array, kGranule);
     }
+    window.pieces.tensors.push_back(part);
   }
-  return index > 0 && !ScalarsHead::at(of_pieces_, 0).idle;
+
+  // The pieces' scalars go to the GPU with the first chunk, and their sums return with the last.
+  const StepArgs &host = schedule.on_host, &computed = schedule.where_computed;
+  if (first_piece == 0 && computed.scalars != host.scalars) {
+    arrivals.insert(arrivals.begin(), {computed.scalars, host.scalars,
+                                       std::size_t{schedule.pieces} * host.scalars_bytes});
+  }
+  if (position == schedule.pieces && computed.sums != host.sums) {
+    window.returns.push_back({host.sums, computed.sums, schedule.pieces * kSumsBytes});
+  }
+  copies.fetch(window.buffer, arrivals);
+  return window;
 }
 
-Pipeline::Stage Pipeline::fetch(const Chunk& chunk, std::vector<Copy> copies) {
-  Stage stage{link_->next_buffer(), {}, {}};
-  const Worklist::Entry* latest = nullptr;
-  for (const Piece& piece : chunk) {
-    const auto [entry, whole] = tensors_[piece.tensor];
-    const Formats formats = entry->batch.formats;
-    Operands part{{}, piece.size, next_piece_++, 0, nullptr, nullptr};
-    u8* staged = ring_.memory + stage.slot * (ring_.bytes / kRingBuffers) + piece.offset;
-    for (int k = 0; k < kMaxArrays; ++k) {
-      if (!whole->arrays[k]) continue;
-      u8* at_home = static_cast<u8*>(whole->arrays[k]) + bytes_of(k, formats, piece.begin);
-      part.arrays[k] = travels(k, work_.route) ? staged : at_home;
-      if (!travels(k, work_.route)) continue;
-      const std::size_t bytes = bytes_of(k, formats, piece.size);
-      copies.push_back({staged, at_home, bytes});
-      if (k != kInput) stage.returns.push_back({at_home, staged, bytes});
-      staged += granules_in(piece.size) * bytes_of(k, formats, kGranule);
-    }
-    if (std::exchange(latest, entry) != entry)
-      stage.entries.push_back({entry->rule, {formats, {}}});
-    stage.entries.back().batch.tensors.push_back(part);
-  }
-  link_->fetch(stage.slot, copies);
-  return stage;
+void Pipeline::follow_caller() {
+  for (const auto& [route, copies] : queues_) copies->follow_caller();
+}
+
+void Pipeline::wait() {
+  for (const auto& [route, copies] : queues_) copies->wait();
 }
 
 }  // namespace fo

@@ -1,60 +1,72 @@
-// The update of GPU parameters whose state is on the host, a chunk at a time: while one chunk is
-// computed, the next ones arrive and the one before goes back.
+// The windows of GPU parameters whose state is on the host. A window is one chunk: while it is
+// computed, the next chunks arrive and the one before goes back.
 #pragma once
 
+#include <map>
+
 #include "backend/chunks.h"
+#include "engine/windows.h"
 #include "engine/worklist.h"
-#include "passes/prepare.h"
 
 namespace fo {
 
+// The memory of the kRingBuffers buffers that chunks pass through, on the side that computes.
 struct Ring {
   u8* memory;
   i64 bytes;
 };
 
-// As with Updater, construction allocates and run() writes.
-class Pipeline {
+class Pipeline final : public Windows {
  public:
-  // How much would travel, to size the ring by.
-  static i64 cargo_bytes(const Worklist& work);
-
-  // The guard's numbers and results are on the host. `cpu` advances the counts on either route.
-  Pipeline(Worklist& work, const GradientScaling& scaling, Ring ring, std::unique_ptr<Backend> cpu);
-
-  // The link is made after the pipeline, so that its copies wait for the last user of that memory.
-  void connect(std::unique_ptr<TransferQueue> link) { link_ = std::move(link); }
-
-  // May be called on any thread. Returns once the last copy has been started.
-  void run();
-  void wait() { link_->wait(); }
-
- private:
-  struct Tensor {
-    const Worklist::Entry* entry;
-    const Operands* operands;
+  // Both are called only while the executor is being made.
+  struct Suppliers {
+    std::function<std::unique_ptr<TransferQueue>(Route)> make_queue;
+    std::function<Ring(i64 bytes_of_one_task)> make_ring;
   };
 
-  // A chunk that has a slot of the ring.
-  struct Stage {
-    int slot;
-    std::vector<Worklist::Entry> entries;  // the pieces, as tensors of their own
+  // `cpu` holds the counts and the scalars on either route.
+  Pipeline(const Worklist& work, std::unique_ptr<Backend> cpu, Suppliers suppliers)
+      : work_(work), cpu_(std::move(cpu)), suppliers_(std::move(suppliers)) {}
+
+  Backend& backend_of_state() override { return *cpu_; }
+  Backend& backend_for(const Task& task) override;
+  bool cuts_tensors() const override { return true; }
+  void plan(const std::vector<Task>& tasks, const StepArgs& args) override;
+  void run(const Task& task) override;
+  void follow_caller() override;
+  void wait() override;
+
+ private:
+  // How one task's tensors are cut. Each piece acts as a tensor, with scalars and sums of its own.
+  struct Schedule {
+    Route route;
+    std::vector<const Operands*> tensors;  // those that have elements
+    std::vector<TransferSize> sizes;
+    std::vector<Chunk> chunks = {};
+    u32 pieces = 0;
+    StepArgs on_host = {}, where_computed = {};
+  };
+
+  // A chunk that has one of the ring's buffers.
+  struct Window {
+    int buffer;
+    Batch pieces;
     std::vector<Copy> returns;
   };
 
-  bool prepare();
-  Stage fetch(const Chunk& chunk, std::vector<Copy> copies);
+  Route route_of(const Task& task) const;
+  TransferQueue& queue(Route route);
+  void cut(const Task& task, Schedule& schedule);
+  void stream(const Task& task, const Schedule& schedule);
+  Window fetch(const Task& task, const Schedule& schedule, const Chunk& chunk, u32 first_piece);
 
-  Worklist& work_;
-  Ring ring_;
+  const Worklist& work_;
   std::unique_ptr<Backend> cpu_;
-  std::vector<Tensor> tensors_;
-  std::vector<Chunk> chunks_;
-  std::size_t pieces_ = 0;
-  u32 next_piece_ = 0;
-  StepArgs of_tensors_, of_pieces_;
-  void* slots_on_gpu_ = nullptr;
-  std::unique_ptr<TransferQueue> link_;
+  Suppliers suppliers_;
+  const StepArgs* args_ = nullptr;
+  Ring ring_{};
+  std::map<const Task*, Schedule> schedules_;
+  std::map<Route, std::unique_ptr<TransferQueue>> queues_;  // last, since destroying one waits
 };
 
 }  // namespace fo

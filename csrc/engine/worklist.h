@@ -1,17 +1,13 @@
-// The tensors of one call, sorted by device and route, and then by the kernel that serves them.
+// The tensors of one call that share a device and a route, sorted by the kernels that serve them.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#include "backend/backend.h"
 #include "backend/transfer_queue.h"
-#include "core/device.h"
-#include "passes/prepare.h"
+#include "engine/program.h"
 
 namespace fo {
-
-inline constexpr int kNoRule = -1;
 
 struct Matrix {
   i64 rows, columns;
@@ -20,7 +16,7 @@ struct Matrix {
 
 struct Worklist {
   struct Entry {
-    int rule;
+    const Program* program;  // null outside a step
     Batch batch;
   };
 
@@ -29,9 +25,9 @@ struct Worklist {
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
   std::vector<Options> options;
-  std::vector<u32> origins;      // for each tensor, the tensor's position in the caller's order
-  std::vector<Matrix> matrices;  // for each tensor up to Muon's last
-  u32 scalars_bytes = kScalarsBytes;
+  // These two are indexed by Operands::tensor_index.
+  std::vector<u32> origins;      // each tensor's position in the caller's order
+  std::vector<Matrix> matrices;  // as far as the last tensor whose program has an iteration
 
   Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
       : device(device), route(route), backend(std::move(backend)) {}
@@ -45,20 +41,20 @@ struct Worklist {
     return static_cast<u32>(options.size() - 1);
   }
 
-  // A record that is blank but for its slot, to be filled in before the next is added.
-  Operands& add(int rule, Formats formats, u32 origin) {
-    Operands& tensor = batch_for(rule, formats).tensors.emplace_back();
+  // Returns a record that has only its tensor_index. Fill it in before the next is added.
+  Operands& add(const Program* program, Formats formats, u32 origin) {
+    Operands& tensor = batch_for(program, formats).tensors.emplace_back();
     tensor.tensor_index = static_cast<u32>(origins.size());
     origins.push_back(origin);
     return tensor;
   }
 
  private:
-  Batch& batch_for(int rule, Formats formats) {
+  Batch& batch_for(const Program* program, Formats formats) {
     for (Entry& entry : entries) {
-      if (entry.rule == rule && entry.batch.formats == formats) return entry.batch;
+      if (entry.program == program && entry.batch.formats == formats) return entry.batch;
     }
-    entries.push_back({rule, {formats, {}}});
+    entries.push_back({program, {formats, {}}});
     if (entries.size() == 1) entries.back().batch.tensors.reserve(origins.capacity());
     return entries.back().batch;
   }

@@ -15,15 +15,15 @@
 
 namespace fo {
 
-// Those that are applied by an Update pass.
+// The rules that are applied by an Update pass.
 using PlainRules = List<Adam<false>, Adam<true>, Sgd<false>, Sgd<true>, Lamb, Lion, Adagrad>;
 
 template <class... Rule>
 List<Rule..., Muon> rules_with(List<Rule...>);
 
 template <class... Rule>
-List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, Adapt<Lamb>, MuonDirection,
-     MuonNormalize, MuonMove, Update<Rule>...>
+List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, Conclude<Measure<Lamb>>,
+     MuonDirection, Conclude<MuonDirection>, MuonNormalize, MuonMove, Update<Rule>...>
     passes_with(List<Rule...>);
 
 using Rules = decltype(rules_with(PlainRules{}));

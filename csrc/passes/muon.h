@@ -1,59 +1,19 @@
-// Muon (Jordan et al., 2024), as torch.optim.Muon defines it: the element-wise passes on either
-// side of engine/newton_schulz.h. They hand it a direction in bfloat16.
+// Muon's element-wise passes, on either side of engine/newton_schulz.h. They hand that a direction
+// in bfloat16.
 #pragma once
 
 #include "passes/update.h"
+#include "rules/muon.h"
 
 namespace fo {
-
-struct Muon {
-  enum Option {
-    kMomentum = kFirstOwnOption,
-    kWeightDecay,
-    kNesterov,
-    kEps,
-    kA,
-    kB,
-    kC,
-    kRounds,
-    kAdjustment,
-    kGain,  // not the group's: what kAdjustment makes of a matrix's shape
-  };
-  enum Adjustment { kOriginal, kMatchAdamW };
-
-  static constexpr int kStates = 1;
-  static FO_INLINE constexpr bool is_signed(int) { return true; }
-
-  template <class Real>
-  struct Scalars {
-    Real share, rate, decay, eps;
-    bool nesterov;
-  };
-
-  static FO_INLINE double gain(double adjustment, double rows, double columns) {
-    if (adjustment == kMatchAdamW) return 0.2 * sqrt(maximum(rows, columns));
-    return rows > columns ? sqrt(rows / columns) : 1;
-  }
-
-  template <class Real>
-  static FO_INLINE Scalars<Real> derive(const double* option, u64) {
-    Scalars<Real> s;
-    s.share = 1 - option[kMomentum];
-    s.rate = option[kLr] * option[kGain];
-    s.decay = option[kLr] * option[kWeightDecay];
-    s.eps = option[kEps];
-    s.nesterov = option[kNesterov] != 0;
-    return s;
-  }
-};
 
 // Matrix products take most of a step, so few formats need a kernel of their own.
 using MuonVariants =
     List<Fixed<DType::kFloat32>, Fixed<DType::kBFloat16, DType::kFloat32, Rounding::kWithMaster>,
          AnyFormats<float, true>, AnyFormats<double, false>>;
 
-// Advances the momentum. The output is the direction, whose norm goes to StepArgs::ratios.
-struct MuonDirection : RulePass<Muon>, PlainSums {
+// Advances the momentum. The output is the direction, whose norm goes to ScalarsHead::norm.
+struct MuonDirection : RulePass<Muon>, Concluding<MuonDirection> {
   using Variants = MuonVariants;
   static constexpr int kSums = 1;
 
@@ -75,13 +35,13 @@ struct MuonDirection : RulePass<Muon>, PlainSums {
     add_squares(lanes, direction, tallies[0]);
   }
 
-  static FO_INLINE void finish(const StepArgs& args, u32 tensor_index, const double* sums) {
+  static FO_INLINE void conclude(const StepArgs& args, u32 tensor_index, const double* sums) {
     const double eps = ScalarsHead::at(args, tensor_index).is_double
                            ? TensorScalars<Muon, double>::at(args, tensor_index).scalars.eps
                            : TensorScalars<Muon, float>::at(args, tensor_index).scalars.eps;
     // Rounded as torch rounds it: the iteration would magnify a difference in its input.
     const float norm = static_cast<float>(maximum(sqrt(sums[0]), eps));
-    args.ratios[tensor_index] = from_bfloat16<float>(to_bfloat16(norm));
+    ScalarsHead::at(args, tensor_index).norm = from_bfloat16<float>(to_bfloat16(norm));
   }
 };
 
@@ -99,7 +59,8 @@ struct MuonNormalize {
 
   template <class Real>
   static FO_INLINE Constants begin(const Args& args, u32 tensor_index) {
-    return {ScalarsHead::at(args, tensor_index).idle, args.ratios[tensor_index]};
+    const ScalarsHead& tensor = ScalarsHead::at(args, tensor_index);
+    return {tensor.idle, tensor.norm};
   }
 
   template <class, class Lanes>

@@ -18,16 +18,19 @@ struct GradientScaling {
   bool* skipped_out;  // may be null
 };
 
-// The Args of every phase of a step.
+// The most sums that a stage takes of each tensor.
+inline constexpr int kMaxSums = 2;
+
+// The Args of every stage of a step. Each pointer leads to a record for each tensor.
 struct StepArgs {
   GradientScaling scaling;
-  void* scalars;  // one for each tensor
+  void* scalars;  // TensorScalars
   u32 scalars_bytes;
-  float* ratios;           // what adapt() returned for each tensor, or the norm of Muon's direction
-  double* sums = nullptr;  // if given, a rule's two for each tensor wait here for other ranks' own
+  float* ratios;  // what adapt() returned, if the rule has that
+  double* sums;   // null, or where kMaxSums sums wait for those of other pieces or other ranks
 };
 
-// What a TensorScalars fits in, unless its rule's Schema asks for more.
+// The TensorScalars of built-in rules are at least this far apart, so that each has its cache line.
 inline constexpr u32 kScalarsBytes = 128;
 
 // What every rule's TensorScalars starts with.
@@ -36,6 +39,7 @@ struct alignas(16) ScalarsHead {
   bool idle;
   bool moves;  // false at lr = 0, when the weights keep their very bits
   bool is_double;
+  float norm;  // of the scratch, from the stage that sums it to the stage that divides by it
 
   static FO_INLINE ScalarsHead& at(const StepArgs& args, u32 tensor_index) {
     return *reinterpret_cast<ScalarsHead*>(static_cast<u8*>(args.scalars) +

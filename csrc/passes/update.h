@@ -19,7 +19,7 @@ FO_INLINE BitsOf<Lanes> random_bits(const Lanes& lanes, [[maybe_unused]] Formats
 }
 
 // One thread's share of a parameter, its gradient and its state.
-template <class Rule, class Variant, class Lanes>
+template <class Rule, class Variant, class Lanes, bool kHasGradient = true>
 struct Elements {
   using Value = typename Lanes::Value;
 
@@ -36,7 +36,7 @@ struct Elements {
       for (int i = 0; i < Lanes::kValues; ++i) state[i][k] = values[i];
     }
     p = load_weights<Variant>(lanes, formats, arrays);
-    g = load(lanes, formats.input, arrays[kInput]);
+    g = kHasGradient ? load(lanes, formats.input, arrays[kInput]) : Values<Lanes>{};
     random = random_bits<typename Variant::Real>(lanes, formats, stream);
   }
 
@@ -51,6 +51,7 @@ struct Elements {
   }
 };
 
+// What the passes of a step have in common.
 template <class Rule>
 struct RulePass {
   using Args = StepArgs;
@@ -64,6 +65,7 @@ struct RulePass {
   }
 };
 
+// Applies the rule. One that measures has used the gradient and stored its state already.
 template <class Rule>
 struct Update : RulePass<Rule> {
   static constexpr int kSums = 0;
@@ -71,7 +73,7 @@ struct Update : RulePass<Rule> {
   template <class Variant, class Lanes, class Real>
   static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Rule, Real>& tensor,
                             Formats formats, void* const* arrays, Tally<Lanes>*) {
-    Elements<Rule, Variant, Lanes> e(lanes, formats, arrays, tensor.stream);
+    Elements<Rule, Variant, Lanes, !Rule::kMeasures> e(lanes, formats, arrays, tensor.stream);
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       Rule::apply(tensor.scalars, e.p[i], tensor.grad_factor * e.g[i], e.state[i]);
@@ -81,19 +83,21 @@ struct Update : RulePass<Rule> {
   }
 };
 
-template <class Rule>
-FO_INLINE void adapt(const StepArgs& args, u32 tensor_index, const double* sums) {
-  auto& single = TensorScalars<Rule, float>::at(args, tensor_index);
-  auto& wide = TensorScalars<Rule, double>::at(args, tensor_index);
-  const double param_norm = sqrt(sums[0]), change_norm = sqrt(sums[1]);
-  args.ratios[tensor_index] = single.is_double
-                                  ? Rule::adapt(wide.scalars, param_norm, change_norm)
-                                  : Rule::adapt(single.scalars, param_norm, change_norm);
-}
+// For a pass of a step whose sums go to Pass::conclude(): at once, or later by way of Conclude.
+template <class Pass>
+struct Concluding : PlainSums {
+  static FO_INLINE void finish(const StepArgs& args, u32 tensor_index, const double* sums) {
+    if (!args.sums) return Pass::conclude(args, tensor_index, sums);
+    FO_UNROLL
+    for (int k = 0; k < kMaxSums; ++k) {
+      args.sums[u64{tensor_index} * kMaxSums + k] = k < Pass::kSums ? sums[k] : 0;
+    }
+  }
+};
 
 // For a rule that measures: advances the state, and takes the norms of the weights and the change.
 template <class Rule>
-struct Measure : RulePass<Rule>, PlainSums {
+struct Measure : RulePass<Rule>, Concluding<Measure<Rule>> {
   static constexpr int kSums = 2;
 
   template <class Variant, class Lanes, class Real>
@@ -110,31 +114,35 @@ struct Measure : RulePass<Rule>, PlainSums {
     add_squares(lanes, change, tallies[1]);
   }
 
-  static FO_INLINE void finish(const StepArgs& args, u32 tensor_index, const double* sums) {
-    if (!args.sums) return adapt<Rule>(args, tensor_index, sums);
-    FO_UNROLL
-    for (int k = 0; k < kSums; ++k) args.sums[u64{tensor_index} * kSums + k] = sums[k];
+  static FO_INLINE void conclude(const StepArgs& args, u32 tensor_index, const double* sums) {
+    auto& single = TensorScalars<Rule, float>::at(args, tensor_index);
+    auto& wide = TensorScalars<Rule, double>::at(args, tensor_index);
+    const double param_norm = sqrt(sums[0]), change_norm = sqrt(sums[1]);
+    args.ratios[tensor_index] = single.is_double
+                                    ? Rule::adapt(wide.scalars, param_norm, change_norm)
+                                    : Rule::adapt(single.scalars, param_norm, change_norm);
   }
 };
 
-// Takes up what Measure left in StepArgs::sums. It is given empty tensors, and only finishes.
-template <class Rule>
-struct Adapt : PlainSums {
+// Takes up the sums that a pass left in StepArgs::sums. It is given empty tensors, and only
+// finishes.
+template <class Pass>
+struct Conclude : PlainSums {
   using Args = StepArgs;
   using Variants = List<Uniform<DType::kFloat32>>;
   static constexpr int kStates = 0, kSums = 1;
   static constexpr bool kWrites = false, idle = true;
 
   template <class Real>
-  static FO_INLINE Adapt begin(const Args&, u32) {
+  static FO_INLINE Conclude begin(const Args&, u32) {
     return {};
   }
 
   template <class, class Lanes>
-  static FO_INLINE void run(const Lanes&, const Adapt&, Formats, void* const*, Tally<Lanes>*) {}
+  static FO_INLINE void run(const Lanes&, const Conclude&, Formats, void* const*, Tally<Lanes>*) {}
 
   static FO_INLINE void finish(const StepArgs& args, u32 tensor_index, const double*) {
-    adapt<Rule>(args, tensor_index, args.sums + u64{tensor_index} * Measure<Rule>::kSums);
+    Pass::conclude(args, tensor_index, args.sums + u64{tensor_index} * kMaxSums);
   }
 };
 

@@ -2,8 +2,8 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "engine/list_passes.h"
 #include "engine/overlap.h"
-#include "engine/phases.h"
 #include "torch/tensor_impl_probe.h"
 
 namespace fo {

@@ -1,4 +1,5 @@
-// What a step and an op have in common: worklists, and the Python objects behind their pointers.
+// What a step and an op on lists have in common: worklists, and the Python objects whose memory
+// those point to. A part is the worklist of one device and route.
 #pragma once
 
 #include <deque>
@@ -14,8 +15,7 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  // CUDA ordinals, and -1 for the CPU. A `part` is a position in this list. A GPU stands in it once
-  // for each route.
+  // The device of each part: a CUDA ordinal, or -1 for the CPU.
   std::vector<int> devices() const;
 
   std::size_t count(std::size_t part) const { return origins(part).size(); }
@@ -23,6 +23,7 @@ class Call {
   // Where the tensors of one device stand in the caller's order.
   const std::vector<u32>& origins(std::size_t part) const { return parts_.at(part).origins; }
 
+  // The positions of two tensors that share memory which is written. See engine/overlap.h.
   std::optional<std::pair<u32, u32>> overlap(bool with_inputs) const;
 
   // Writes one device's norm, or norms, of the inputs into a float32 or float64 tensor.
@@ -37,7 +38,9 @@ class Call {
     held_.reserve(expected);
   }
 
+  // Finds that part, or adds it.
   Worklist& work_on(Device device, Route route = Route::kResident);
+  // Keeps an object alive for as long as kernels may use its memory.
   void hold(py::handle object) { held_.push_back(py::reinterpret_borrow<py::object>(object)); }
 
   // Calls `run` on each part with the GIL released, the CPU's last so that GPUs work beside it.

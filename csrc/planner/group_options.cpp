@@ -88,8 +88,10 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
            key.is(schema_->extending_key) || Schema::chooses_fallback(key));
 }
 
-Precision GroupOptions::precision(bool master_by_default) const {
-  return {master_.value_or(master_by_default && !stochastic_), stochastic_, state_};
+GroupPrecision GroupOptions::precision(bool master_by_default) const {
+  return {{master_.value_or(master_by_default && !stochastic_), stochastic_, state_},
+          form_->names,
+          master_.has_value() || master_by_default || stochastic_};
 }
 
 Options GroupOptions::for_device(Device device, Call& call) const {

@@ -9,6 +9,13 @@ namespace fo {
 // "float32", "bfloat16" or "int8", for any spelling of a dtype that state may have.
 std::optional<std::string> state_dtype_name(py::handle value);
 
+// What a group asks of its parameters' state.
+struct GroupPrecision {
+  Precision precision;
+  py::handle buffers;       // a tuple of their names
+  bool is_rounding_chosen;  // false if nobody has said whether to keep small updates
+};
+
 class GroupOptions {
  public:
   // Throws ValueError or TypeError for a bad value. One that is on a GPU is checked only if
@@ -21,7 +28,7 @@ class GroupOptions {
   bool try_change(py::handle key, py::handle value);
 
   const Form& form() const { return *form_; }
-  Precision precision(bool master_by_default) const;
+  GroupPrecision precision(bool master_by_default) const;
   Options for_device(Device device, Call& call) const;
 
  private:

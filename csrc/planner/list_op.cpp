@@ -1,7 +1,7 @@
 #include "planner/list_op.h"
 
+#include "engine/list_passes.h"
 #include "engine/noise.h"
-#include "engine/phases.h"
 #include "torch/libraries.h"
 #include "torch/tensor_impl_probe.h"
 
@@ -35,7 +35,7 @@ bool ListOp::try_add(py::handle input, py::handle output, u32 index) {
   const View& to = in_place ? from : other;
 
   if (!latest_ || latest_->device != from.device) latest_ = &work_on(from.device);
-  Operands& operands = latest_->add(kNoRule, {from.dtype, to.dtype}, index);
+  Operands& operands = latest_->add(nullptr, {from.dtype, to.dtype}, index);
   operands.arrays[kInput] = from.data;
   operands.arrays[kOutput] = to.data;
   operands.size = from.size;

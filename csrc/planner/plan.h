@@ -1,25 +1,17 @@
-// What a step will do, made afresh from the groups and the state, and validated.
+// What a step will do. It is made afresh from the groups and the state, and validated.
 #pragma once
 
 #include "planner/call.h"
-#include "planner/state_locations.h"
 #include "planner/walk.h"
 
 namespace fo {
 
 class Plan : public Call {
  public:
-  // Writes nothing. For a parameter that the kernels cannot take as it stands, calls
-  // resolve(group index, parameter index, buffer names), which raises or returns what they can
-  // take: (parameter, gradient, state entry, whether those stand for complex tensors, route).
-  // `homes` is null if all state is resident, and `sharded_type` is as Shards takes it. The two
-  // after `resolve` are those of KeysToAdopt.
-  Plan(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-       bool master_by_default, const StateLocations* locations, py::handle sharded_type,
-       py::handle resolve, const py::frozenset& keys_to_adopt, const py::object& adopt,
-       int threads);
+  // Writes nothing.
+  explicit Plan(const PlanInputs& inputs);
 
-  // Those that have gradients, in the groups' order.
+  // The parameters that have gradients, in the groups' order.
   const py::list& params() const { return params_; }
 
   // One for each of devices().
@@ -29,11 +21,17 @@ class Plan : public Call {
   bool has_shards() const { return has_shards_; }
 
  private:
-  // `key` is the parameter as the groups have it. Without a route, its home says which.
-  bool try_add(const Parameter& parameter, py::handle key, Precision precision,
-               std::optional<Route> route);
+  // How a parameter came to try_add, which sees only plain tensors.
+  struct Origin {
+    py::handle param;  // as the groups have it
+    bool is_sharded;
+    Precision precision;
+    std::optional<Route> route;  // if not given, it is where StateLocations has it
+  };
+
+  // False unless the kernels can take the parameter, its gradient and its state as they stand.
+  bool try_add(const Parameter& parameter, const Origin& origin);
   void add_resolved(const Parameter& parameter, py::handle resolve);
-  void compile(const Schema& schema);
 
   const StateLocations* locations_;  // read only by the constructor
   py::list params_;

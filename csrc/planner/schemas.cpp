@@ -1,23 +1,19 @@
 #include "planner/schemas.h"
 
-#include "backend/backend.h"
-#include "passes/catalog.h"
+#include "engine/programs.h"
 
 namespace fo {
 namespace {
 
-constexpr u32 kLambScalarsBytes = sizeof(TensorScalars<Lamb, double>);
-
 template <class Rule, class... Key>
 Form form(Key... buffers) {
-  static_assert(sizeof(TensorScalars<Rule, double>) <= kScalarsBytes || kSame<Rule, Lamb>);
   static_assert(sizeof...(Key) == Rule::kStates);
   const py::tuple names = py::make_tuple(intern(buffers)...);
   py::list signed_names;
   for (int k = 0; k < Rule::kStates; ++k) {
     if (Rule::is_signed(k)) signed_names.append(names[k]);
   }
-  return {kRuleIndex<Rule>,
+  return {std::make_shared<Program>(program_of<Rule>()),
           names.inc_ref(),
           py::tuple(signed_names).release(),
           {BufferKeys(buffers)...}};
@@ -73,19 +69,6 @@ std::pair<py::handle, py::handle> fallback_keys() {
   return keys;
 }
 
-}  // namespace
-
-bool Schema::chooses_fallback(py::handle key) {
-  return key.is(fallback_keys().first) || key.is(fallback_keys().second);
-}
-
-const Schema& Schema::for_group(py::handle group) const {
-  const auto [use_muon, use_fallback] = fallback_keys();
-  const bool opts_out = fallback && PyDict_Check(group.ptr()) &&
-                        (has(group, use_muon, false) || has(group, use_fallback, true));
-  return opts_out ? *fallback : *this;
-}
-
 Schema adam_schema() {
   return {moments_options(), form<Adam<false>>("exp_avg", "exp_avg_sq"), intern("amsgrad"),
           form<Adam<true>>("exp_avg", "exp_avg_sq", "max_exp_avg_sq")};
@@ -106,7 +89,6 @@ Schema lamb_schema() {
   Schema schema{moments_options(), form<Lamb>("exp_avg", "exp_avg_sq")};
   schema.options.push_back(flag(Lamb::kGradAveraging, "grad_averaging", true));
   schema.options.push_back(flag(Lamb::kAlwaysAdapt, "use_nvlamb", false));
-  schema.scalars_bytes = kLambScalarsBytes;
   return schema;
 }
 
@@ -159,13 +141,33 @@ Schema muon_schema() {
   return schema;
 }
 
+}  // namespace
+
+bool Schema::chooses_fallback(py::handle key) {
+  return key.is(fallback_keys().first) || key.is(fallback_keys().second);
+}
+
+const Schema& Schema::for_group(py::handle group) const {
+  const auto [use_muon, use_fallback] = fallback_keys();
+  const bool opts_out = fallback && PyDict_Check(group.ptr()) &&
+                        (has(group, use_muon, false) || has(group, use_fallback, true));
+  return opts_out ? *fallback : *this;
+}
+
+std::vector<std::pair<const char*, Schema>> built_in_schemas() {
+  return {{"ADAM", adam_schema()}, {"SGD", sgd_schema()},
+          {"LAMB", lamb_schema()}, {"DEEPSPEED_LAMB", deepspeed_lamb_schema()},
+          {"LION", lion_schema()}, {"ADAGRAD", adagrad_schema()},
+          {"MUON", muon_schema()}};
+}
+
 Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
                      const std::vector<std::pair<std::string, bool>>& buffers, u32 scalars_bytes,
                      py::object compile) {
   if (options.size() > kMaxOptions - kFirstOwnOption || buffers.size() > kMaxStates) {
     throw py::value_error("too many options or buffers for a rule");
   }
-  Schema schema{{flag(kMaximize, "maximize", false)}, {kTraced, {}, {}, {}}};
+  Schema schema{{flag(kMaximize, "maximize", false)}, {}};
   int index = kFirstOwnOption;
   for (const auto& [key, item, items] : options) {
     const bool is_lr = key == "lr";
@@ -181,8 +183,10 @@ Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& optio
   schema.plain.names = py::tuple(names).release();
   schema.plain.signed_names = py::tuple(signed_names).release();
   schema.fixed[kLr] = Number::of(1);  // the rule decides for itself whether the weights move
-  schema.compile = std::move(compile);
-  schema.scalars_bytes = scalars_bytes;
+  const auto load = [compile](Device device, int variant) {
+    return compile(device.gpu, variant).cast<Compiled>();
+  };
+  schema.plain.program = std::make_shared<Program>(traced_program(scalars_bytes, load));
   return schema;
 }
 

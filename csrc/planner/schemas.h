@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
-#include "passes/prepare.h"
-#include "planner/state_arrays.h"
+#include "engine/program.h"
+#include "planner/state_tensors.h"
 
 namespace fo {
 
@@ -26,9 +26,9 @@ struct OptionSchema {
   std::vector<std::string> choices = {};  // None stands for the first
 };
 
-// A rule, with its arrays of state.
+// A rule's program, with its buffers.
 struct Form {
-  int rule;
+  std::shared_ptr<const Program> program;
   py::handle names, signed_names;  // tuples
   std::vector<BufferKeys> buffers;
 };
@@ -39,13 +39,10 @@ struct Schema {
   // A group that has this option on, or not zero, takes `extended` instead.
   py::handle extending_key = {};
   Form extended = {};
-  // For the groups that opt out of Muon.
+  // For the groups that opt out of the rule.
   std::shared_ptr<const Schema> fallback = {};
 
   Options fixed = {};  // the values of those that are not among `options`
-  u32 scalars_bytes = kScalarsBytes;
-  // A traced rule's: compile(gpu, index among StepVariants) returns a Compiled, and keeps it.
-  py::object compile = {};
 
   const Form& widest() const { return extending_key ? extended : plain; }
   const Schema& for_group(py::handle group) const;
@@ -53,16 +50,11 @@ struct Schema {
   static bool chooses_fallback(py::handle key);
 };
 
-Schema adam_schema();
-Schema sgd_schema();
-Schema lamb_schema();
-Schema deepspeed_lamb_schema();
-Schema lion_schema();
-Schema adagrad_schema();
-Schema muon_schema();
+// By their names in fused_optim._C.
+std::vector<std::pair<const char*, Schema>> built_in_schemas();
 
 // An option is (key, position in its tuple or -1, the tuple's length), and a buffer is
-// (key, whether it can be negative).
+// (key, whether it can be negative). compile(gpu, index among StepVariants) returns a Compiled.
 Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
                      const std::vector<std::pair<std::string, bool>>& buffers, u32 scalars_bytes,
                      py::object compile);

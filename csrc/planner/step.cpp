@@ -3,6 +3,7 @@
 #include "cpu/backend.h"
 #include "cpu/transfer_queue.h"
 #include "cuda/backend.h"
+#include "engine/pipeline.h"
 #include "torch/libraries.h"
 
 namespace fo {
@@ -13,79 +14,89 @@ bool Step::calls_back() const {
   });
 }
 
-void Step::apply(py::handle norm, py::handle loss_scale, py::handle overflow, double max_norm,
-                 bool skip_nonfinite, py::handle norm_out, py::handle skipped_out,
-                 const py::list& ratios, const py::list& sums, py::handle make_ring) {
-  updaters_.resize(parts_.size());
-  pipelines_.resize(parts_.size());
-  for (std::size_t part = 0; part < parts_.size(); ++part) {
-    Worklist& work = parts_[part];
+void Step::make_executors(const ScalingInputs& scaling, const StepOutputs& outputs,
+                          py::handle make_ring) {
+  for (Worklist& work : parts_) {
+    const std::size_t part = executors_.size();
     const Device device = device_of_state(work.device, work.route);
-    GradientScaling scaling{number(norm, device),
-                            number(loss_scale, device),
-                            number(overflow, device),
-                            max_norm,
-                            skip_nonfinite,
-                            nullptr,
-                            nullptr};
-    if (part == 0) {
-      scaling.skipped_out = static_cast<bool*>(result_memory(skipped_out, device, sizeof(bool)));
-      if (!norm_out.is_none()) {
-        scaling.norm_out = static_cast<float*>(result_memory(norm_out, device, sizeof(float)));
-      }
-    }
-    if (work.route != Route::kResident) {
-      pipelines_[part].emplace(work, scaling, ring_for(work, make_ring),
-                               cpu::make_backend(threads_));
-      const int gpu = work.device.gpu;
-      pipelines_[part]->connect(
-          work.device.is_cpu() ? cpu::make_transfer_queue(work.route, threads_)
-                               : cuda::make_transfer_queue(gpu, current_stream(gpu), work.route));
-      continue;
-    }
-    const auto memory_of = [&](const py::list& tensors, std::size_t bytes_each) -> void* {
-      if (tensors.empty()) return nullptr;
-      return result_memory(tensors[part], device, work.origins.size() * bytes_each);
+    const auto memory = [&](py::handle tensor, std::size_t bytes) {
+      hold(tensor);
+      return result_memory(tensor, device, bytes);
     };
-    updaters_[part].emplace(work, scaling, static_cast<float*>(memory_of(ratios, sizeof(float))),
-                            static_cast<double*>(memory_of(sums, 2 * sizeof(double))),
-                            work.matrices.empty() ? nullptr : multiplier_for(device));
+    const auto rows = [&](const py::list& tensors, std::size_t bytes_each) {
+      return tensors.empty() ? nullptr : memory(tensors[part], work.origins.size() * bytes_each);
+    };
+    StepArgs args{};
+    args.scaling = {number(scaling.norm, device),
+                    number(scaling.loss_scale, device),
+                    number(scaling.overflow, device),
+                    scaling.max_norm,
+                    scaling.skip_nonfinite,
+                    nullptr,
+                    nullptr};
+    if (part == 0)
+      args.scaling.skipped_out = static_cast<bool*>(memory(outputs.skipped, sizeof(bool)));
+    if (part == 0 && !outputs.grad_norm.is_none()) {
+      args.scaling.norm_out = static_cast<float*>(memory(outputs.grad_norm, sizeof(float)));
+    }
+    args.ratios = static_cast<float*>(rows(outputs.ratios, sizeof(float)));
+    args.sums = static_cast<double*>(rows(outputs.sums, kMaxSums * sizeof(double)));
+    executors_.emplace_back(work, windows_for(work, make_ring), args,
+                            work.matrices.empty() ? nullptr : multiplier_for(work.device));
   }
-  for (const py::handle result : {skipped_out, norm_out, py::handle(ratios), py::handle(sums)})
-    hold(result);
   has_started_ = true;
-  run_parts([&, waits = !sums.empty()](std::size_t part) {
-    if (!updaters_[part]) return;
-    updaters_[part]->measure();
-    if (!waits) updaters_[part]->update();
+}
+
+void Step::prepare(const ScalingInputs& scaling, const StepOutputs& outputs, py::handle make_ring) {
+  make_executors(scaling, outputs, make_ring);
+  run_parts([&](std::size_t part) { executors_[part].prepare(); });
+}
+
+void Step::prepare_and_update_resident(const ScalingInputs& scaling, const StepOutputs& outputs,
+                                       py::handle make_ring) {
+  make_executors(scaling, outputs, make_ring);
+  run_parts([&](std::size_t part) {
+    executors_[part].prepare();
+    if (parts_[part].route == Route::kResident) executors_[part].update();
   });
 }
 
-void Step::resume() {
-  run_parts([&](std::size_t part) { updaters_.at(part).value().update(); });
+std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle make_ring) {
+  if (work.route == Route::kResident) return std::make_unique<OneWindow>(*work.backend);
+  const Device device = work.device;
+  const auto make_queue = [this, device](Route route) {
+    return device.is_cpu()
+               ? cpu::make_transfer_queue(route, threads_)
+               : cuda::make_transfer_queue(device.gpu, current_stream(device.gpu), route);
+  };
+  const auto allocate_ring = [this, device, make_ring, route = work.route](i64 travelling) {
+    const py::object ring = make_ring(device.gpu, route, travelling);
+    hold(ring);
+    const Device side = route == Route::kHostStateGpuUpdate ? device : Device{};
+    const i64 bytes = ring.attr("nbytes").cast<i64>();
+    return Ring{static_cast<u8*>(result_memory(ring, side, bytes)), bytes};
+  };
+  return std::make_unique<Pipeline>(work, cpu::make_backend(threads_),
+                                    Pipeline::Suppliers{make_queue, allocate_ring});
 }
 
-Ring Step::ring_for(const Worklist& work, py::handle make_ring) {
-  const py::object ring = make_ring(work.device.gpu, work.route, Pipeline::cargo_bytes(work));
-  hold(ring);
-  const Device side = work.route == Route::kHostStateGpuUpdate ? work.device : Device{};
-  const i64 bytes = ring.attr("nbytes").cast<i64>();
-  return {static_cast<u8*>(result_memory(ring, side, bytes)), bytes};
+void Step::update_resident() {
+  run_parts([&](std::size_t part) {
+    if (parts_[part].route == Route::kResident) executors_.at(part).update();
+  });
 }
 
-void Step::offload() {
-  // The GPU's route only queues its work, which then goes on beside the CPU's.
+void Step::update_offloaded() {
+  // The GPU's route only queues an element-wise update, which then goes on beside the CPU's.
   for (const Route route : {Route::kHostStateGpuUpdate, Route::kHostStateCpuUpdate}) {
-    for (std::size_t part = 0; part < pipelines_.size(); ++part) {
-      if (parts_[part].route == route) pipelines_[part]->run();
+    for (std::size_t part = 0; part < executors_.size(); ++part) {
+      if (parts_[part].route == route) executors_[part].update();
     }
   }
 }
 
 void Step::wait() {
-  for (std::optional<Pipeline>& pipeline : pipelines_) {
-    if (pipeline) pipeline->wait();
-  }
+  for (Executor& executor : executors_) executor.wait();
 }
 
 }  // namespace fo

@@ -1,44 +1,58 @@
-// One optimizer step: running its plan.
+// One optimizer step: its plan, and an executor for each part of that.
 #pragma once
 
-#include "engine/phases.h"
-#include "engine/pipeline.h"
+#include "engine/executor.h"
 #include "planner/plan.h"
 
 namespace fo {
 
+// GradientScaling as Python gives it. Each of the first three is a float or a one-element tensor.
+struct ScalingInputs {
+  py::object norm, loss_scale, overflow;
+  double max_norm;
+  bool skip_nonfinite;
+};
+
+// Tensors for a step to write, each on the device where its part's state is.
+struct StepOutputs {
+  py::object grad_norm, skipped;  // of the first part; grad_norm may be None
+  // Each is empty, or has a tensor for each part with a row for each of its parameters. With
+  // `sums`, the updates stop at an exchange and must be called a second time.
+  py::list ratios, sums;
+};
+
+// The phases are Call::norm if one is needed, prepare(), both updates, and wait().
 class Step : public Plan {
  public:
   using Plan::Plan;
 
-  // Whether Python will be called in the midst of apply(), for Muon's products on the CPU.
+  // Whether an update will call Python, for matrix products on the CPU.
   bool calls_back() const;
 
-  // Updates what is resident, and makes the rest ready for offload().
-  //
-  // The first five arguments are those of GradientScaling. Its two results go where the first
-  // part's state is. If the rule measures, `ratios` has a tensor for each part; `sums` may have
-  // too, and then the weights wait for resume(). make_ring(gpu, route, bytes that would travel)
-  // returns a tensor of bytes, on the side that computes.
-  void apply(py::handle norm, py::handle loss_scale, py::handle overflow, double max_norm,
-             bool skip_nonfinite, py::handle norm_out, py::handle skipped_out,
-             const py::list& ratios, const py::list& sums, py::handle make_ring);
-  void resume();
+  // Allocates all that the step needs, and only then advances the counts. For an offloaded part,
+  // make_ring(gpu, route, bytes that would travel) returns a tensor of bytes.
+  void prepare(const ScalingInputs& scaling, const StepOutputs& outputs, py::handle make_ring);
 
   // Whether anything may have been written.
   bool has_started() const { return has_started_; }
 
+  void update_resident();
+
+  // Both in one call, which lets go of the GIL once: getting it back can take milliseconds.
+  void prepare_and_update_resident(const ScalingInputs& scaling, const StepOutputs& outputs,
+                                   py::handle make_ring);
+
   // These two need no GIL, and may be called on any thread.
-  void offload();
+  void update_offloaded();
   void wait();
 
  private:
-  Ring ring_for(const Worklist& work, py::handle make_ring);
+  void make_executors(const ScalingInputs& scaling, const StepOutputs& outputs,
+                      py::handle make_ring);
+  std::unique_ptr<Windows> windows_for(const Worklist& work, py::handle make_ring);
 
   bool has_started_ = false;
-  // Each part has one or the other.
-  std::vector<std::optional<Updater>> updaters_;
-  std::vector<std::optional<Pipeline>> pipelines_;
+  std::deque<Executor> executors_;
 };
 
 }  // namespace fo

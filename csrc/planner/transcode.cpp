@@ -1,8 +1,8 @@
 #include "planner/transcode.h"
 
-#include "engine/phases.h"
+#include "engine/list_passes.h"
 #include "planner/call.h"
-#include "planner/state_arrays.h"
+#include "planner/state_tensors.h"
 
 namespace fo {
 namespace {
@@ -41,7 +41,7 @@ class Conversion : Call {
 
  private:
   void run(Formats formats, Transcode::Args args) {
-    work_on(plain_.device).add(kNoRule, formats, 0) = operands_;
+    work_on(plain_.device).add(nullptr, formats, 0) = operands_;
     run_parts([&](std::size_t part) { transcode(parts_[part], args); });
   }
 

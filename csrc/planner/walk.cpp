@@ -49,14 +49,9 @@ std::size_t count_params(const py::list& groups) {
   return count;
 }
 
-Walk::Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-           bool master_by_default, const KeysToAdopt& to_adopt)
-    : schema_(schema),
-      dicts_(groups),
-      defaults_(defaults),
-      state_(PyDict_Check(state.ptr()) ? state : nullptr),
-      master_by_default_(master_by_default),
-      to_adopt_(&to_adopt) {}
+Walk::Walk(const PlanInputs& inputs)
+    : inputs_(inputs),
+      state_(PyDict_Check(inputs.state.ptr()) ? py::handle(inputs.state) : nullptr) {}
 
 const std::vector<Parameter>& Walk::next() {
   batch_.clear();
@@ -72,7 +67,7 @@ const std::vector<Parameter>& Walk::next() {
 
   wanted_.clear();
   for (auto& [group, group_index, index, param, grad, entry, state] : batch_) {
-    grad = param.attr(names().grad);
+    grad = gradient_of(param);
     entry = entry_of(param, !grad.is_none());
     wanted_.push_back(entry);
   }
@@ -89,11 +84,16 @@ const std::vector<Parameter>& Walk::next() {
   return batch_;
 }
 
+py::object Walk::gradient_of(py::handle param) const {
+  if (inputs_.gradients.is_none()) return param.attr(names().grad);
+  return inputs_.gradients[py::int_(reinterpret_cast<std::uintptr_t>(param.ptr()))];
+}
+
 // Moves on until params_ has one left. False if no group has.
 bool Walk::advance_group() {
   while (next_param_ == params_.size()) {
-    if (next_group_ >= dicts_.size()) return false;
-    const py::object dict = dicts_[next_group_];
+    if (next_group_ >= inputs_.groups.size()) return false;
+    const py::object dict = inputs_.groups[next_group_];
     read_options(dict);
     params_ = py::object(dict[names().params]);
     next_group_ += 1;
@@ -110,11 +110,12 @@ void Walk::read_options(const py::object& dict) {
     return groups_.back().options.try_change(key, value);
   };
   if (!for_each_difference(dict_, dict, change)) {
-    if (to_adopt_ && !to_adopt_->keys.attr(names().isdisjoint)(dict).cast<bool>()) {
-      std::exchange(to_adopt_, nullptr)->adopt();
+    if (!has_adopted_ && !inputs_.keys_to_adopt.attr(names().isdisjoint)(dict).cast<bool>()) {
+      has_adopted_ = true;
+      inputs_.adopt();
     }
-    const GroupOptions options(schema_, dict, defaults_, next_group_, false);
-    groups_.push_back({options, options.precision(master_by_default_)});
+    const GroupOptions options(*inputs_.schema, dict, inputs_.defaults, next_group_, false);
+    groups_.push_back({options, options.precision(inputs_.master_by_default).precision});
   }
   dict_ = dict;
 }

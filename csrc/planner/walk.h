@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "planner/group_options.h"
+#include "planner/plan_inputs.h"
 
 namespace fo {
 
@@ -28,17 +29,9 @@ struct Parameter {
 // At most so many parameters have gradients, if the groups are well formed.
 std::size_t count_params(const py::list& groups);
 
-// Keys of a group that only Python understands. `adopt` is called before the first group that has
-// one is read, and may rewrite the groups.
-struct KeysToAdopt {
-  py::frozenset keys;
-  py::object adopt;
-};
-
 class Walk {
  public:
-  Walk(const Schema& schema, const py::list& groups, const py::dict& defaults, py::handle state,
-       bool master_by_default, const KeysToAdopt& to_adopt);
+  explicit Walk(const PlanInputs& inputs);
 
   // The next few parameters, whose tensors are then in the cache; none at the end. One that has no
   // gradient has None for it, and no state.
@@ -46,15 +39,14 @@ class Walk {
 
  private:
   bool advance_group();
+  py::object gradient_of(py::handle param) const;
   void read_options(const py::object& dict);
   py::object entry_of(py::handle param, bool needed);
 
-  const Schema& schema_;
-  const py::list& dicts_;
-  py::handle defaults_, state_;
-  bool master_by_default_;
-  const KeysToAdopt* to_adopt_;  // null once they have been
-  std::deque<Group> groups_;     // those of the batch
+  const PlanInputs& inputs_;
+  py::handle state_;  // null unless it is a dict
+  bool has_adopted_ = false;
+  std::deque<Group> groups_;  // those of the batch
   py::object dict_;
   py::tuple params_;
   std::size_t next_group_ = 0, next_param_ = 0;

@@ -6,7 +6,7 @@ namespace fo {
 namespace {
 
 py::object helper(const char* name) {
-  return py::module_::import("fused_optim._libraries").attr(name);
+  return py::module_::import("fused_optim._runtime.libraries").attr(name);
 }
 
 py::tuple describe(const Stack& stack) {

@@ -1,4 +1,4 @@
-// Each device's products and normal numbers. The CPU's are in python/fused_optim/_libraries.py.
+// Each device's products and normal numbers. The CPU's are in fused_optim/_runtime/libraries.py.
 #pragma once
 
 #include <memory>

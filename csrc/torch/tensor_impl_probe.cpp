@@ -1,5 +1,8 @@
 #include "torch/tensor_impl_probe.h"
 
+#include <cstdlib>
+#include <string_view>
+
 namespace fo {
 namespace {
 
@@ -52,6 +55,8 @@ void prefetch_lines(u64 address, int lines) {
 }  // namespace
 
 void probe_torch() {
+  const char* allowed = std::getenv("FUSED_OPTIM_TORCH_INTERNALS");
+  if (allowed && std::string_view(allowed) == "0") return;
   const py::module_ torch = py::module_::import("torch");
   const py::object tensor = torch.attr("empty")(1237, py::arg("device") = "cpu");
   const u64 impl = address_behind(tensor);

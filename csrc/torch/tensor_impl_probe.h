@@ -1,5 +1,6 @@
 // Shortcuts that look into torch's objects, at positions found by probing a tensor at import.
-// Where the probe finds nothing, each does the slow thing or nothing.
+// Where the probe finds nothing, or FUSED_OPTIM_TORCH_INTERNALS=0 turns it off, each does the slow
+// thing or nothing, and tensor_impl_reader.h is not used either.
 #pragma once
 
 #include <cstring>

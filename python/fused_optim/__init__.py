@@ -1,18 +1,22 @@
 """PyTorch optimizers whose step runs at the speed of memory."""
 
+import sys as _sys
+
 # torch comes first, so that the compiled module finds torch's OpenMP runtime already loaded.
 import torch as _torch  # noqa: F401
 
 from . import device, ops
-from ._adagrad import FusedAdagrad
-from ._adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
-from ._clip import clip_grad_norm_
-from ._grad_scaler import GradScaler
-from ._lamb import FusedLAMB
-from ._lion import FusedLion
-from ._muon import FusedMuon
-from ._rule import State, rule
-from ._sgd import FusedSGD
+from ._checkpoint.pickles import add_released_modules as _add_released_modules
+from ._optimizers.adagrad import FusedAdagrad
+from ._optimizers.adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
+from ._optimizers.grad_scaler import GradScaler
+from ._optimizers.lamb import FusedLAMB
+from ._optimizers.lion import FusedLion
+from ._optimizers.muon import FusedMuon
+from ._optimizers.rule import State, rule
+from ._optimizers.sgd import FusedSGD
+from ._options.offload import Offload
+from ._tensors.clip import clip_grad_norm_
 
 __version__ = "0.1.0"
 
@@ -28,9 +32,15 @@ __all__ = [
     "FusedSGD",
     "GradScaler",
     "HybridAdam",
+    "Offload",
     "State",
     "clip_grad_norm_",
     "device",
     "ops",
     "rule",
 ]
+
+# Pickles name a class or a function by its __module__, which must outlive any move of our files.
+for _name in set(__all__) - {"device", "ops"}:
+    globals()[_name].__module__ = __name__
+_add_released_modules(_sys.modules[__name__])

@@ -5,8 +5,9 @@ import sys
 
 import torch
 
-from . import _C, FusedAdamW, __version__, _machine
+from . import _C, FusedAdamW, __version__
 from . import device as accelerator
+from ._runtime import machine
 
 
 def _check_step(device: torch.device) -> None:
@@ -36,7 +37,7 @@ def main() -> None:
     for device in (torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)):
         try:
             _check_step(device)
-            print(f"{device}: {_machine.describe(device)}: step ok")
+            print(f"{device}: {machine.describe(device)}: step ok")
         except Exception as error:
             failures.append(f"{device}: step FAILED: {error}")
     if not gpus:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ._ascend import check_ipc_version_support, get_npu_versions
+from ._runtime.ascend import check_ipc_version_support, get_npu_versions
+from ._runtime.torch_internals import set_allocator_settings as _set_allocator_settings
 
 __all__ = [
     "auto_set_device",
@@ -102,7 +103,7 @@ def get_resource_name() -> str:
 def set_expandable_segments(enable: bool) -> None:
     """Sets that option of CUDA's caching allocator. Elsewhere it does nothing."""
     if get_device_name() == "cuda":
-        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{bool(enable)}")
+        _set_allocator_settings(f"expandable_segments:{bool(enable)}")
 
 
 def auto_set_device(config: Any) -> None:
@@ -120,3 +121,6 @@ def is_support_ipc() -> bool:
     if get_device_name() == "npu":
         return check_ipc_version_support(*get_npu_versions())
     return get_device_name() == "cuda"
+
+
+check_ipc_version_support.__module__ = get_npu_versions.__module__ = __name__  # for pickle

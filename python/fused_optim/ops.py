@@ -7,7 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from . import _capture, _entry, _results, _sweeps
+from ._runtime import cuda_graphs as _cuda_graphs
+from ._runtime import entry as _entry
+from ._tensors import list_ops as _list_ops
+from ._tensors import results as _results
 
 __all__ = ["add_noise_", "l2norm", "scale_"]
 
@@ -22,9 +25,9 @@ def l2norm(tensors: Tensor | Iterable[Tensor], *, per_tensor: bool = False) -> T
     >>> l2norm([torch.tensor([3.0]), torch.tensor([4.0], dtype=torch.bfloat16)])
     tensor(5.)
     """
-    sweep = _sweeps.for_norm(_sweeps.as_list(tensors), 2.0, "tensors[{}]".format)
+    op = _list_ops.for_norm(_list_ops.as_list(tensors), 2.0, "tensors[{}]".format)
     gather = _results.norm_of_each if per_tensor else _results.total_norm
-    return gather(sweep, _results.devices_of(sweep), 2.0, torch.float32)
+    return gather(op, _results.devices_of(op), 2.0, torch.float32)
 
 
 @_entry.entry_point
@@ -43,8 +46,8 @@ def scale_(
     (tensor(True), [tensor([0.5000,    inf])])
     """
     _check_scalar(factor, "factor")
-    inputs = _sweeps.as_list(tensors)
-    outputs = inputs if out is None else _sweeps.as_list(out)
+    inputs = _list_ops.as_list(tensors)
+    outputs = inputs if out is None else _list_ops.as_list(out)
     if len(outputs) != len(inputs):
         raise ValueError(f"out has {len(outputs)} tensors, but there are {len(inputs)} to scale")
 
@@ -80,8 +83,8 @@ def add_noise_(
         raise ValueError(f"std must be finite, not {std}")
     if seed is not None and not (isinstance(seed, _numbers.Integral) and 0 <= seed < 2**64):
         raise ValueError(f"Invalid seed: {seed!r}; expected an integer from 0 to 2**64 - 1")
-    _capture.refuse("add_noise_, since each replay would add the same noise")
-    targets = _sweeps.as_list(tensors)
+    _cuda_graphs.refuse("add_noise_, since each replay would add the same noise")
+    targets = _list_ops.as_list(tensors)
     adding = _rewrite(targets, targets, "tensors[{}]")
     if seed is None:
         seed = int(torch.randint(2**63 - 1, (), device=_results.CPU))
@@ -100,8 +103,8 @@ def _own_copy(scalar: float | Tensor) -> float | Tensor:
     return scalar.detach().clone() if isinstance(scalar, Tensor) else scalar
 
 
-def _rewrite(inputs: list[Tensor], outputs: list[Tensor], output_name: str) -> _sweeps.Rewrite:
-    rewrite = _sweeps.Rewrite(inputs, outputs, "tensors[{}]".format, output_name.format)
+def _rewrite(inputs: list[Tensor], outputs: list[Tensor], output_name: str) -> _list_ops.Rewrite:
+    rewrite = _list_ops.Rewrite(inputs, outputs, "tensors[{}]".format, output_name.format)
     if rewrite.overlap is not None:
         raise ValueError("the tensors at {} and {} share memory".format(*rewrite.overlap))
     return rewrite

@@ -1,6 +1,6 @@
 """Writes the fixture of each format that has none. Never change or delete one that exists.
 
-Run it from the tests directory: python -m checkpoints.add
+Run it from the tests directory: PYTHONPATH=support python -m checkpoints.add
 """
 
 import copy

@@ -1,7 +1,7 @@
 """The optimizers whose pickles are kept in pickles/, and the writer of those that are missing.
 
 Never change or delete a pickle that exists. From the tests directory:
-python -m checkpoints.whole_objects
+PYTHONPATH=support python -m checkpoints.whole_objects
 """
 
 import functools

@@ -8,7 +8,8 @@ cmake_path(SET root NORMALIZE "${PROJECT_SOURCE_DIR}/../..")
 include_directories("${root}/csrc")
 add_compile_options(-ffp-contract=off -fno-math-errno)
 
-set(sources cpu/backend cpu/dispatch engine/muon engine/newton_schulz engine/phases)
+set(sources cpu/backend cpu/dispatch engine/executor engine/list_passes engine/newton_schulz
+  engine/waves)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/csrc/\\1.cpp")
 add_executable(checksum checksum.cpp ${sources})
 target_link_libraries(checksum PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})

@@ -3,7 +3,9 @@
 
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
-#include "engine/phases.h"
+#include "engine/executor.h"
+#include "engine/list_passes.h"
+#include "engine/programs.h"
 
 namespace fo {
 namespace {
@@ -28,7 +30,7 @@ void fill(std::vector<u8>& array, DType dtype) {
   }
 }
 
-void train(int rule, Formats formats) {
+void train(const Program& rule, Formats formats) {
   std::vector<u8> arrays[kMaxArrays];
   float step = 0, ratio = 0;
   const u32 id = 7;
@@ -48,22 +50,23 @@ void train(int rule, Formats formats) {
   for (int round = 0; round < 3; ++round) {
     fill(arrays[kInput], formats.input);
     Worklist work({}, Route::kResident, cpu::make_backend(2));
-    work.scalars_bytes = sizeof(TensorScalars<Lamb, double>);
     work.add_options(options);
-    work.add(rule, formats, 0) = tensor;
+    work.add(&rule, formats, 0) = tensor;
     double norm;
     take_norm(work, {2, &norm, true}, Scope::kAllTensors);
-    const GradientScaling scaling{Number::of(norm), Number::of(1), Number::of(0), 100, true, nullptr, nullptr};
-    Updater updater(work, scaling, &ratio, nullptr, nullptr);
-    updater.measure();
-    updater.update();
+    const GradientScaling scaling{Number::of(norm), Number::of(1), Number::of(0), 100, true,
+                                  nullptr,          nullptr};
+    Executor executor(work, std::make_unique<OneWindow>(*work.backend),
+                      {scaling, nullptr, 0, &ratio, nullptr}, nullptr);
+    executor.prepare();
+    executor.update();
   }
   for (const std::vector<u8>& array : arrays) {
     for (const u8 byte : array) g_checksum = (g_checksum ^ byte) * 0x100000001b3;
   }
 }
 
-void train_in_every_format(int rule) {
+void train_in_every_format(const Program& rule) {
   train(rule, {DType::kFloat64, DType::kFloat64, DType::kFloat64});
   for (const DType state : {DType::kFloat32, DType::kBFloat16, DType::kUInt8}) {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
@@ -74,10 +77,15 @@ void train_in_every_format(int rule) {
   }
 }
 
+template <class... Rule>
+void train_each(List<Rule...>) {
+  (train_in_every_format(program_of<Rule>()), ...);
+}
+
 }  // namespace
 }  // namespace fo
 
 int main() {
-  for (int rule = 0; rule < count_of(fo::PlainRules{}); ++rule) fo::train_in_every_format(rule);
+  fo::train_each(fo::PlainRules{});
   std::printf("%s %016llx\n", fo::cpu::active_isa().name.c_str(), fo::g_checksum);
 }

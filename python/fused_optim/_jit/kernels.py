@@ -9,13 +9,15 @@ import time
 
 import torch
 
-from .. import _C, _capture, _threads
+from .. import _C
+from .._runtime import cuda_graphs
+from .._runtime.threads import ForkSafeLock
 from . import cache
 from .compilers import Compiler, HostCompiler, Nvrtc
 from .source import Source
 
 _log = logging.getLogger("fused_optim")
-_lock = _threads.ForkSafeLock()
+_lock = ForkSafeLock()
 # By source, variant and device: a GPU's ordinal, or an instruction set.
 _loaded: dict[tuple[Source, int, int | str], _C.Compiled] = {}
 
@@ -24,7 +26,7 @@ def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     """`gpu` is -1 for the CPU. `name` is for messages."""
     key = (source, variant, gpu if gpu >= 0 else _C.active_isa())
     if key not in _loaded:
-        _capture.refuse(f"the first step of {name}, which loads its kernels")
+        cuda_graphs.refuse(f"the first step of {name}, which loads its kernels")
         with _lock:
             if key not in _loaded:
                 _loaded[key] = _load(name, source, gpu, variant)
@@ -35,13 +37,13 @@ def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     if gpu >= 0:
         major, minor = torch.cuda.get_device_capability(gpu)
         image = image_of(name, source, variant, Nvrtc(10 * major + minor))
-        return _C.load_for_gpu(gpu, image, source.states)
+        return _C.load_for_gpu(gpu, image, source.states, variant)
     # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
     image = image_of(name, source, variant, HostCompiler())
     with open(os.memfd_create("fused-optim"), "wb") as file:
         file.write(image)
         file.flush()
-        return _C.load_for_cpu(_path_of(file.fileno(), image), source.states)
+        return _C.load_for_cpu(_path_of(file.fileno(), image))
 
 
 def _path_of(descriptor: int, image: bytes) -> str:

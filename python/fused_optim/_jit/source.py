@@ -74,7 +74,9 @@ def write(results: list[Value], signed: list[bool]) -> Source:
     apply += [f"{target} = {value};" for target, value in zip(targets, values, strict=True)]
 
     scalars = max(len(writer.scalars), 1)
-    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * (scalars // 2 + 1)  # doubles, and the gradient's factor
+    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * (
+        scalars // 2 + 1
+    )  # doubles, and the gradient's factor
     rule = _TEMPLATE.format(
         states=len(signed),
         signed_bits=sum(bit << index for index, bit in enumerate(signed)),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .. import _threads
+from .._runtime.threads import ForkSafeLock
 from . import symbol
 from .operations import OPERATIONS, Node, Value, where
 from .symbol import Symbol
@@ -14,7 +14,7 @@ from .symbol import Symbol
 _MOST_PATHS = 64
 # math.remainder is not torch.remainder.
 _MATH = {name: vars(math)[name] for name in (OPERATIONS.keys() & vars(math).keys()) - {"remainder"}}
-_patching = _threads.ForkSafeLock()
+_patching = ForkSafeLock()
 
 
 def trace(function: Callable[..., Any], states: int, keywords: Mapping[str, Any]) -> list[Value]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .. import _machine
+from .._runtime import machine
 from . import _report, _timing
 from ._cases import CASES, OURS
 from ._run import Runner, WrongResult
@@ -60,7 +60,7 @@ def main() -> None:
     bandwidth = _timing.bandwidth(device, arguments.seconds)
 
     runner = Runner(device, arguments.seconds, bandwidth, wanted)
-    hardware = _machine.describe(device)
+    hardware = machine.describe(device)
     print(f"{hardware}, torch {torch.__version__}, roof {bandwidth / 1e9:.0f} GB/s", flush=True)
 
     # Each case is reported as it ends, so that stopping early loses little.

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import CPUAdamW, FusedAdam, _machine
+from .. import CPUAdamW, FusedAdam
+from .._runtime import machine
 from . import _expected, _memory, _offload_peers, _report, _timing
 from ._data import Data
 from ._offload_peers import Update
@@ -180,7 +181,7 @@ def main() -> None:
         parser.error("the iteration table needs a model: pip install transformers")
 
     cpu = torch.device("cpu")
-    print(f"{_machine.describe(_GPU)}, {_machine.describe(cpu)}, torch {torch.__version__}")
+    print(f"{machine.describe(_GPU)}, {machine.describe(cpu)}, torch {torch.__version__}")
     host, link = _timing.bandwidth(cpu, 0.3) / 1e9, _timing.link_bandwidth(_GPU, 0.3) / 1e9
     print(f"host memory {host:.0f} GB/s, PCIe {link:.0f} GB/s each way at once", flush=True)
     for name in arguments.tables:

@@ -1,9 +1,7 @@
 """DeepSpeed's LAMB, which is not apex's."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from types import MappingProxyType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +9,23 @@ from torch import Tensor
 
 import fused_optim
 
-from .. import _C, _groups
-from .._optimizer import Betas, Params
-from ._manners import PLAIN
+from .. import _C
+from .._optimizers import lamb
+from .._optimizers.base import core_of, evaluate, update
+from .._options.common import Betas, Params
+from .._options.tables import Tables
+from .._step.request import StepRequest
+from ._mixins import PLAIN
+
+_SPEC = dataclasses.replace(
+    lamb.SPEC,
+    schema=_C.DEEPSPEED_LAMB,
+    always_saved=(*lamb.SPEC.always_saved, "max_coeff", "min_coeff"),
+    saved_if_not={**lamb.SPEC.saved_if_not, "eps_inside_sqrt": False},
+)
 
 
-class FusedLamb(fused_optim.FusedLAMB):
+class FusedLamb(fused_optim.FusedLAMB, spec=_SPEC):
     """With FusedAdam's m and v::
 
         u = m / (sqrt(v + eps) if eps_inside_sqrt else sqrt(v) + eps) + weight_decay * p
@@ -25,11 +34,6 @@ class FusedLamb(fused_optim.FusedLAMB):
 
     `max_grad_norm` clips by the `grad_norms` given to step(), and without those by the global norm.
     """
-
-    _schema = _C.DEEPSPEED_LAMB
-    _unsaved_defaults = MappingProxyType(
-        {**fused_optim.FusedLAMB._unsaved_defaults, "eps_inside_sqrt": False}
-    )
 
     def __init__(
         self,
@@ -48,12 +52,8 @@ class FusedLamb(fused_optim.FusedLAMB):
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedLamb does not support the AMSGrad variant")
-        self._own_defaults = {
-            "max_coeff": max_coeff,
-            "min_coeff": min_coeff,
-            **self._unless_default(eps_inside_sqrt=eps_inside_sqrt),
-        }
         options = {**PLAIN, **options, "bias_correction": bias_correction}
+        options.update(max_coeff=max_coeff, min_coeff=min_coeff, eps_inside_sqrt=eps_inside_sqrt)
         super().__init__(
             params, lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm, **options
         )
@@ -70,7 +70,7 @@ class FusedLamb(fused_optim.FusedLAMB):
 
         Those two, and `grad_norms`, are lists for each group. Gradients are divided by `scale`.
         """
-        loss = self._evaluate(closure)
+        loss = evaluate(closure)
         params = [param for group in self.param_groups for param in group["params"]]
         outputs = self._for_each_param(output_params, "output_params")
         for param, output in zip(params, outputs, strict=True):
@@ -79,16 +79,15 @@ class FusedLamb(fused_optim.FusedLAMB):
         given = self._for_each_param(grads, "grads")
         gradients = [p.grad if g is None else g for p, g in zip(params, given, strict=True)]
 
-        self._adopt_group_keys()
-        settings = self._settings
-        try:
-            if settings.max_grad_norm and grad_norms is not None:
-                gradients = self._clipped(gradients, grad_norms, settings.max_grad_norm, scale)
-                self._settings = dataclasses.replace(settings, max_grad_norm=None)
-            with _in_place_of_grads(params, gradients):
-                self._update(None if scale == 1 else scale)
-        finally:
-            self._settings = settings
+        (core := core_of(self)).adopt_group_keys(Tables.of(self))
+        limit = core.settings.max_grad_norm if grad_norms is not None else None
+        if limit:
+            gradients = self._clipped(gradients, grad_norms, limit, scale)
+        by_id = dict(zip(map(id, params), gradients, strict=True))
+        update(
+            self,
+            StepRequest(divisor=None if scale == 1 else scale, gradients=by_id, clips=not limit),
+        )
         for param, grad, output in zip(params, gradients, outputs, strict=True):
             if grad is not None and output is not None:
                 output.detach().copy_(param.detach())
@@ -98,9 +97,6 @@ class FusedLamb(fused_optim.FusedLAMB):
         """The last step's r, of each parameter that had a gradient."""
         ratios = list(self.trust_ratios().values())
         return torch.stack(ratios).tolist() if ratios else []
-
-    def _complete(self, defaults: _groups.Group) -> _groups.Group:
-        return {**defaults, **self._own_defaults}
 
     def _clipped(
         self, grads: list[Tensor | None], grad_norms: Any, limit: float, scale: float
@@ -124,16 +120,3 @@ class FusedLamb(fused_optim.FusedLAMB):
         if [len(each) for each in lists] != sizes:
             raise ValueError(f"{name} must have a list for each group, of lengths {sizes}")
         return [value for each in lists for value in each]
-
-
-@contextlib.contextmanager
-def _in_place_of_grads(params: list[Any], grads: list[Tensor | None]) -> Iterator[None]:
-    changed = [(p, g) for p, g in zip(params, grads, strict=True) if g is not p.grad]
-    before = [(param, param.grad, param.grad_dtype) for param, _ in changed]
-    try:
-        for param, grad in changed:
-            param.grad_dtype, param.grad = None, grad
-        yield
-    finally:
-        for param, grad, dtype in before:
-            param.grad, param.grad_dtype = grad, dtype

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import FusedAdam, FusedLAMB, FusedSGD, ops
-from .._step import Scaling
+from .._step.request import Scaling
 from ._tensor_lists import Lists, check_lists, step_on
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _tensors
-from .._optimizer import FusedOptimizer
-from .._step import Scaling
+from .._optimizers.base import FusedOptimizer, update
+from .._step.request import Scaling, StepRequest
+from .._tensors import layouts
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -39,15 +39,13 @@ def step_on(
     counts = torch.full(
         (len(params),), float(step) - 1, dtype=torch.float32, device=params[0].device
     )
-    for index, (alias, grad, count) in enumerate(zip(aliases, grads, counts.unbind(), strict=True)):
-        alias.grad_dtype = None
-        alias.grad = grad
+    for index, (alias, count) in enumerate(zip(aliases, counts.unbind(), strict=True)):
         optimizer.state[alias] = {"step": count, **{k: v[index] for k, v in buffers.items()}}
     for name, tensors in buffers.items():
         for index, tensor in enumerate(tensors):
-            _tensors.check_writable(tensor, f"{name}[{index}]")
-    optimizer._scaling = scaling
-    optimizer._update()
+            layouts.check_writable(tensor, f"{name}[{index}]")
+    gradients = dict(zip(map(id, aliases), grads, strict=True))
+    update(optimizer, StepRequest(scaling or Scaling(), gradients=gradients))
 
     # Buffers of another dtype or layout were converted for the step.
     for name, tensors in buffers.items():

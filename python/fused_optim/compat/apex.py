@@ -11,10 +11,10 @@ from torch.optim.optimizer import required
 import fused_optim
 
 from .. import clip_grad_norm_
-from .._optimizer import Betas, Params
+from .._options.common import Betas, Params
 from . import _ops as amp_C
-from ._group_step import GroupStep
-from ._manners import PLAIN, OldArguments, ZeroGrad
+from ._group_counts import CapturableGroupCounts, GroupCounts
+from ._mixins import PLAIN, OldArguments, ZeroGrad
 from ._ops import (
     MultiTensorApply,
     multi_tensor_adam,
@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 
-class FusedAdam(OldArguments, GroupStep, ZeroGrad, fused_optim.FusedAdam):
+class FusedAdam(OldArguments, ZeroGrad, fused_optim.FusedAdam, counts=CapturableGroupCounts):
     """With `capturable`, each group's lr and step are tensors beside its parameters."""
 
     def __init__(
@@ -59,7 +59,7 @@ class FusedAdam(OldArguments, GroupStep, ZeroGrad, fused_optim.FusedAdam):
         master_weights: bool = False,
         **options: Any,
     ) -> None:
-        self.set_grad_none, self._counts_on_device = set_grad_none, capturable
+        self.set_grad_none = set_grad_none
         options = {"fuse_grad_scaler": bool(capturable), **options}
         options.update(bias_correction=bias_correction, master_weights=master_weights)
         options.update(decoupled_weight_decay=adam_w_mode, capturable=capturable)
@@ -69,12 +69,12 @@ class FusedAdam(OldArguments, GroupStep, ZeroGrad, fused_optim.FusedAdam):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        if self._counts_on_device and param_group["params"]:
+        if self.defaults["capturable"] and param_group["params"]:
             device = param_group["params"][0].device
             param_group["lr"] = torch.as_tensor(param_group["lr"], dtype=torch.float32).to(device)
 
 
-class FusedLAMB(GroupStep, ZeroGrad, fused_optim.FusedLAMB):
+class FusedLAMB(ZeroGrad, fused_optim.FusedLAMB, counts=GroupCounts):
     def __init__(
         self,
         params: Params,

@@ -13,11 +13,12 @@ from torch.optim.optimizer import required
 
 import fused_optim
 
-from .._optimizer import Betas, Params
-from .._placement import StateDir
+from .._optimizers.base import evaluate, update
+from .._options.common import Betas, Params
+from .._options.offload import StateDir
 from . import _ops
-from ._group_step import GroupStep
-from ._manners import PLAIN, ZeroGrad, divisor, refuse
+from ._group_counts import GroupCounts
+from ._mixins import PLAIN, ZeroGrad, divided_by, refuse
 from ._ops import multi_tensor_applier
 from .apex import FusedLAMB
 
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 
-class FusedAdam(GroupStep, ZeroGrad, fused_optim.FusedAdam):
+class FusedAdam(ZeroGrad, fused_optim.FusedAdam, counts=GroupCounts):
     def __init__(
         self,
         params: Params,
@@ -66,8 +67,8 @@ class FusedAdam(GroupStep, ZeroGrad, fused_optim.FusedAdam):
         div_scale: float = -1,
     ) -> float | None:
         refuse(grads=grads, output_params=output_params, scale=scale, grad_norms=grad_norms)
-        loss = self._evaluate(closure)
-        self._update(divisor(div_scale))
+        loss = evaluate(closure)
+        update(self, divided_by(div_scale))
         return loss
 
 
@@ -119,8 +120,8 @@ class CPUAdam(fused_optim.CPUAdam):
     def step(  # type: ignore[override]
         self, closure: Callable[[], float] | None = None, div_scale: float = -1
     ) -> float | None:
-        loss = self._evaluate(closure)
-        self._update(divisor(div_scale))
+        loss = evaluate(closure)
+        update(self, divided_by(div_scale))
         return loss
 
 

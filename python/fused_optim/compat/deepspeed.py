@@ -9,10 +9,9 @@ import torch
 
 import fused_optim
 
-from .. import _groups
-from .._optimizer import Betas, Params
+from .._options.common import Betas, Params
 from ._deepspeed_lamb import FusedLamb
-from ._manners import PLAIN, OldArguments, ZeroGrad
+from ._mixins import PLAIN, OldArguments, ZeroGrad
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam", "FusedLamb"]
 
@@ -71,13 +70,18 @@ class DeepSpeedCPUAdam(fused_optim.CPUAdam):
 
     rollback_subgroup = step_subgroup
 
-    def _check_new_group(self, group: _groups.Group) -> None:
-        narrow = {param.dtype for param in group["params"] if param.element_size() == 2}
-        if narrow and not self.fp32_optimizer_states:
-            if {param.dtype for param in group["params"]} != {torch.bfloat16}:
-                raise ValueError(
-                    "fp32_optimizer_states=False is supported only for groups that are all "
-                    "bfloat16, or have no 16-bit parameter"
-                )
-            group["state_dtype"] = torch.bfloat16
-        super()._check_new_group(group)
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        dtypes = {param.dtype for param in param_group["params"]}
+        if self.fp32_optimizer_states or not any(dtype.itemsize == 2 for dtype in dtypes):
+            return
+        if dtypes != {torch.bfloat16}:
+            self.param_groups.pop()
+            raise ValueError(
+                "fp32_optimizer_states=False is supported only for groups that are all bfloat16, "
+                "or have no 16-bit parameter"
+            )
+        param_group["state_dtype"] = torch.bfloat16
+
+
+FusedLamb.__module__ = __name__  # which pickles then name

@@ -1,0 +1,82 @@
+// Steps, ops on lists of tensors, conversions, and what offload needs beside them.
+#include <pybind11/stl.h>
+
+#include "backend/chunks.h"
+#include "bindings/definitions.h"
+#include "cpu/transfer_queue.h"
+#include "planner/list_op.h"
+#include "planner/step.h"
+#include "planner/transcode.h"
+#include "torch/host_buffer.h"
+
+namespace fo {
+namespace {
+
+using namespace py::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void define_offload(py::module_& module) {
+  py::enum_<Route>(module, "Route", py::module_local())
+      .value("RESIDENT", Route::kResident)
+      .value("HOST_STATE_CPU_UPDATE", Route::kHostStateCpuUpdate)
+      .value("HOST_STATE_GPU_UPDATE", Route::kHostStateGpuUpdate);
+  py::class_<StateLocations>(module, "StateLocations", py::module_local())
+      .def(py::init<bool>())
+      .def("set", &StateLocations::set);
+  py::class_<HostBuffer>(module, "HostBuffer", py::module_local(), py::buffer_protocol())
+      .def(py::init<std::size_t, int>())
+      .def("pin", &HostBuffer::pin, WithoutGil())
+      .def_buffer(&HostBuffer::buffer);
+  module.def("delay_host_copies", cpu::delay_copies);
+  module.attr("RING_BUFFERS") = kRingBuffers;
+}
+
+void define_step(py::module_& module) {
+  py::class_<PlanInputs>(module, "PlanInputs", py::module_local())
+      .def(
+          py::init<const Schema*, py::list, py::dict, py::object, py::object, bool,
+                   const StateLocations*, py::object, py::object, py::frozenset, py::object, int>(),
+          "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "master_by_default"_a,
+          "locations"_a, "sharded_type"_a, "resolve"_a, "keys_to_adopt"_a, "adopt"_a, "threads"_a);
+  py::class_<ScalingInputs>(module, "ScalingInputs", py::module_local())
+      .def(py::init<py::object, py::object, py::object, double, bool>(), "norm"_a, "loss_scale"_a,
+           "overflow"_a, "max_norm"_a, "skip_nonfinite"_a);
+  py::class_<StepOutputs>(module, "StepOutputs", py::module_local())
+      .def(py::init<py::object, py::object, py::list, py::list>(), "grad_norm"_a, "skipped"_a,
+           "ratios"_a, "sums"_a);
+  py::class_<Step, Call>(module, "Step", py::module_local())
+      .def(py::init<const PlanInputs&>())
+      .def("params", &Step::params)
+      .def("routes", &Step::routes)
+      .def("has_shards", &Step::has_shards)
+      .def("calls_back", &Step::calls_back)
+      .def("has_started", &Step::has_started)
+      .def("prepare", &Step::prepare)
+      .def("update_resident", &Step::update_resident)
+      .def("prepare_and_update_resident", &Step::prepare_and_update_resident)
+      .def("update_offloaded", &Step::update_offloaded, WithoutGil())
+      .def("wait", &Step::wait, WithoutGil());
+  module.attr("MAX_SUMS") = kMaxSums;
+}
+
+}  // namespace
+
+void define_calls(py::module_& module) {
+  define_offload(module);
+  py::class_<Call>(module, "Call", py::module_local())
+      .def("devices", &Call::devices)
+      .def("count", &Call::count)
+      .def("origins", &Call::origins)
+      .def("overlap", &Call::overlap, "with_inputs"_a)
+      .def("norm", &Call::norm);
+  define_step(module);
+  py::class_<ListOp, Call>(module, "ListOp", py::module_local())
+      .def(py::init<const py::list&, const py::list&, py::handle, int>())
+      .def("scale", &ListOp::scale)
+      .def("add_noise", &ListOp::add_noise);
+  module.def("encode_state", encode_state);
+  module.def("decode_state", decode_state);
+  module.def("decode_weights", decode_weights);
+}
+
+}  // namespace fo

@@ -1,0 +1,64 @@
+// A program is a rule's step as data: the stages that follow the preparation of each tensor's
+// scalars, and where to find their kernels. engine/programs.h has the program of each rule.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "backend/backend.h"
+#include "engine/newton_schulz.h"
+
+namespace fo {
+
+// What an array is for. The scratch is a bfloat16 matrix that the iteration works on.
+enum Role : u8 { kGradient = 1, kWeights = 2, kBuffers = 4, kScratch = 8 };
+
+struct Stage {
+  enum Action : u8 {
+    kPass,      // goes over the elements
+    kSum,       // goes over the elements, and sums something over each tensor
+    kExchange,  // lets the caller add the sums of other ranks' shards
+    kConclude,  // changes each tensor's scalars by its sums, unless kSum could do so at once
+    kIterate,   // runs the matrix iteration on the scratch
+  };
+
+  Action action;
+  int pass = -1;             // its index in passes/catalog.h
+  u8 reads = 0, writes = 0;  // sets of roles
+
+  bool goes_over_elements() const { return action == kPass || action == kSum; }
+
+  // Of one of Operands::arrays. A stage that writes the scratch has it in place of the weights, and
+  // one that only reads the scratch has it in place of the gradient.
+  Role role_of(int array) const {
+    if (array == kInput) return reads & ~writes & kScratch ? kScratch : kGradient;
+    if (array == kOutput && writes & kScratch) return kScratch;
+    return array <= kMaster ? kWeights : kBuffers;
+  }
+};
+
+// What a program with a kIterate stage makes of its options.
+struct Iteration {
+  NewtonSchulz::Polynomial (*polynomial)(const Options& options);
+  // Fills in the options that depend on a matrix's shape.
+  void (*fit_to)(Options& options, i64 rows, i64 columns);
+};
+
+struct Program {
+  std::vector<Stage> stages;
+  u32 scalars_bytes;  // the size of one tensor's TensorScalars
+  // For a traced rule these compile, so they need the GIL and may throw.
+  std::function<Kernel(Backend&, Formats)> prepare_kernel;
+  std::function<Kernel(Backend&, int pass, Formats)> pass_kernel;
+  // If it has one, its parameters must be whole matrices.
+  std::optional<Iteration> iteration = {};
+
+  bool has(Stage::Action action) const {
+    return std::any_of(stages.begin(), stages.end(),
+                       [&](const Stage& stage) { return stage.action == action; });
+  }
+};
+
+}  // namespace fo

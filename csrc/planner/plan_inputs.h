@@ -1,0 +1,30 @@
+// What Python hands over for the planning of one step.
+#pragma once
+
+#include "planner/schemas.h"
+#include "planner/state_locations.h"
+
+namespace fo {
+
+struct PlanInputs {
+  const Schema* schema;
+  py::list groups;
+  py::dict defaults;
+  py::object state;
+  // None, or a dict from id(parameter) to what stands in for its .grad.
+  py::object gradients;
+  bool master_by_default;
+  const StateLocations* locations;  // null if all state is beside its parameters
+  py::object sharded_type;          // DTensor, or None if that has not been imported
+  // resolve(group index, parameter index) is called for a parameter that the kernels cannot take as
+  // it stands. It raises, or returns what they can take: (weights, gradient, state entry, whether
+  // those stand for complex tensors, route).
+  py::object resolve;
+  // adopt() is called before the first group with one of these keys is read, and may rewrite
+  // groups.
+  py::frozenset keys_to_adopt;
+  py::object adopt;
+  int threads;
+};
+
+}  // namespace fo

@@ -1,0 +1,72 @@
+#include "planner/state_format.h"
+
+namespace fo {
+namespace {
+
+// A smaller tensor's state stays float32 under state_dtype=int8.
+constexpr i64 kMinQuantizedSize = 4096;
+
+using Extent = StateArray::Extent;
+
+}  // namespace
+
+std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
+  if (precision.stochastic && param.dtype == DType::kFloat16) {
+    return Refusal{PyExc_ValueError,
+                   "is float16, but stochastic_rounding is for bfloat16: use master_weights=True"};
+  }
+  if (precision.state == DType::kUInt8 && param.is_sharded && param.dtype != DType::kFloat64) {
+    return Refusal{
+        PyExc_NotImplementedError,
+        "is a DTensor, and state_dtype=torch.int8 cannot be resharded: use torch.bfloat16"};
+  }
+  return std::nullopt;
+}
+
+Formats formats_for(const Geometry& param, DType grad, Precision precision, int buffer_count) {
+  Formats formats{grad, param.dtype, buffer_count > 0 ? precision.state : DType::kFloat32};
+  if (param.dtype == DType::kFloat64) {
+    formats.state = DType::kFloat64;
+  } else if (formats.has_scales() && param.size < kMinQuantizedSize) {
+    formats.state = DType::kFloat32;
+  } else if (formats.has_scales() && !param.is_row_major) {
+    // Blocks follow memory, and only row-major order survives every way of saving a tensor.
+    formats.state = DType::kBFloat16;
+  }
+  if (size_of(param.dtype) == 2 && precision.master) formats.rounding = Rounding::kWithMaster;
+  if (size_of(param.dtype) == 2 && precision.stochastic) formats.rounding = Rounding::kStochastic;
+  return formats;
+}
+
+BufferKeys::BufferKeys(const std::string& name)
+    : plain(intern(name.c_str())),
+      bfloat16(intern((name + "_bf16v1").c_str())),
+      codes(intern((name + "_q8v1").c_str())),
+      scales(intern((name + "_q8v1_scales").c_str())) {}
+
+const EntryKeys& EntryKeys::get() {
+  static const EntryKeys keys{intern("step"), intern("random_id_philoxv1"),
+                              intern("master_low16v1"), intern("master_fp32v1")};
+  return keys;
+}
+
+std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state) {
+  if (state == DType::kBFloat16) return {{buffer.bfloat16, Extent::kEachElement, "bfloat16"}};
+  if (state != DType::kUInt8) return {{buffer.plain, Extent::kEachElement, nullptr}};
+  return {{buffer.codes, Extent::kEachElement, "uint8"},
+          {buffer.scales, Extent::kEachBlock, "int16"}};
+}
+
+std::vector<StateArray> arrays_of(Formats formats) {
+  const EntryKeys& keys = EntryKeys::get();
+  std::vector<StateArray> arrays{{keys.step, Extent::kOne, "float32"}};
+  if (formats.has_master() && formats.master() == DType::kInt16) {
+    arrays.push_back({keys.low_bits, Extent::kEachElement, "int16"});
+  } else if (formats.has_master()) {
+    arrays.push_back({keys.master_copy, Extent::kEachElement, "float32"});
+  }
+  if (formats.is_random()) arrays.push_back({keys.random_id, Extent::kOne, "int32"});
+  return arrays;
+}
+
+}  // namespace fo

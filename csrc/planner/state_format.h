@@ -1,0 +1,65 @@
+// The one place that decides which arrays a parameter's state has, and under which keys.
+// docs/checkpoints.md specifies the formats. Python allocates what arrays_of() lists.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "torch/tensors.h"
+
+namespace fo {
+
+// What a group asks for.
+struct Precision {
+  bool master = false;
+  bool stochastic = false;
+  DType state = DType::kFloat32;
+};
+
+// All that a format depends on, of a whole parameter and not of one rank's shard.
+struct Geometry {
+  DType dtype;  // kFloat64 stands for complex dtypes too
+  i64 size;
+  bool is_row_major;
+  bool is_sharded;
+};
+
+// Why a parameter cannot have that precision: the Python exception, and the end of its message.
+struct Refusal {
+  PyObject* type;
+  const char* reason;
+};
+
+std::optional<Refusal> refusal_of(const Geometry& param, Precision precision);
+
+Formats formats_for(const Geometry& param, DType grad, Precision precision, int buffer_count);
+
+// The keys of one of a rule's buffers, in each encoding.
+struct BufferKeys {
+  py::handle plain, bfloat16, codes, scales;
+
+  explicit BufferKeys(const std::string& name);
+};
+
+// The keys that do not depend on the rule.
+struct EntryKeys {
+  py::handle step, random_id, low_bits, master_copy;
+
+  static const EntryKeys& get();
+};
+
+struct StateArray {
+  enum class Extent { kOne, kEachElement, kEachBlock };
+
+  py::handle key;
+  Extent extent;
+  const char* dtype;  // torch's name for it; null for the parameter's own, but at least float32
+};
+
+// The arrays of a buffer that is stored as `state`: its values, and then any scales.
+std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state);
+
+// The arrays besides the buffers: the step count, and any master and random id.
+std::vector<StateArray> arrays_of(Formats formats);
+
+}  // namespace fo

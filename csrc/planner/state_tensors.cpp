@@ -1,0 +1,80 @@
+#include "planner/state_tensors.h"
+
+namespace fo {
+
+void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
+                        Precision precision) {
+  const auto& [step_key, id_key, low_key, copy_key] = EntryKeys::get();
+  const bool narrow = precision.state != DType::kFloat32;
+  step = find_in(entry, step_key);
+  if (narrow || precision.stochastic) id = find_in(entry, id_key);
+  if (precision.master && !(master = find_in(entry, low_key))) master = find_in(entry, copy_key);
+  for (const BufferKeys& key : keys) {
+    py::object& buffer = buffers[buffer_count];
+    if (precision.state == DType::kUInt8 && (buffer = find_in(entry, key.codes))) {
+      scales[buffer_count] = find_in(entry, key.scales);
+    }
+    if (!buffer && narrow) buffer = find_in(entry, key.bfloat16);
+    if (!buffer && (buffer = find_in(entry, key.plain))) under_plain_keys = true;
+    buffer_count += 1;
+  }
+
+  Py_ssize_t found = 0;
+  for_each([&](py::handle) { ++found; });
+  if (found == PyDict_GET_SIZE(entry.ptr())) return;
+  const auto is_left_out = [&](py::handle key, py::handle taken) {
+    const py::object value = find_in(entry, key);
+    return value && !value.is_none() && !value.is(taken);
+  };
+  has_leftovers =
+      is_left_out(id_key, id) || is_left_out(low_key, master) || is_left_out(copy_key, master);
+  for (int k = 0; k < buffer_count; ++k) has_leftovers |= is_left_out(keys[k].plain, buffers[k]);
+}
+
+bool StateTensors::try_bind(const View& param, Formats formats, Operands& operands) const {
+  if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
+    return false;
+  }
+  void *step_address, *id_address = nullptr;
+  if (!try_bind_flat(step, DType::kFloat32, 1, param.device, step_address)) return false;
+  if (formats.is_random() && !try_bind_flat(id, DType::kInt32, 1, param.device, id_address)) {
+    return false;
+  }
+  operands.step = static_cast<float*>(step_address);
+  operands.id = static_cast<const u32*>(id_address);
+
+  void** arrays = operands.arrays;
+  if (formats.has_master() && !try_bind_like(master, formats.master(), param, arrays[kMaster])) {
+    return false;
+  }
+  if (under_plain_keys && size_of(formats.state) < 4) return false;
+  const i64 blocks = blocks_in(param.size);
+  for (int k = 0; k < buffer_count; ++k) {
+    if (!try_bind_like(buffers[k], formats.state, param, arrays[kFirstState + k])) return false;
+    if (formats.has_scales() &&
+        !try_bind_flat(scales[k], DType::kInt16, blocks, param.device, arrays[kFirstScales + k])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool try_bind_like(py::handle tensor, DType dtype, const View& model, void*& address) {
+  View view;
+  if (!try_view(tensor, view) || view.dtype != dtype || !is_laid_out_like(view, model))
+    return false;
+  address = view.data;
+  return true;
+}
+
+bool try_bind_flat(py::handle tensor, DType dtype, i64 size, Device device, void*& address) {
+  View view;
+  if (!try_view(tensor, view) || view.dtype != dtype || view.size != size ||
+      view.device != device || !is_row_major(view)) {
+    return false;
+  }
+  address = view.data;
+  return true;
+}
+
+}  // namespace fo

@@ -1,0 +1,42 @@
+// Recognising a parameter's state that is already in the format that its group asks for.
+#pragma once
+
+#include "planner/state_format.h"
+
+namespace fo {
+
+// The tensors of one entry of `optimizer.state`.
+// Null where the entry lacks one, or the precision has no use for it.
+struct StateTensors {
+  py::object step, id, master;
+  py::object buffers[kMaxStates], scales[kMaxStates];
+  int buffer_count = 0;
+  bool under_plain_keys = false;
+  // Whether the entry also has a key of ours that these leave out: a master or a random id that is
+  // no longer wanted, or a plain buffer that a trainer wrote beside the encoded one.
+  bool has_leftovers = false;
+
+  void read(py::handle entry, const std::vector<BufferKeys>& keys, Precision precision);
+
+  // Fills in the state's part of `operands`. False unless it is all there, as `formats` says.
+  bool try_bind(const View& param, Formats formats, Operands& operands) const;
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const py::object* tensor : {&step, &id, &master}) {
+      if (*tensor) visit(*tensor);
+    }
+    for (int k = 0; k < buffer_count; ++k) {
+      if (buffers[k]) visit(buffers[k]);
+      if (scales[k]) visit(scales[k]);
+    }
+  }
+};
+
+// Sets `address` if `tensor` has that dtype, and the layout of `model`.
+bool try_bind_like(py::handle tensor, DType dtype, const View& model, void*& address);
+
+// Sets `address` if `tensor` is `size` elements of that dtype in a row, on `device`.
+bool try_bind_flat(py::handle tensor, DType dtype, i64 size, Device device, void*& address);
+
+}  // namespace fo

@@ -1,0 +1,1 @@
+"""Stepping from autograd's hooks."""

@@ -1,0 +1,130 @@
+"""Updating parameters a few at a time, with offloaded ones on a thread of their own."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from .._options.tables import Tables
+from .._runtime import interrupts
+from .._state.random_ids import RandomIds
+from .._step.core import Core
+from .._step.request import Selection, StepRequest
+from .._step.step import Step
+from .._tensors import shards
+from . import stale_reads
+
+# A bucket is this share of all gradients, within these sizes.
+SHARE = 1 / 32
+SMALLEST_BYTES, LARGEST_BYTES = 256 << 10, 128 << 20
+# Backward waits while more offloaded buckets than this hold their gradients.
+IN_FLIGHT = 4
+
+# None for work on the CPU.
+Stream = torch.cuda.Stream | None
+
+
+@functools.cache
+def _worker() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="fused-optim")
+
+
+os.register_at_fork(after_in_child=_worker.cache_clear)  # the child has no such thread
+
+
+@dataclasses.dataclass
+class _Bucket:
+    params: list[Tensor] = dataclasses.field(default_factory=list)
+    places: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    bytes: int = 0
+
+
+class Buckets:
+    """Each gradient is used, and freed, on the stream that made it."""
+
+    def __init__(self, core: Core, tables: Tables, total_bytes: int) -> None:
+        self._core, self._tables = core, tables
+        self._limit = min(max(total_bytes * SHARE, SMALLEST_BYTES), LARGEST_BYTES)
+        self._open: dict[Stream, _Bucket] = collections.defaultdict(_Bucket)
+        self._streams: set[torch.cuda.Stream] = set()
+        self._in_flight: collections.deque[tuple[Step, Stream, Future[None]]] = collections.deque()
+        self.random_ids = RandomIds(tables.state.values())
+        self.watched = stale_reads.UpdatedParameters()
+        #: How many parameters have been written, and whether one of those may be half written.
+        self.updated = 0
+        self.has_failed = False
+
+    def add(self, param: Tensor, group_index: int, index: int) -> None:
+        local = shards.local_part(param)
+        stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
+        if local.is_cpu and (spec := shards.spec_of(param)) and spec.mesh.device_type == "cuda":
+            torch.cuda.current_stream().synchronize()  # FSDP may still be copying the gradient here
+        bucket = self._open[stream]
+        bucket.params.append(param)
+        bucket.places.setdefault(group_index, []).append(index)
+        bucket.bytes += local.nbytes
+        if bucket.bytes >= self._limit:
+            self._update(stream)
+
+    def flush(self) -> None:
+        for stream in list(self._open):
+            self._update(stream)
+        self.drain()
+
+    def drain(self) -> None:
+        """Waits for all that has been started, whatever fails, and orders the caller after it."""
+        with interrupts.deferred(), contextlib.ExitStack() as stack:
+            self.watched.release()
+            while self._streams:
+                stream = self._streams.pop()
+                stack.callback(torch.cuda.current_stream(stream.device).wait_stream, stream)
+            for _ in self._in_flight:
+                stack.callback(self._finish_oldest)
+
+    def _update(self, stream: Stream) -> None:
+        bucket = self._open.pop(stream)
+        with _on(stream):
+            step = Step(
+                self._core,
+                self._tables,
+                StepRequest(selection=Selection(bucket.places, self.random_ids)),
+            )
+            with interrupts.deferred():
+                try:
+                    self._start(step, stream)
+                finally:
+                    self.updated += len(bucket.params) * step.has_started()
+                for param in bucket.params:
+                    param.grad = None
+                    self.watched.add(param)
+                while len(self._in_flight) > IN_FLIGHT:
+                    self._finish_oldest()
+
+    def _start(self, step: Step, stream: Stream) -> None:
+        if stream is not None:
+            self._streams.add(stream)
+        step.launch()
+        if step.offloads:
+            self._in_flight.append((step, stream, _worker().submit(step.offload)))
+        else:
+            step.finish()
+
+    def _finish_oldest(self) -> None:
+        step, stream, offloading = self._in_flight.popleft()
+        try:
+            offloading.result()
+            with _on(stream):
+                step.finish()
+        except BaseException:
+            self.has_failed = True
+            raise
+
+
+def _on(stream: Stream) -> contextlib.AbstractContextManager[object]:
+    # torch.cuda.stream(None) would start CUDA.
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)

@@ -1,0 +1,1 @@
+"""Loading and exporting state dicts, and pickling."""

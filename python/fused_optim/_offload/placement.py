@@ -1,0 +1,158 @@
+"""Deciding which parameters' state leaves their GPU, and who updates it."""
+
+import math
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._options.groups import Group, may_get_gradient
+from .._options.offload import Offload
+from .._options.tables import Tables
+from .._runtime.host_memory import Arena
+from .._runtime.threads import thread_count
+from .._state import formats
+from .._state.location import Location
+from .._state.placement import Measure, Placement
+from .._tensors import layouts, shards
+from .._tensors.results import CPU
+from .staging import Staging
+
+# Tests turn this on, so that the pipeline runs without a GPU, by csrc/cpu/transfer_queue.cpp.
+OFFLOADS_CPU_PARAMETERS = False
+
+_ROUTES = {
+    "auto": None,
+    "cpu": _C.Route.HOST_STATE_CPU_UPDATE,
+    "gpu": _C.Route.HOST_STATE_GPU_UPDATE,
+}
+
+# Bytes a second, from H100s on PCIe 5 and their Xeon hosts: over the link, both ways together, and
+# through memory for each core.
+_LINK_SPEED = 70e9
+_CORE_SPEED = 8e9
+
+
+def faster_route(state_bytes: float, weight_bytes: int, threads: int) -> _C.Route:
+    """Given what each element has of state, and of weight."""
+    if state_bytes < 8:  # narrow state is rounded at random, which is slow on a CPU
+        return _C.Route.HOST_STATE_GPU_UPDATE
+    # Gradients come down, and weights go both ways, over the link and again through the cores.
+    through_cores = (2 * state_bytes + 3 * weight_bytes) / (threads * _CORE_SPEED)
+    on_cpu = max(3 * weight_bytes / _LINK_SPEED, through_cores)
+    return (
+        _C.Route.HOST_STATE_CPU_UPDATE
+        if on_cpu < 2 * state_bytes / _LINK_SPEED
+        else _C.Route.HOST_STATE_GPU_UPDATE
+    )
+
+
+class Offloaded(Placement):
+    """State stays on each GPU, in the groups' order, while it fits in the budget."""
+
+    def __init__(self, offload: Offload, num_threads: int | None) -> None:
+        self.offload, self._num_threads = offload, num_threads
+        self._route = _ROUTES[offload.compute]
+        self._directory = Path(offload.state_dir) if offload.state_dir else None
+        self._gpu_bytes = math.inf if offload.gpu_state_bytes is None else offload.gpu_state_bytes
+        self.takes_any_device = self._gpu_bytes == 0
+        self._locations = _C.StateLocations(bool(self._directory) or OFFLOADS_CPU_PARAMETERS)
+        self.locations = self._locations
+        self._staging = Staging()
+        self._arena: Arena | None = None
+        # For each GPU parameter that has been decided on: its device, and the bytes granted there.
+        # By id, because torch.utils.swap_tensors refuses a tensor that has a weak reference.
+        self._grants: dict[int, tuple[torch.device, int]] = {}
+        self._granted: Counter[torch.device] = Counter()
+
+    def make_ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
+        return self._staging.ring(gpu, route, travelling_bytes)
+
+    def staging_bytes(self) -> int:
+        return self._staging.host_bytes
+
+    def check_directory(self) -> None:
+        """Makes `state_dir`, or raises. Unpickling does not, as the state may only be read."""
+        if self._directory is None:
+            return
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._directory).close()
+        except OSError as error:
+            reason = f"{error.strerror}: state_dir must be a directory that can be written"
+            raise OSError(error.errno, reason, str(self._directory)) from None
+
+    def check_process(self) -> None:
+        """Raises in a forked child, whose writes to the files would reach its parent."""
+        if self._arena is not None and self._arena.process != os.getpid():
+            raise RuntimeError(
+                "this optimizer's state is in files or pinned memory of the process that this one "
+                "was forked from. Make a new optimizer here, or use a copy.deepcopy of this one"
+            )
+
+    def locate(self, param: Tensor, group: Group, tables: Tables, measure: Measure) -> Location:
+        device = Location.beside(param).device
+        if not _may_offload(device):
+            return Location(CPU, arena=self._arena_for(device) if self._directory else None)
+        if self._stays(param, group, tables, measure):
+            return Location(device)
+        route = self._route or self._choose(param, group, measure)
+        is_special = self._directory or route == _C.Route.HOST_STATE_GPU_UPDATE
+        return Location(CPU, route, self._arena_for(device) if is_special else None)
+
+    def record(self, param: Tensor, location: Location, built: Mapping[str, Tensor]) -> None:
+        """Lets the next step take the state as it is, unless any of its arrays is replaced."""
+        if not layouts.is_native(shards.local_part(param)):
+            return
+        gpu = shards.local_part(param).get_device()
+        arrays = (built[key] for key in built.keys() - {"step", formats.RANDOM_ID})
+        addresses = sum(shards.local_part(a).data_ptr() for a in arrays) if location.arena else 0
+        self._locations.set(param, gpu, location.route, addresses)
+
+    def _arena_for(self, device: torch.device) -> Arena:
+        self._arena = self._arena or Arena(self._directory, device.index)
+        return self._arena
+
+    def _choose(self, param: Tensor, group: Group, measure: Measure) -> _C.Route:
+        if self._directory:  # files cannot be pinned
+            return _C.Route.HOST_STATE_CPU_UPDATE
+        large = torch.empty(1 << 20, dtype=param.dtype, device="meta")
+        state_bytes = measure(large, group) / large.numel()
+        return faster_route(state_bytes, param.element_size(), thread_count(self._num_threads))
+
+    def _stays(self, param: Tensor, group: Group, tables: Tables, measure: Measure) -> bool:
+        if self._gpu_bytes in (0, math.inf):
+            return self._gpu_bytes > 0
+        if id(param) not in self._grants and may_get_gradient(param):
+            self._decide_all(tables, measure)
+        return self._decide(param, measure(param, group))
+
+    def _decide_all(self, tables: Tables, measure: Measure) -> None:
+        """The first parameters get the room, even though backward reaches them last."""
+        ids = {id(param) for param in (*tables.params(), *tables.state)}
+        self._grants = {key: grant for key, grant in self._grants.items() if key in ids}
+        self._granted.clear()
+        for device, granted in self._grants.values():
+            self._granted[device] += granted
+        for group in tables.groups:
+            for param in filter(may_get_gradient, group["params"]):
+                if id(param) not in self._grants and _may_offload(shards.local_part(param).device):
+                    self._decide(param, measure(param, group))
+
+    def _decide(self, param: Tensor, needed: int) -> bool:
+        device, granted = self._grants.get(id(param), (CPU, 0))
+        self._granted[device] -= granted
+        device = shards.local_part(param).device
+        granted = needed if self._granted[device] + needed <= self._gpu_bytes else 0
+        self._granted[device] += granted
+        self._grants[id(param)] = (device, granted)
+        return granted > 0
+
+
+def _may_offload(device: torch.device) -> bool:
+    return device.type != "cpu" or OFFLOADS_CPU_PARAMETERS

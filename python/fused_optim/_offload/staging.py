@@ -1,0 +1,42 @@
+"""The rings of buffers that offloaded chunks pass through."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._runtime import host_memory
+from .._tensors import results
+
+# The most in one chunk. On 16 Xeon cores a step is 11% slower with 16 MiB than with 8, and 19%
+# with 2. The GPU's route is much the same from 16 MiB to 64.
+CHUNK_BYTES = {_C.Route.HOST_STATE_CPU_UPDATE: 8 << 20, _C.Route.HOST_STATE_GPU_UPDATE: 16 << 20}
+_SMALLEST_CHUNK = 64 << 10
+
+# By GPU. Every optimizer uses the same, and the last one to go takes it along.
+_host_rings: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+
+
+class Staging:
+    """One optimizer's hold on the rings."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, Tensor] = {}
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(ring.nbytes for ring in self._held.values())
+
+    def ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
+        """The buffers, as one tensor on the side that computes. One on the GPU lasts for a step."""
+        chunk = max(1 << (travelling_bytes // _C.RING_BUFFERS).bit_length(), _SMALLEST_CHUNK)
+        size = _C.RING_BUFFERS * min(chunk, CHUNK_BYTES[route])
+        device = results.device_of(gpu)
+        if route == _C.Route.HOST_STATE_GPU_UPDATE:
+            return torch.empty(size, dtype=torch.uint8, device=device)
+        ring = _host_rings.get(gpu)
+        if ring is None or ring.nbytes < size:
+            ring = _host_rings[gpu] = host_memory.Arena(gpu=device.index).zeros(size, torch.uint8)
+        self._held[gpu] = ring
+        return ring

@@ -1,0 +1,1 @@
+"""The torch.optim protocol, with one thin class in each file."""

@@ -1,0 +1,240 @@
+"""The torch.optim.Optimizer behaviour that every optimizer here shares."""
+
+import contextlib
+import contextvars
+import copy
+import functools
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, ParamSpec, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import required
+
+from .._backward import block
+from .._checkpoint import export, pickles
+from .._checkpoint.loader import Loader
+from .._options import common, offload, settings
+from .._options.groups import normalize
+from .._options.rule_spec import RuleSpec
+from .._options.tables import Tables
+from .._runtime import interrupts, step_hooks
+from .._runtime.entry import entry_point
+from .._state import report
+from .._state.counts import StepCounts
+from .._step.core import Core
+from .._step.request import Scaling, StepRequest
+from .._step.step import take_step
+from .._tensors import layouts, shards
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Self = TypeVar("_Self", bound="FusedOptimizer")
+_PLAIN_REQUEST = StepRequest()
+
+# What our GradScaler asks of the step that it is calling. It cannot be an argument, because
+# hooks, schedulers and subclasses stand between the scaler and the step.
+_scaled: contextvars.ContextVar[tuple[Core, Scaling] | None] = contextvars.ContextVar(
+    "scaled", default=None
+)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass is declared with its rule's `spec`, and perhaps a policy for its `counts`."""
+
+    _spec: ClassVar[RuleSpec]
+    _counts: ClassVar[type[StepCounts]] = StepCounts
+    # The class has no default for this, so that wrappers which take our class forward it.
+    _core: Core
+
+    def __init_subclass__(
+        cls, spec: RuleSpec | None = None, counts: type[StepCounts] | None = None, **others: Any
+    ) -> None:
+        super().__init_subclass__(**others)
+        if spec:
+            cls._spec = spec
+        if counts:
+            cls._counts = counts
+
+    def __init__(self, params: common.Params, options: Mapping[str, Any], /, **own: Any) -> None:
+        """`own` has the rule's hyperparameters, and `options` the keywords that were left over."""
+        spec, name = self._spec, type(self).__name__
+        for key in options.keys() - {*common.DEFAULTS, *spec.always_saved, *spec.saved_if_not}:
+            raise TypeError(f"{name}() got an unexpected keyword argument {key!r}")
+        shared = {**common.DEFAULTS, **options}
+        defaults = common.group_defaults({**shared, **own}, spec.always_saved, spec.optional)
+        normalize(defaults, defaults)
+        given = {key: 0.0 if value is required else value for key, value in defaults.items()}
+        spec.schema.check(given, given, 0)
+
+        chosen = settings.Settings(**{key: shared[key] for key in settings.KEYS})
+        self._core = Core(name, self._counts(spec), chosen, offload.parse(shared["offload"]))
+        self._core.placement.check_directory()
+        super().__init__(params, defaults)
+        self._core.is_constructed = True
+        self._core.adopt_group_keys(Tables.of(self))
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The L2 norm of the last step's gradients, unscaled and unclipped; None if not taken."""
+        outcome = self._core.status.outcome
+        return outcome.grad_norm if outcome else None
+
+    @property
+    def step_skipped(self) -> Tensor:
+        """A 0-d bool tensor: whether the last step changed nothing because of an overflow."""
+        outcome = self._core.status.outcome
+        return outcome.skipped if outcome else torch.zeros((), dtype=torch.bool)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Updates every parameter that has a gradient, and returns the closure's result."""
+        loss = evaluate(closure)
+        update(self)
+        return loss
+
+    def step_in_backward(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which backward takes the step, and frees each gradient once it is used.
+
+        It gives the bits of `step()`, and counts as one for hooks and schedulers. Earlier
+        micro-batches run before the block. Options that need all gradients at once are refused.
+
+        >>> from fused_optim import FusedSGD
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = FusedSGD([weight], lr=0.25)
+        >>> with optimizer.step_in_backward():
+        ...     weight.sum().backward()
+        >>> weight.detach(), weight.grad
+        (tensor([0.7500, 0.7500]), None)
+        """
+        return block.step_in_backward(self, self._core)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
+        return step_hooks.around(func)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            normalize(param_group, self.defaults)
+        # Hide the existing groups from torch, whose duplicate check is quadratic; ours runs below.
+        without_groups: Any = types.SimpleNamespace(param_groups=[], defaults=self.defaults)
+        torch.optim.Optimizer.add_param_group(without_groups, param_group)
+        self._core.check_new_group(param_group, Tables.of(self))
+        self.param_groups.append(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        if reason := self._core.status.unfinished:
+            warnings.warn(f"This state is not whole: {reason}", stacklevel=2)
+
+        def complete(_: object, saved: dict[str, Any]) -> None:
+            export.complete(saved, self._core, Tables.of(self))
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a copy, unrounded. A checkpoint that does not fit raises and changes nothing."""
+        self._core.status.refuse_in_backward(
+            "load_state_dict cannot be called inside step_in_backward"
+        )
+        loader = Loader(self._core)
+        with (
+            interrupts.deferred(),
+            self.register_load_state_dict_pre_hook(loader.take),
+            self.register_load_state_dict_post_hook(loader.install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @entry_point
+    def torch_state_dict(self, device: torch.device | str | None = None) -> dict[str, Any]:
+        """A state dict for torch.optim: a copy with plain float32 buffers, and no masters.
+
+        The buffers stay on their devices, or go one by one to `device`.
+        """
+        return export.for_torch(self.state_dict(), self._core, Tables.of(self), device)
+
+    @entry_point
+    def master_weight(self, param: Tensor) -> Tensor:
+        """A float32 copy of the weights that the next step starts from; wider if `param` is."""
+        group = self._core.index.group_of(param, self.param_groups)
+        if group is None and not self.state.get(param):
+            raise ValueError("master_weight was given a tensor that this optimizer does not have")
+        layouts.check_readable(shards.local_part(param), "the parameter", anywhere=True)
+        return self._core.store.master_weight(param, group or self.param_groups[0], Tables.of(self))
+
+    def memory_report(self) -> report.MemoryReport:
+        """The bytes of state that this process holds: in all, per element, and by place and key."""
+        return report.memory_report(self.state, self._core.placement.staging_bytes())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **pickles.pickled(self._core, Tables.of(self))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state, counts = dict(state), functools.partial(self._counts, self._spec)
+        if core := pickles.take_core(state, type(self).__name__, counts):
+            self._core = core
+        super().__setstate__(state)
+
+    def __copy__(self: _Self) -> _Self:
+        return self._copy_into(type(self).__new__(type(self)), self.__getstate__())
+
+    def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        return self._copy_into(twin, copy.deepcopy(self.__getstate__(), memo))
+
+    def _copy_into(self, twin: _Self, state: dict[str, Any]) -> _Self:
+        """Unlike a pickle, a copy keeps the process group."""
+        twin.__setstate__(state)
+        core_of(twin).settings = self._core.settings
+        return twin
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """What torch.amp.GradScaler looks for."""
+        if (chosen := self._core.settings.fuse_grad_scaler) is not None:
+            return chosen
+        return any(param.dtype == torch.float16 for param in Tables.of(self).params())
+
+
+def core_of(optimizer: FusedOptimizer) -> Core:
+    return optimizer._core
+
+
+def evaluate(closure: Callable[[], float] | None) -> float | None:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+@entry_point
+def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> None:
+    """Takes a step, with the scaling of any GradScaler that is calling it."""
+    core, scaled, attributes = optimizer._core, _scaled.get(), vars(optimizer)
+    if scaled and scaled[0] is core:
+        request = request._replace(scaling=scaled[1])
+    elif "found_inf" in attributes or "grad_scale" in attributes:  # torch's scaler sets these
+        scale, overflow = attributes.get("grad_scale"), attributes.get("found_inf")
+        request = request._replace(scaling=Scaling(1.0 if scale is None else scale, overflow))
+    try:
+        take_step(core, Tables.of(optimizer), request)
+    except BaseException:
+        # torch's scaler would leave these behind, and multiply the next scale by this one.
+        for name in ("grad_scale", "found_inf"):
+            attributes.pop(name, None)
+        raise
+
+
+@contextlib.contextmanager
+def scaled_by(optimizer: FusedOptimizer, scaling: Scaling) -> Iterator[None]:
+    token = _scaled.set((optimizer._core, scaling))
+    try:
+        yield
+    finally:
+        _scaled.reset(token)

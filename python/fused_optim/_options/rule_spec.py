@@ -1,0 +1,73 @@
+"""What Python needs to know of a rule. Each optimizer class has one RuleSpec."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import _C
+from .common import GROUP_DEFAULTS
+from .groups import Group
+
+
+class Lookalike(NamedTuple):
+    """Another optimizer whose checkpoint no single key gives away, but a set of them does."""
+
+    name: str
+    has: tuple[str, ...]
+    lacks: tuple[str, ...]
+
+
+# RAdam has Adam's state, and Adam's groups but for `amsgrad`.
+RADAM = Lookalike(
+    "RAdam",
+    has=("betas", "eps", "decoupled_weight_decay", "foreach"),
+    lacks=("amsgrad", "grad_averaging", "ns_steps"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleSpec:
+    """A rule that needs more than these fields can say overrides the methods."""
+
+    schema: _C.Schema
+    # The keywords that every group has.
+    always_saved: tuple[str, ...]
+    # The rule's own keywords that a group has only when they differ from these values.
+    saved_if_not: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Other optimizers' options that this rule does not read, and the values that it acts by.
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Keys of a group that a checkpoint does not overrule.
+    kept_on_load: tuple[str, ...] = ()
+    # Whether the buffers mean nothing without their step count.
+    uses_count: bool = True
+    # A key that proves a checkpoint's group to be of this rule, whatever else the group has.
+    proving_key: str | None = None
+    lookalikes: tuple[Lookalike, ...] = (RADAM,)
+
+    @property
+    def optional(self) -> dict[str, Any]:
+        """Every option that is saved only when it differs from its value here."""
+        usual = {**GROUP_DEFAULTS, **self.saved_if_not}
+        return {key: value for key, value in usual.items() if key not in self.always_saved}
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        """Those that a parameter of any group may have."""
+        fallback = self.schema.fallback
+        return self.schema.buffers + (fallback.buffers if fallback else ())
+
+    def falls_back(self, group: Mapping[str, Any]) -> bool:
+        """Whether the group has opted out of the rule, and gets AdamW."""
+        return self.schema.for_group(group) is not self.schema
+
+    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
+        """Of the buffers that do not start at zero."""
+        return {}
+
+    def check_param(self, param: Tensor, group: Group, what: str) -> None:
+        """Raises if the rule cannot take the parameter, which `what` names."""
+
+    def adapt_saved_group(self, saved: Group, index: int) -> None:
+        """May change a copy of a checkpoint's group, or raise."""

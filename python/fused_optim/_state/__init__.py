@@ -1,0 +1,1 @@
+"""The formats of state, and making, checking, placing and reporting it."""

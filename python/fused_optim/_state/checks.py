@@ -1,0 +1,103 @@
+"""Whether a parameter's state, once moved and converted, can serve it."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._tensors import layouts, shards
+from . import formats
+
+
+def check_entry(
+    entry: object, param: Tensor, schema: _C.Schema, needs_count: bool, what: str
+) -> None:
+    """Raises unless a Builder can make the parameter's state from the entry."""
+    if not isinstance(entry, Mapping):
+        raise TypeError(f"the state of {what} must be a dict, not {type(entry).__name__}")
+    if not entry:
+        return
+    formats.check_versions(entry, schema.buffers, what)
+    for name in schema.buffers:
+        _check_buffer(entry, name, param, what)
+    for array in (*formats.MASTERS.values(), _C.RANDOM_ID):
+        if array.key in entry:
+            _check_array(entry, array, param, what)
+    if entry.get("step") is not None:
+        check_step(entry["step"], f"'step' of {what}")
+    _check_whole(entry, schema.required_buffers, needs_count, what)
+
+
+def check_count(step: Tensor | float, what: str) -> None:
+    """Waits for the GPU if the count is there."""
+    count = float(shards.local_part(step))
+    if not (0 <= count < 2**63 and count.is_integer()):
+        raise ValueError(f"'step' of {what} is {count}; expected a whole number from 0")
+
+
+def has_started(buffer: Tensor) -> bool:
+    return bool(shards.local_part(buffer).any())
+
+
+def _check_whole(
+    entry: Mapping[str, Any], required: tuple[str, ...], needs_count: bool, what: str
+) -> None:
+    buffers = {name: formats.stored(entry, name) for name in required}
+    present = [buffer for buffer in buffers.values() if buffer is not None]
+    missing = [name for name, buffer in buffers.items() if buffer is None]
+    step = entry.get("step")
+    if missing and (present or (step is not None and float(step) != 0)):
+        raise ValueError(f"the state of {what} has {list(entry)} but lacks {missing}")
+    # A mean without its count cannot be corrected for bias.
+    if needs_count and step is None and any(map(has_started, present)):
+        raise ValueError(f"the state of {what} has moments but no 'step'")
+
+
+def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str) -> None:
+    encodings = formats.encodings_in(entry, name)
+    if len(encodings) > 1:
+        raise ValueError(
+            f"the state of {what} has {name!r} in two formats; delete one: {list(entry)}"
+        )
+    for array in encodings[0] if encodings else ():
+        if array.dtype and param.is_complex():
+            raise TypeError(f"{array.key!r} of {what} is real, but the parameter has {param.dtype}")
+        _check_array(entry, array, param, what)
+
+
+def _check_array(entry: Mapping[str, Any], array: _C.StateArray, param: Tensor, of: str) -> None:
+    value: Any = entry.get(array.key)
+    what, has_its_shape = f"{array.key!r} of {of}", array.extent == _C.Extent.EACH_ELEMENT
+    layouts.check_readable(
+        shards.local_part(value) if has_its_shape else value, what, anywhere=True
+    )
+    _check_dtype(value, formats.dtype_of(array, param), what)
+    if not has_its_shape:
+        if value.numel() != (size := formats.size_of(array, param)):
+            raise ValueError(f"{what} has {value.numel()} elements; expected {size}")
+        return
+    for given, expected in ((value, param), (shards.local_part(value), shards.local_part(param))):
+        if given.shape != expected.shape:
+            raise ValueError(
+                f"{what} has shape {tuple(given.shape)}, but the parameter has "
+                f"{tuple(expected.shape)}"
+            )
+
+
+def _check_dtype(value: Tensor, dtype: torch.dtype, what: str) -> None:
+    """Floats of another width can be cast. Codes that were cast have lost their meaning."""
+    both_real = value.is_floating_point() and dtype.is_floating_point
+    if not (value.dtype == dtype or both_real or (value.is_complex() and dtype.is_complex)):
+        raise TypeError(f"{what} has dtype {value.dtype}; expected {dtype}")
+
+
+def check_step(value: Any, what: str) -> None:
+    """Checks a count's type and size. Unlike check_count, it never waits for the GPU."""
+    if not isinstance(value, numbers.Real):
+        value = shards.local_part(value)
+        layouts.check_readable(value, what, anywhere=True)
+        if value.numel() != 1 or value.is_complex():
+            raise ValueError(f"{what} must be one real number, not {value!r}")

@@ -1,0 +1,114 @@
+"""Which arrays a parameter's state has, as csrc/planner/state_format.h decides."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._tensors import shards
+
+RANDOM_ID = _C.RANDOM_ID.key
+# By the parameter's dtype.
+MASTERS = {getattr(torch, name): array for name, array in _C.MASTERS.items()}
+
+# The arrays that store one buffer: its values, followed by their scales if they are 8-bit codes.
+Encoding = list[_C.StateArray]
+
+
+class Format(NamedTuple):
+    buffers: dict[str, Encoding]
+    others: list[_C.StateArray]  # the step count, and any master and random id
+
+    @property
+    def arrays(self) -> list[_C.StateArray]:
+        return [*self.others, *(array for each in self.buffers.values() for array in each)]
+
+
+def format_for(
+    param: Tensor, precision: _C.GroupPrecision, what: str, buffers: tuple[str, ...] | None = None
+) -> Format:
+    """With the group's buffers, or with `buffers`. Raises if the parameter cannot have it."""
+    dtype = "float64" if param.is_complex() else str(param.dtype).removeprefix("torch.")
+    # A parameter with gaps is updated through a dense copy, so that copy's order is what counts.
+    is_row_major = param.is_contiguous() or (
+        param.layout == torch.strided and torch.empty_like(param, device="meta").is_contiguous()
+    )
+    geometry = (dtype, param.numel(), is_row_major, shards.is_sharded(param))
+    names = precision.buffers if buffers is None else buffers
+    return Format(*precision.describe_state(*geometry, what, names))
+
+
+def dtype_of(array: _C.StateArray, param: Tensor) -> torch.dtype:
+    return getattr(torch, array.dtype) if array.dtype else plain_dtype(param)
+
+
+def plain_dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def size_of(array: _C.StateArray, param: Tensor) -> int:
+    """The elements of the array that this process holds."""
+    elements: int = shards.local_part(param).numel()
+    if array.extent == _C.Extent.EACH_BLOCK:
+        return -(-elements // _C.SCALE_BLOCK)
+    return elements if array.extent == _C.Extent.EACH_ELEMENT else 1
+
+
+@functools.cache
+def encodings_of(name: str) -> tuple[Encoding, Encoding, Encoding]:
+    """Plain, bfloat16 and 8-bit."""
+    return _C.encodings_of(name)
+
+
+def encodings_in(entry: Mapping[str, Any], name: str) -> list[Encoding]:
+    """One at most, once `without_replaced` has seen the entry."""
+    return [e for e in encodings_of(name) if any(entry.get(a.key) is not None for a in e)]
+
+
+def without_replaced(entry: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Leaves out each encoded buffer that a trainer has replaced, by writing its plain key."""
+    written = [name for name in names if entry.get(name) is not None]
+    replaced = {a.key for name in written for e in encodings_of(name)[1:] for a in e}
+    if replaced.isdisjoint(entry):
+        return entry
+    return {key: value for key, value in entry.items() if key not in replaced}
+
+
+def stored(entry: Mapping[str, Any], name: str) -> Tensor | None:
+    """The buffer's tensor of the parameter's shape, however it is encoded."""
+    encodings = encodings_in(entry, name)
+    return entry[encodings[0][0].key] if encodings else None
+
+
+def buffers_in(entry: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if encodings_in(entry, name))
+
+
+@functools.cache
+def keys_of(names: tuple[str, ...]) -> frozenset[str]:
+    """Every key that state with these buffers may use."""
+    buffers = (array for name in names for encoding in encodings_of(name) for array in encoding)
+    return frozenset(["step", RANDOM_ID, *(array.key for array in (*MASTERS.values(), *buffers))])
+
+
+def check_names(names: tuple[str, ...]) -> None:
+    """Whether buffers may be called so."""
+    for index, name in enumerate(names):
+        if name in keys_of(names[:index] + names[index + 1 :]) or re.search(
+            r"_[a-z0-9]+v\d+$", name
+        ):
+            raise ValueError(f"a state cannot be named {name!r}: that key has another use")
+
+
+def check_versions(entry: Mapping[str, Any], names: tuple[str, ...], what: str) -> None:
+    for key in entry.keys() - keys_of(names):
+        stems = "|".join([*map(re.escape, names), "master", "random_id"])
+        if match := re.fullmatch(rf"(?:{stems})_([a-z0-9]+v\d+)(?:_\w+)?", str(key)):
+            raise ValueError(
+                f"the state of {what} has {key!r}, but this release does not know format "
+                f"{match[1]}: upgrade fused-optim"
+            )

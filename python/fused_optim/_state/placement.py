@@ -1,0 +1,52 @@
+"""A placement decides where each parameter's state lives."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from torch import Tensor
+
+from .. import _C
+from .._options.groups import Group
+from .._options.offload import Offload
+from .._options.tables import Tables
+from .location import Location
+
+# The bytes of state that a parameter would have in a group.
+Measure = Callable[[Tensor, Group], int]
+
+
+class Placement(Protocol):
+    """The defaults here keep all state beside its parameters."""
+
+    #: What the user asked for.
+    offload: Offload | None = None
+    #: For the planner, which sends state that it finds anywhere else down the slow path.
+    locations: _C.StateLocations | None = None
+    #: Whether parameters on a device without kernels are copied to the host for each step.
+    takes_any_device: bool = False
+
+    def locate(self, param: Tensor, group: Group, tables: Tables, measure: Measure) -> Location:
+        return Location.beside(param)
+
+    def record(self, param: Tensor, location: Location, built: Mapping[str, Tensor]) -> None:
+        """Lets the next step take this state as it is."""
+        return
+
+    def check_process(self) -> None:
+        """Raises if this process must not write the state."""
+        return
+
+    def check_directory(self) -> None:
+        """Raises if new state could not be made."""
+        return
+
+    def make_ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
+        """The bytes that offloaded chunks pass through, on the side that computes."""
+        raise NotImplementedError("resident state does not travel")
+
+    def staging_bytes(self) -> int:
+        return 0
+
+
+class Resident(Placement):
+    pass

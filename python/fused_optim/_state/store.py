@@ -1,0 +1,125 @@
+"""The only writer of `optimizer.state`, for steps and for loading."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._options.groups import Group
+from .._options.tables import Tables
+from .._runtime import cuda_graphs
+from . import checks, formats
+from .builder import Builder, Entry
+from .counts import StepCounts
+from .location import Location
+from .placement import Placement
+from .random_ids import RandomIds
+
+_LOST_UPDATES = (
+    "Updates under 1/256 of a bfloat16 weight are lost to rounding. Pass master_weights=True or "
+    "stochastic_rounding=True to keep them, or master_weights=False to silence this warning."
+)
+
+
+class Staged(NamedTuple):
+    """A parameter's state as the kernels need it, which `optimizer.state` may not have yet."""
+
+    param: Tensor
+    built: Entry
+    location: Location
+    # The keys that `built` takes the place of. None if the entry has those very tensors already.
+    replaces: frozenset[str] | None
+
+
+class StateStore:
+    def __init__(self, name: str, counts: StepCounts, placement: Placement) -> None:
+        """`name` is the optimizer's, for messages."""
+        self._name, self._spec, self._counts, self._placement = name, counts.spec, counts, placement
+        self.has_warned = False
+
+    def precision_of(self, group: Group, tables: Tables, index: int = 0) -> _C.GroupPrecision:
+        is_offloaded = self._placement.offload is not None
+        return self._spec.schema.precision_of(group, tables.defaults, index, is_offloaded)
+
+    def format_for(self, param: Tensor, precision: _C.GroupPrecision, what: str) -> formats.Format:
+        """Raises if the parameter cannot have that precision, and warns if it needs more."""
+        if param.dtype == torch.bfloat16 and not (precision.is_rounding_chosen or self.has_warned):
+            warnings.warn(f"{self._name}: {_LOST_UPDATES}", stacklevel=1)
+            self.has_warned = True
+        return formats.format_for(param, precision, what)
+
+    def locate(self, param: Tensor, group: Group, tables: Tables) -> Location:
+        return self._placement.locate(param, group, tables, functools.partial(self._bytes, tables))
+
+    def stage(
+        self, param: Tensor, group: Group, tables: Tables, random_ids: RandomIds, what: str
+    ) -> Staged:
+        """Makes, converts or moves what the parameter's state lacks. It changes no entry."""
+        entry = live = tables.state.get(param, {})
+        schema = self._spec.schema.for_group(group)
+        if isinstance(live, dict):
+            entry = formats.without_replaced(live, schema.buffers)
+        checks.check_entry(entry, param, schema, self._counts.is_needed(group), what)
+        count = self._counts.current(entry, group)
+        if not isinstance(count, Tensor) or count.is_cpu:
+            checks.check_count(count, what)
+        format = self.format_for(param, self.precision_of(group, tables), what)
+        location = self.locate(param, group, tables)
+        if location.route != _C.Route.RESIDENT:
+            cuda_graphs.refuse(f"the update of {what}, whose state is on the host")
+
+        initial = self._spec.initial_values(group, tables.defaults)
+        builder = Builder(param, entry, schema, lambda _: True, location, initial)
+        built, keys = builder.build(format, count, random_ids), formats.keys_of((*format.buffers,))
+        if all(built.get(key) is live.get(key) for key in keys):
+            self._placement.record(param, location, built)
+            return Staged(param, built, location, None)
+        if cuda_graphs.is_running():
+            raise RuntimeError(
+                f"{what} has no state on its device yet, and a CUDA graph would reset it on "
+                "every replay: take one step before capturing"
+            )
+        return Staged(param, built, location, keys)
+
+    def commit(self, staged: Staged, tables: Tables) -> None:
+        entry = tables.state.setdefault(staged.param, {})
+        for key in entry.keys() & (staged.replaces or ()):
+            del entry[key]
+        entry.update(staged.built)
+        self._placement.record(staged.param, staged.location, staged.built)
+
+    def load(
+        self,
+        param: Tensor,
+        group: Group,
+        tables: Tables,
+        random_ids: RandomIds,
+        saved: Entry,
+        old: Entry,
+    ) -> None:
+        """Makes a checked entry of a checkpoint the parameter's, in place of `old`."""
+        schema, location = self._spec.schema.for_group(group), self.locate(param, group, tables)
+        names = formats.buffers_in(saved, schema.buffers)
+        format = formats.format_for(param, self.precision_of(group, tables), "a parameter", names)
+        builder = Builder(param, saved, schema, lambda key: saved[key] is old.get(key), location)
+        built = builder.build(format, self._counts.loaded(saved, group), random_ids)
+        self._placement.record(param, location, built)
+        ours = formats.keys_of(schema.buffers)
+        tables.state[param] = built | {key: saved[key] for key in saved if key not in ours}
+
+    def load_others(self, tables: Tables, entries: Mapping[object, object]) -> None:
+        """What a checkpoint's state has under keys that are no parameter's."""
+        tables.state.update(entries)
+
+    def master_weight(self, param: Tensor, group: Group, tables: Tables) -> Tensor:
+        entry, location = tables.state.get(param, {}), Location.beside(param)
+        builder = Builder(param, entry, self._spec.schema, lambda _: True, location)
+        return builder.master_weight(self.precision_of(group, tables).has_master)
+
+    def _bytes(self, tables: Tables, param: Tensor, group: Group) -> int:
+        arrays = formats.format_for(param, self.precision_of(group, tables), "a parameter").arrays
+        return sum(formats.size_of(a, param) * formats.dtype_of(a, param).itemsize for a in arrays)

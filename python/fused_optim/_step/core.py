@@ -1,0 +1,79 @@
+"""All that an optimizer has besides torch.optim's own attributes."""
+
+from .._offload.placement import Offloaded
+from .._options import offload, settings
+from .._options.groups import DECAY_ALIASES, Group, describe, normalize
+from .._options.param_index import ParamIndex
+from .._options.tables import Tables
+from .._state.counts import StepCounts
+from .._state.placement import Placement, Resident
+from .._state.store import StateStore
+from .status import StepStatus
+
+# Keys of a group that the kernels would not see: another spelling, or an option of the whole.
+KEYS_TO_ADOPT = frozenset([*settings.KEYS, *offload.KEYS, *DECAY_ALIASES])
+
+
+class Core:
+    """None of its parts refers to the optimizer. Each call hands them the optimizer's Tables."""
+
+    def __init__(
+        self,
+        name: str,
+        counts: StepCounts,
+        chosen: settings.Settings,
+        where: offload.Offload | None,
+    ) -> None:
+        self.name, self.spec, self.counts, self.settings = name, counts.spec, counts, chosen
+        self.placement: Placement = Offloaded(where, chosen.num_threads) if where else Resident()
+        self.store = StateStore(name, counts, self.placement)
+        self.status = StepStatus()
+        self.index = ParamIndex()
+        #: The constructor's groups may agree on a setting. Later ones must repeat it.
+        self.is_constructed = False
+
+    def begin_step(self, tables: Tables) -> None:
+        self.status.begin_step()
+        self.placement.check_process()
+        self.counts.before_step(tables)
+
+    def adopt_group_keys(self, tables: Tables) -> None:
+        """Deals with any of KEYS_TO_ADOPT that the groups have, or raises."""
+        for index, group in enumerate(tables.groups):
+            self._check_offload_keys(group, tables, index)
+            if not group.keys().isdisjoint(DECAY_ALIASES):
+                normalize(group, tables.defaults, is_edited=True)
+        self.settings = self.settings.adopt_from(tables.groups)
+
+    def check_new_group(self, group: Group, tables: Tables) -> None:
+        """Raises unless the group, which torch has filled in, may be added to the others."""
+        groups, at = tables.groups, len(tables.groups)
+        self.spec.schema.check(group, tables.defaults, at)
+        named = "param_names" in group
+        if groups and named != ("param_names" in groups[0]):
+            raise ValueError(
+                "all optimizer param groups should be with/without names. cannot add param group "
+                f"{'with' if named else 'without'} names to the optimizer"
+            )
+        if self.is_constructed:
+            self.settings.check_new_group(group)
+        self._check_offload_keys(group, tables, at)
+        for key, value in {} if self.spec.falls_back(group) else self.spec.fixed.items():
+            has_no_effect = key == "decoupled_weight_decay" and not group["weight_decay"]
+            if group.get(key, value) != value and not has_no_effect:
+                raise ValueError(
+                    f"group {at} has {key}={group[key]!r}, but {self.name} can only do "
+                    f"{key}={value}"
+                )
+        if self.index.has_any(group["params"], groups):
+            raise ValueError("some parameters appear in more than one parameter group")
+
+        precision = self.store.precision_of(group, tables, at)
+        for index, param in enumerate(group["params"]):
+            self.spec.check_param(param, group, what := describe(group, at, index))
+            if param.requires_grad:
+                self.store.format_for(param, precision, what)
+
+    def _check_offload_keys(self, group: Group, tables: Tables, index: int) -> None:
+        if keys := [key for key in offload.KEYS if key in group and key not in tables.defaults]:
+            offload.check_group(self.placement.offload, group, keys, index)

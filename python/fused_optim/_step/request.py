@@ -1,0 +1,42 @@
+"""What one call asks of a step, beyond the optimizer's own options."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._state.random_ids import RandomIds
+
+
+class Scaling(NamedTuple):
+    """What a GradScaler asks of a step."""
+
+    loss_scale: Tensor | float = 1.0
+    overflow: Tensor | float | None = None  # None: nobody has looked
+    find_overflow: bool = False
+
+
+class Selection(NamedTuple):
+    """Some of an optimizer's parameters."""
+
+    places: dict[int, list[int]]  # by the index of their group
+    random_ids: RandomIds  # shared with the other selections of the same step
+
+
+class StepRequest(NamedTuple):
+    scaling: Scaling = Scaling()
+    # A second scale that the gradients are divided by, such as a peer's step() is given.
+    divisor: Tensor | float | None = None
+    selection: Selection | None = None  # None: all the parameters
+    # By id(parameter), what stands in for each one's .grad.
+    gradients: Mapping[int, Tensor | None] | None = None
+    # False if the caller has applied max_grad_norm already.
+    clips: bool = True
+
+    @property
+    def loss_scale(self) -> Tensor | float:
+        scale = self.scaling.loss_scale
+        return scale if self.divisor is None else scale * self.divisor
+
+    def gradient_of(self, param: Tensor) -> Tensor | None:
+        return param.grad if self.gradients is None else self.gradients[id(param)]

@@ -1,0 +1,95 @@
+"""The slow path of a step, for parameters that the kernels cannot take as they stand."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import _C
+from .._options.groups import describe
+from .._options.tables import Tables
+from .._state import formats
+from .._state.builder import Entry
+from .._state.random_ids import RandomIds
+from .._state.store import Staged
+from .._tensors import layouts, shards
+from .core import Core
+from .request import StepRequest
+
+# Weights, gradient, state, whether those stand for complex tensors, and the route.
+Resolved = tuple[Tensor, Tensor, Entry, bool, _C.Route]
+
+
+class Resolver:
+    """Raises the reason, or makes what is missing: new state, moved state, dense stand-ins.
+
+    Nothing of the user's changes until the whole step has proved valid and `commit` is called.
+    """
+
+    def __init__(self, core: Core, tables: Tables, request: StepRequest) -> None:
+        self._core, self._tables, self._request = core, tables, request
+        selection = request.selection
+        self._random_ids = selection.random_ids if selection else RandomIds(tables.state.values())
+        self._staged: list[Staged] = []
+        self._stand_ins = layouts.StandIns()
+
+    def __call__(self, group_index: int, index: int) -> Resolved:
+        core, group = self._core, self._tables.groups[group_index]
+        param, what = group["params"][index], describe(group, group_index, index)
+        core.spec.check_param(param, group, what)
+
+        local = shards.local_part(param)
+        layouts.check_writable(local, what, core.placement.takes_any_device)
+        given: Any = self._request.gradient_of(param)
+        grad = _local_gradient(param, given, what) if shards.is_sharded(param) else given
+        _check_gradient(local, grad, f"the gradient of {what}")
+        weights = self._stand_ins.of(local)
+        grad = _conformed(grad, weights)
+        staged = core.store.stage(param, group, self._tables, self._random_ids, what)
+        if staged.replaces is not None:
+            self._staged.append(staged)
+        state = {key: layouts.as_real(shards.local_part(v)) for key, v in staged.built.items()}
+        weights, grad = layouts.as_real(weights), layouts.as_real(grad)
+        return weights, grad, state, param.is_complex(), staged.location.route
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return bool(self._stand_ins)
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._staged or self._stand_ins)
+
+    def commit(self) -> None:
+        self._stand_ins.write_back()
+        for staged in self._staged:
+            self._core.store.commit(staged, self._tables)
+
+
+def _local_gradient(param: Any, grad: Any, what: str) -> Tensor:
+    """Tensor parallelism leaves some gradients as partial sums, or cut otherwise."""
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"{what} has placements {param.placements}; a weight cannot be partial")
+    if getattr(grad, "device_mesh", None) != param.device_mesh:
+        raise ValueError(f"{what} is a DTensor, but its gradient is not one on the same mesh")
+    if grad.placements != param.placements:
+        grad = grad.detach().redistribute(placements=param.placements)
+    local: Tensor = shards.local_part(grad)
+    return local
+
+
+def _check_gradient(weights: Tensor, grad: Tensor, what: str) -> None:
+    layouts.check_readable(grad, what, anywhere=True)
+    layouts.check_floating(grad, what)
+    for name, given, expected in (
+        ("shape", tuple(grad.shape), tuple(weights.shape)),
+        ("device", grad.device, weights.device),
+    ):
+        if given != expected:
+            raise ValueError(f"{what} has {name} {given}, but the parameter has {expected}")
+    if grad.is_complex() != weights.is_complex():
+        raise TypeError(f"{what} has dtype {grad.dtype}, but the parameter has {weights.dtype}")
+
+
+def _conformed(grad: Tensor, weights: Tensor) -> Tensor:
+    dtype, widest = layouts.readable_dtype(grad), formats.plain_dtype(weights)
+    return layouts.conform(grad, weights, widest if dtype.itemsize > widest.itemsize else dtype)

@@ -1,0 +1,202 @@
+"""One step: plan and check it, take the norm if one is needed, then update."""
+
+import contextlib
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._options.groups import shared_memory_error
+from .._options.tables import Tables
+from .._runtime import cuda_graphs, interrupts
+from .._runtime.threads import thread_count
+from .._sharding.ranks import Ranks
+from .._tensors import overlap, results, shards
+from .core import KEYS_TO_ADOPT, Core
+from .request import StepRequest
+from .resolver import Resolved, Resolver
+from .status import Outcome
+
+
+def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
+    """Takes a whole step, or else notes in the status that only some of it was taken."""
+    core.begin_step(tables)
+    step = Step(core, tables, request)
+    with contextlib.nullcontext() if step.is_one_call else interrupts.deferred():
+        try:
+            step.launch()
+            if not step.is_one_call:
+                step.offload()
+                step.finish()
+        except BaseException as error:
+            is_after_the_call = step.is_one_call and not isinstance(error, Exception)
+            if step.has_started() and not is_after_the_call:
+                core.status.mark_unfinished(f"{type(error).__name__} stopped the last step midway")
+            raise
+    outcome = core.status.outcome
+    core.counts.after_step(tables, outcome.skipped if outcome and step.may_skip else None)
+
+
+class Step:
+    """Planned and checked on construction, which changes nothing.
+
+    Then come `launch`, `offload` and `finish`. Only `offload` may run on another thread.
+    """
+
+    def __init__(self, core: Core, tables: Tables, request: StepRequest) -> None:
+        self._core, self._request = core, request
+        self._resolver = Resolver(core, tables, request)
+        self._plan = plan = _plan(core, tables, request, self._resolver)
+        self._devices = results.devices_of(plan)
+
+        settings, scaling = core.settings, request.scaling  # planning may have changed the settings
+        self._max_norm = settings.max_grad_norm if request.clips else None
+        self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
+        self._takes_norm = bool(self._max_norm) or self._skip_nonfinite
+        self.may_skip = self._skip_nonfinite or scaling.overflow is not None
+
+        # For each part of the plan, the device of its state and so of its results.
+        self._state_devices = self._devices
+        self.offloads = False
+        if core.placement.offload:
+            resident = [route == _C.Route.RESIDENT for route in plan.routes()]
+            pairs = zip(self._devices, resident, strict=True)
+            self._state_devices = [device if stays else results.CPU for device, stays in pairs]
+            self.offloads = not all(resident)
+        if self.offloads:
+            cuda_graphs.refuse("an update whose state is on the host")
+
+        has_shards = plan.has_shards()
+        self._has_ratios = core.spec.schema.exchanges_sums
+        self._exchanges = self._has_ratios and has_shards
+        self._ranks = None
+        needs_sums = self._takes_norm or self._has_ratios or scaling.overflow is not None
+        if needs_sums and (has_shards or settings.norm_group is not None):
+            self._ranks = Ranks(tables.groups, plan.params(), settings.norm_group)
+
+        #: Whether `launch` does it all, with no Python in between for Ctrl-C to land in.
+        self.is_one_call = not (
+            self.offloads or self._exchanges or self._resolver.has_changes or plan.calls_back()
+        )
+
+    def has_started(self) -> bool:
+        return self._plan.has_started()
+
+    def launch(self) -> None:
+        """Takes the norm, advances the counts, and updates the parameters with resident state."""
+        norm, overflow = self._norm(), self._overflow()
+        self._ratios = self._for_each_tensor((), torch.float32) if self._has_ratios else []
+        self._sums = self._for_each_tensor((_C.MAX_SUMS,), torch.float64) if self._exchanges else []
+        if self._devices:
+            first = self._state_devices[0]
+            grad_norm = (
+                torch.empty((), dtype=torch.float32, device=first) if self._takes_norm else None
+            )
+            self._outcome = Outcome(torch.empty((), dtype=torch.bool, device=first), grad_norm)
+            limit, loss_scale = self._max_norm or math.inf, self._request.loss_scale
+            self._plan.prepare_and_update_resident(
+                _C.ScalingInputs(norm, loss_scale, overflow, limit, self._skip_nonfinite),
+                _C.StepOutputs(grad_norm, self._outcome.skipped, self._ratios, self._sums),
+                self._core.placement.make_ring,
+            )
+            torch.autograd.graph.increment_version(self._plan.params())
+        else:
+            self._outcome = self._outcome_without_gradients(norm, overflow)
+        if self.is_one_call:
+            self._report()
+
+    def offload(self) -> None:
+        """Takes the other parameters through the pipeline."""
+        self._plan.update_offloaded()
+
+    def finish(self) -> None:
+        """Runs what had to wait for other ranks, waits for the copies, and commits new state."""
+        if self._exchanges and self._ranks:
+            none = torch.empty((0, _C.MAX_SUMS), dtype=torch.float64, device=results.CPU)
+            rows = results.in_callers_order(self._plan, self._sums or [none])
+            results.deal_out(self._plan, self._ranks.add_up(rows), self._sums)
+            self._plan.update_resident()
+            self._plan.update_offloaded()
+        self._plan.wait()
+        self._resolver.commit()
+        self._report()
+
+    def _report(self) -> None:
+        outcome = self._outcome
+        if self._ratios:
+            ratios = results.in_callers_order(self._plan, self._ratios)
+            outcome = outcome._replace(ratios=(self._plan.params(), ratios))
+        self._core.status.report(outcome)
+
+    def _norm(self) -> Tensor | float:
+        arguments = (self._plan, self._devices, 2.0, torch.float64)
+        if not self._takes_norm:
+            return 0.0
+        if self._ranks is None:
+            return results.total_norm(*arguments)
+        return self._ranks.norm(results.norm_of_each(*arguments))
+
+    def _overflow(self) -> Tensor | float:
+        overflow = self._request.scaling.overflow
+        if overflow is None or self._ranks is None:
+            return 0.0 if overflow is None else overflow
+        return self._ranks.over_norm_group(torch.as_tensor(overflow).reshape(()).float().clone())
+
+    def _for_each_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
+        return [
+            torch.empty((self._plan.count(part), *shape), dtype=dtype, device=device)
+            for part, device in enumerate(self._state_devices)
+        ]
+
+    def _outcome_without_gradients(self, norm: Tensor | float, overflow: Tensor | float) -> Outcome:
+        """Other ranks may have had some."""
+        skipped = torch.as_tensor(overflow) != 0
+        if not isinstance(norm, Tensor):
+            return Outcome(skipped)
+        scale = torch.as_tensor(self._request.loss_scale).to(skipped.device)
+        norm = norm.to(skipped.device) / scale
+        return Outcome(skipped | (~norm.isfinite() & self._skip_nonfinite), norm.float())
+
+
+def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) -> _C.Step:
+    groups, state, selection = tables.groups, tables.state, request.selection
+    if selection is not None:
+        places = list(selection.places.items())
+        groups = [
+            {**groups[at], "params": [groups[at]["params"][index] for index in indices]}
+            for at, indices in places
+        ]
+        # Planning would otherwise go through the state of all parameters for each selection.
+        selected = (param for group in groups for param in group["params"])
+        state = {param: state[param] for param in selected if param in state}
+
+        def resolve_selected(group_index: int, index: int) -> Resolved:
+            at, indices = places[group_index]
+            return resolver(at, indices[index])
+
+    plan = _C.Step(
+        _C.PlanInputs(
+            core.spec.schema,
+            groups,
+            tables.defaults,
+            state,
+            request.gradients,
+            core.placement.offload is not None,
+            core.placement.locations,
+            shards.sharded_type(),
+            resolver if selection is None else resolve_selected,
+            KEYS_TO_ADOPT,
+            functools.partial(core.adopt_group_keys, tables),
+            thread_count(core.settings.num_threads),
+        )
+    )
+    params, pair = plan.params(), plan.overlap(with_inputs=False)
+    if pair is None and resolver.has_stand_ins:  # the plan has seen only their copies
+        pair = overlap.find_pair([shards.local_part(param) for param in params])
+    if pair is not None:
+        first, second = (params[at] for at in pair)
+        is_listed_twice = first is second and pair[0] != pair[1]
+        raise shared_memory_error(tables.groups, first, second, is_listed_twice)
+    return plan

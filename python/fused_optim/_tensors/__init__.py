@@ -1,0 +1,1 @@
+"""Layouts, DTensors and lists of tensors. Nothing here knows of an optimizer."""

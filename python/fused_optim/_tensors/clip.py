@@ -1,0 +1,80 @@
+"""Clipping gradients in place."""
+
+import math
+import types
+import warnings
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._runtime.entry import entry_point
+from . import list_ops, results, shards
+
+
+@entry_point
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """torch.nn.utils.clip_grad_norm_, in one pass to measure and, if needed, one to scale.
+
+    Returns the norm before clipping: float32 even for 16-bit gradients, float64 if the first
+    gradient is. Only `error_if_nonfinite` waits for the GPU. `foreach` changes nothing.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([30.0, 40.0])
+    >>> clip_grad_norm_([weight], 5.0), weight.grad
+    (tensor(50.), tensor([3., 4.]))
+    """
+    limit, order = float(max_norm), float(norm_type)
+    if not limit >= 0:
+        raise ValueError(f"Invalid max_norm: {max_norm}; it must be at least 0")
+    if math.isnan(order):
+        raise ValueError("Invalid norm_type: nan")
+    params = list_ops.as_list(parameters)
+    if not params and isinstance(parameters, types.GeneratorType):
+        warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=2)
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if not grads:
+        return torch.zeros((), dtype=torch.float32)
+    if shards.is_sharded(grads[0]):
+        return torch.nn.utils.clip_grad_norm_(params, limit, order, error_if_nonfinite, foreach)
+
+    places: list[int] = []  # filled on first use: only the slow path names gradients
+
+    def describe(index: int) -> str:
+        if not places:
+            places.extend(place for place, param in enumerate(params) if param.grad is not None)
+        return f"the gradient of parameter {places[index]}"
+
+    norm = _total_norm(grads, order, describe)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {order} for gradients from `parameters` is non-finite, so it "
+            "cannot be clipped. Pass error_if_nonfinite=False to scale by it anyway"
+        )
+    if limit < math.inf:
+        _scale(grads, (limit / (norm + 1e-6)).clamp_(max=1.0), describe)
+    return norm.to(torch.promote_types(grads[0].dtype.to_real(), torch.float32))
+
+
+def _total_norm(grads: list[Tensor], order: float, describe: list_ops.Describe) -> Tensor:
+    op = list_ops.for_norm(grads, order, describe)
+    devices = results.devices_of(op)
+    if order == 0:  # torch counts the tensors that are not all zero
+        return results.norm_of_each(op, devices, order, torch.float64).count_nonzero().double()
+    return results.total_norm(op, devices, order, torch.float64)
+
+
+def _scale(grads: list[Tensor], factor: Tensor, describe: list_ops.Describe) -> None:
+    scaling = list_ops.Rewrite(grads, grads, describe, describe)
+    if scaling.overlap is None:
+        scaling.scale(factor, [])
+        return
+    # Tied weights listed twice: one after the other, as torch does it.
+    for grad in grads:
+        list_ops.Rewrite([grad], [grad], describe, describe).scale(factor, [])
