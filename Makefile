@@ -61,8 +61,9 @@ lint: $(LINTERS) ## check style, types and layers, compiling nothing
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python tools/check_includes.py
-	@if $(MAKE) --question $(BUILT); then \
-		$(BIN)/stubtest --concise --allowlist tools/stubtest_allowlist.txt --mypy-config-file pyproject.toml fused_optim._C; \
+	@if $(MAKE) --no-print-directory --question $(BUILT); then \
+		$(BIN)/stubtest --concise --ignore-unused-allowlist \
+			--allowlist tools/stubtest_allowlist.txt --mypy-config-file pyproject.toml fused_optim._C; \
 	else echo "_C.pyi was not compared with the module: run make build first"; fi
 
 format: $(LINTERS) ## reformat the Python and the C++, compiling nothing

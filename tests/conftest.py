@@ -134,6 +134,12 @@ def small_buckets(monkeypatch):
     monkeypatch.setattr(buckets, "SMALLEST_BYTES", 1)
 
 
+@pytest.fixture(params=[name for name in MODES if "offload" not in name])
+def precision(request):
+    """A mode that leaves it to the test where the state lives."""
+    return request.param
+
+
 @pytest.fixture(params=MODES)
 def mode(request, monkeypatch):
     if "offload" in MODES[request.param][1]:

@@ -50,11 +50,15 @@ void define_state(py::module_& module) {
                              })
       .def("describe_state", describe_state);
   module.def("encodings_of", [](const std::string& buffer) {
-    const BufferKeys keys(buffer);
-    return py::make_tuple(arrays_of(keys, DType::kFloat32), arrays_of(keys, DType::kBFloat16),
-                          arrays_of(keys, DType::kUInt8));
+    std::vector<std::vector<StateArray>> all;
+    for (const NamedEncoding& each : kEncodings)
+      all.push_back(arrays_of(BufferKeys(buffer), each.dtype));
+    return all;
   });
-  module.def("state_dtype_name", state_dtype_name);
+  module.def("state_dtype_name", [](py::handle value) {
+    const NamedEncoding* encoding = encoding_named(value);
+    return encoding ? encoding->name : nullptr;
+  });
 
   const auto besides_buffers = [](DType param) {
     return arrays_of({param, param, DType::kBFloat16, Rounding::kWithMaster});

@@ -44,14 +44,16 @@ const PrecisionKeys& precision_keys() {
 
 }  // namespace
 
-std::optional<std::string> state_dtype_name(py::handle value) {
+const NamedEncoding* encoding_named(py::handle value) {
   std::string name = py::str(value);
   for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<u8>(letter)));
   if (name.rfind("torch.", 0) == 0) name.erase(0, 6);
-  if (name == "float32" || name == "fp32" || name == "float" || name == "none") return "float32";
-  if (name == "bfloat16" || name == "bf16") return "bfloat16";
-  if (name == "int8") return name;
-  return std::nullopt;
+  if (name == "fp32" || name == "float" || name == "none") name = "float32";
+  if (name == "bf16") name = "bfloat16";
+  for (const NamedEncoding& encoding : kEncodings) {
+    if (name == encoding.name) return &encoding;
+  }
+  return nullptr;
 }
 
 GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::handle defaults,
@@ -170,14 +172,12 @@ void GroupOptions::read_precision() {
                           "; a weight with a master needs no rounding, so choose one");
   }
   if (const py::object given = find(state)) {
-    const std::optional<std::string> name = state_dtype_name(given);
-    if (!name) {
+    const NamedEncoding* encoding = encoding_named(given);
+    if (!encoding) {
       throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
                             "; expected torch.float32, torch.bfloat16 or torch.int8");
     }
-    state_ = name == "int8"       ? DType::kUInt8
-             : name == "bfloat16" ? DType::kBFloat16
-                                  : DType::kFloat32;
+    state_ = encoding->dtype;
   }
   if (const py::object given = find(seed)) {
     const auto whole = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));

@@ -6,8 +6,8 @@
 
 namespace fo {
 
-// "float32", "bfloat16" or "int8", for any spelling of a dtype that state may have.
-std::optional<std::string> state_dtype_name(py::handle value);
+// For any spelling of a dtype that state may have; otherwise null.
+const NamedEncoding* encoding_named(py::handle value);
 
 // What a group asks of its parameters' state.
 struct GroupPrecision {

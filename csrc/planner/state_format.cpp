@@ -10,6 +10,9 @@ using Extent = StateArray::Extent;
 
 }  // namespace
 
+const std::vector<NamedEncoding> kEncodings = {
+    {"float32", DType::kFloat32}, {"bfloat16", DType::kBFloat16}, {"int8", DType::kUInt8}};
+
 std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
   if (precision.stochastic && param.dtype == DType::kFloat16) {
     return Refusal{PyExc_ValueError,

@@ -9,6 +9,13 @@
 
 namespace fo {
 
+// The encodings of a buffer, by what `state_dtype` calls them. The plain one comes first.
+struct NamedEncoding {
+  const char* name;
+  DType dtype;
+};
+extern const std::vector<NamedEncoding> kEncodings;
+
 // What a group asks for.
 struct Precision {
   bool master = false;

@@ -9,6 +9,7 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
   step = find_in(entry, step_key);
   if (narrow || precision.stochastic) id = find_in(entry, id_key);
   if (precision.master && !(master = find_in(entry, low_key))) master = find_in(entry, copy_key);
+  Py_ssize_t found = 0;
   for (const BufferKeys& key : keys) {
     py::object& buffer = buffers[buffer_count];
     if (precision.state == DType::kUInt8 && (buffer = find_in(entry, key.codes))) {
@@ -16,11 +17,11 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
     }
     if (!buffer && narrow) buffer = find_in(entry, key.bfloat16);
     if (!buffer && (buffer = find_in(entry, key.plain))) under_plain_keys = true;
+    found += bool(buffer) + bool(scales[buffer_count]);
     buffer_count += 1;
   }
 
-  Py_ssize_t found = 0;
-  for_each([&](py::handle) { ++found; });
+  found += bool(step) + bool(id) + bool(master);
   if (found == PyDict_GET_SIZE(entry.ptr())) return;
   const auto is_left_out = [&](py::handle key, py::handle taken) {
     const py::object value = find_in(entry, key);

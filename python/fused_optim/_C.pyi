@@ -1,8 +1,13 @@
-import enum
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar, type_check_only
 
 from torch import Tensor
+
+@type_check_only
+class _Metaclass(type): ...
+
+@type_check_only
+class _Bound(metaclass=_Metaclass): ...
 
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
@@ -32,12 +37,12 @@ def decode_state(
 ) -> None: ...
 def decode_weights(plain: Tensor, param: Tensor, master: Tensor, threads: int, /) -> None: ...
 
-class Extent(enum.Enum):
-    ONE = 0
-    EACH_ELEMENT = 1
-    EACH_BLOCK = 2
+class Extent(_Bound):
+    ONE: ClassVar[Extent]
+    EACH_ELEMENT: ClassVar[Extent]
+    EACH_BLOCK: ClassVar[Extent]
 
-class StateArray:
+class StateArray(_Bound):
     @property
     def key(self) -> str: ...
     @property
@@ -48,9 +53,9 @@ class StateArray:
 MASTERS: dict[str, StateArray]
 RANDOM_ID: StateArray
 
-def encodings_of(buffer: str, /) -> tuple[list[StateArray], list[StateArray], list[StateArray]]: ...
+def encodings_of(buffer: str, /) -> list[list[StateArray]]: ...
 
-class GroupPrecision:
+class GroupPrecision(_Bound):
     @property
     def buffers(self) -> tuple[str, ...]: ...
     @property
@@ -70,7 +75,7 @@ class GroupPrecision:
         /,
     ) -> tuple[dict[str, list[StateArray]], list[StateArray]]: ...
 
-class Schema:
+class Schema(_Bound):
     @property
     def buffers(self) -> tuple[str, ...]: ...
     @property
@@ -102,7 +107,7 @@ LION: Schema
 ADAGRAD: Schema
 MUON: Schema
 
-class Compiled: ...
+class Compiled(_Bound): ...
 
 def traced_schema(
     options: list[tuple[str, int, int]],
@@ -119,29 +124,29 @@ def nvrtc_architectures() -> list[int]: ...
 def compile_for_gpu(source: str, options: list[str], /) -> bytes: ...
 def load_for_gpu(gpu: int, image: bytes, states: int, variant: int, /) -> Compiled: ...
 
-class Route(enum.Enum):
-    RESIDENT = 0
-    HOST_STATE_CPU_UPDATE = 1
-    HOST_STATE_GPU_UPDATE = 2
+class Route(_Bound):
+    RESIDENT: ClassVar[Route]
+    HOST_STATE_CPU_UPDATE: ClassVar[Route]
+    HOST_STATE_GPU_UPDATE: ClassVar[Route]
 
 def delay_host_copies(inward_microseconds: int, outward_microseconds: int, /) -> None: ...
 
-class StateLocations:
+class StateLocations(_Bound):
     def __init__(self, has_cpu_parameters: bool, /) -> None: ...
     def set(self, param: Tensor, gpu: int, route: Route, addresses: int, /) -> None: ...
 
-class HostBuffer:
+class HostBuffer(_Bound):
     def __init__(self, size: int, file: int, /) -> None: ...
     def pin(self, gpu: int, /) -> None: ...
 
-class Call:
+class Call(_Bound):
     def devices(self) -> list[int]: ...
     def count(self, part: int, /) -> int: ...
     def origins(self, part: int, /) -> list[int]: ...
     def overlap(self, with_inputs: bool) -> tuple[int, int] | None: ...
     def norm(self, part: int, order: float, per_tensor: bool, out: Tensor, /) -> None: ...
 
-class PlanInputs:
+class PlanInputs(_Bound):
     def __init__(
         self,
         schema: Schema,
@@ -158,7 +163,7 @@ class PlanInputs:
         threads: int,
     ) -> None: ...
 
-class ScalingInputs:
+class ScalingInputs(_Bound):
     def __init__(
         self,
         norm: Tensor | float,
@@ -168,7 +173,7 @@ class ScalingInputs:
         skip_nonfinite: bool,
     ) -> None: ...
 
-class StepOutputs:
+class StepOutputs(_Bound):
     def __init__(
         self, grad_norm: Tensor | None, skipped: Tensor, ratios: list[Tensor], sums: list[Tensor]
     ) -> None: ...

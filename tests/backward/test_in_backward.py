@@ -50,8 +50,8 @@ def test_activation_checkpointing(device, reentrant):
     assert_same(early, plain)
 
 
-def test_offloaded_buckets_have_the_bits_of_fused_adam(offloading, compute, mode):
-    dtype, options = MODES[mode]
+def test_offloaded_buckets_have_the_bits_of_fused_adam(offloading, compute, precision):
+    dtype, options = MODES[precision]
     options = {"master_weights": False, **options, "weight_decay": 0.1}
     models = twins(offloading, dtype, width=256)
     plain = FusedAdamW(models[0].parameters(), **options)

@@ -41,7 +41,7 @@ def muon(params, **options):
 MAKERS = [
     *(pytest.param(kind, id=kind.name) for kind in KINDS),
     pytest.param(muon, id="muon"),
-    pytest.param(functools.partial(rules.Lion, lr=0.01), id="rule", marks=pytest.mark.compiler),
+    pytest.param(functools.partial(rules.AdamW, lr=0.01), id="rule", marks=pytest.mark.compiler),
     pytest.param(functools.partial(deepspeed.FusedLamb, lr=0.01), id="deepspeed-lamb"),
 ]
 every_optimizer = pytest.mark.parametrize("make", MAKERS)

@@ -37,8 +37,8 @@ def mapped_under(directory):
 
 
 @pytest.mark.parametrize("cls", [CPUAdam, HybridAdam])
-def test_files_change_no_bit_and_checkpoints_work_as_usual(cls, mode, tmp_path):
-    dtype, options = MODES[mode]
+def test_files_change_no_bit_and_checkpoints_work_as_usual(cls, precision, tmp_path):
+    dtype, options = MODES[precision]
     params = parameters("cpu", dtype, SHAPES)
     plain, filed = cls(params, **options), cls(clones(params), state_dir=tmp_path, **options)
     step_together(plain, filed, steps=2)

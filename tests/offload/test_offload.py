@@ -60,8 +60,8 @@ def devices_of_state(optimizer):
 
 
 @pytest.mark.parametrize("kind", [ADAMW, AMSGRAD], ids=str)
-def test_the_bits_of_fused_adam_in_every_format(offloading, compute, mode, kind):
-    dtype, options = MODES[mode]
+def test_the_bits_of_fused_adam_in_every_format(offloading, compute, precision, kind):
+    dtype, options = MODES[precision]
     resident, offloaded = pair(offloading, compute, dtype, **kind.options, **options)
     step_together(resident, offloaded, steps=3)
     assert_same(offloaded, resident)
@@ -259,8 +259,8 @@ def test_a_model_that_moves_to_the_gpu_and_back(compute):
 
 
 @pytest.mark.cuda
-def test_checkpoints_move_between_the_classes_without_the_gpu(compute, mode):
-    dtype, options = MODES[mode]
+def test_checkpoints_move_between_the_classes_without_the_gpu(compute, precision):
+    dtype, options = MODES[precision]
     resident, offloaded = pair("cuda", compute, dtype, **options)
     options = {"master_weights": not options.get("stochastic_rounding"), **options}
     step_together(resident, offloaded)
@@ -462,8 +462,8 @@ print(round(float(weights.detach().mean()), 4))
 
 
 @pytest.mark.cuda
-def test_any_other_accelerator_is_served_through_torchs_copies(mode, monkeypatch):
-    dtype, options = MODES[mode]
+def test_any_other_accelerator_is_served_through_torchs_copies(precision, monkeypatch):
+    dtype, options = MODES[precision]
     resident, offloaded = pair("cuda", "auto", dtype, **options)
     steps = []
     for _ in range(2):

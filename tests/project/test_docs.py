@@ -26,7 +26,7 @@ PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {RECIPES}
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(fused_optim.__path__, "fused_optim.")]
     modules = [fused_optim, *map(importlib.import_module, names)]
-    results = [doctest.testmod(module) for module in modules]
+    results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
     examples = sum(path.read_text().count(">>> ") for path in ROOT.glob("python/**/*.py"))
     assert sum(result.attempted for result in results) == examples
     assert sum(result.failed for result in results) == 0

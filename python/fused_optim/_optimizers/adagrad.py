@@ -16,7 +16,7 @@ from .base import FusedOptimizer
 class _AdagradSpec(RuleSpec):
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
         key = "initial_accumulator_value"
-        return {"sum": float(group.get(key, defaults[key]))}
+        return {"sum": float({**defaults, **group}[key])}
 
 
 _OWN = ("lr", "lr_decay", "eps", "weight_decay", "initial_accumulator_value")

@@ -83,6 +83,6 @@ def group_defaults(
     if name := _C.state_dtype_name(
         given["state_dtype"]
     ):  # anything else is for the schema to refuse
-        given = {**given, "state_dtype": getattr(torch, name)}
+        given = {**given, "state_dtype": vars(torch)[name]}
     unusual = [key for key, value in usual.items() if given.get(key, value) != value]
     return {key: given[key] for key in (*always, *unusual)}

@@ -43,7 +43,7 @@ def format_for(
 
 
 def dtype_of(array: _C.StateArray, param: Tensor) -> torch.dtype:
-    return getattr(torch, array.dtype) if array.dtype else plain_dtype(param)
+    return vars(torch)[array.dtype] if array.dtype else plain_dtype(param)
 
 
 def plain_dtype(param: Tensor) -> torch.dtype:
@@ -59,8 +59,8 @@ def size_of(array: _C.StateArray, param: Tensor) -> int:
 
 
 @functools.cache
-def encodings_of(name: str) -> tuple[Encoding, Encoding, Encoding]:
-    """Plain, bfloat16 and 8-bit."""
+def encodings_of(name: str) -> list[Encoding]:
+    """The plain one comes first."""
     return _C.encodings_of(name)
 
 

@@ -42,7 +42,7 @@ class Placement(Protocol):
 
     def make_ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
         """The bytes that offloaded chunks pass through, on the side that computes."""
-        raise NotImplementedError("resident state does not travel")
+        raise AssertionError("resident state does not travel")
 
     def staging_bytes(self) -> int:
         return 0

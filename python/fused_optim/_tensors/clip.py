@@ -38,7 +38,10 @@ def clip_grad_norm_(
     params = list_ops.as_list(parameters)
     if not params and isinstance(parameters, types.GeneratorType):
         warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=2)
-    grads = [grad for param in params if (grad := param.grad) is not None]
+    try:
+        grads = [grad for param in params if (grad := param.grad) is not None]
+    except AttributeError as error:
+        raise TypeError(f"parameters must be tensors, not {type(error.obj).__name__}") from None
     if not grads:
         return torch.zeros((), dtype=torch.float32)
     if shards.is_sharded(grads[0]):
