@@ -14,12 +14,12 @@ namespace fo {
 // same kind of handle whether the code was built into the module or compiled from a traced rule.
 struct Kernel {
   const void* entry = nullptr;
-  int sums = 0;                // how many it takes of each tensor
-  const void* fold = nullptr;  // what combines those
+  int sums = 0;                // how many sums the pass takes of each tensor
+  const void* fold = nullptr;  // the code that combines the tiles' sums
   // The rest is for GPUs.
   u32 arrays = 0;          // a bit for each of Operands::arrays that its launch table holds
   int tile = 0;            // elements for each block
-  bool is_loaded = false;  // at run time, so that only the driver can launch it
+  bool is_loaded = false;  // loaded at run time, so only the driver API can launch it
 };
 
 // One variant of a traced rule, loaded for one device.

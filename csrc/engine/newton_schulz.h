@@ -16,7 +16,7 @@ class NewtonSchulz {
     int rounds;
   };
 
-  // Of workspace, for each matrix.
+  // The workspace that each matrix needs.
   static i64 bytes_for(i64 rows, i64 columns);
 
   NewtonSchulz(void* workspace, i64 count, i64 rows, i64 columns, Polynomial polynomial);

@@ -20,13 +20,13 @@ class Call {
 
   std::size_t count(std::size_t part) const { return origins(part).size(); }
 
-  // Where the tensors of one device stand in the caller's order.
+  // The position of each of a part's tensors in the caller's order.
   const std::vector<u32>& origins(std::size_t part) const { return parts_.at(part).origins; }
 
   // The positions of two tensors that share memory which is written. See engine/overlap.h.
   std::optional<std::pair<u32, u32>> overlap(bool with_inputs) const;
 
-  // Writes one device's norm, or norms, of the inputs into a float32 or float64 tensor.
+  // Writes the norm of all a part's inputs, or of each, into a float32 or float64 tensor.
   void norm(std::size_t part, double order, bool per_tensor, py::handle out);
 
   // A float or a one-element tensor, in a form that `device` can read.

@@ -16,7 +16,7 @@ std::string name_of(const OptionSchema& option) {
 
 std::string shown(py::handle value) { return py::repr(value); }
 
-// What a value must be, or null if it is that.
+// Null for a value that is in its range. Otherwise the range, in words for an error.
 const char* fault_of(double amount, Range range) {
   switch (range) {
     case Range::kAny: return amount == amount ? nullptr : "a number";

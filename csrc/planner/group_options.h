@@ -18,17 +18,18 @@ struct GroupPrecision {
 
 class GroupOptions {
  public:
-  // Throws ValueError or TypeError for a bad value. One that is on a GPU is checked only if
-  // `may_wait`, since looking at it waits for the GPU.
+  // Throws ValueError or TypeError for a bad value. A value in a CUDA tensor is checked only if
+  // `may_wait`, because reading that tensor waits for the GPU.
   GroupOptions(const Schema& schema, py::handle group, py::handle defaults, std::size_t index,
                bool may_wait);
 
-  // Becomes the options of a group that has another value for one key, without reading the rest
-  // again. False if that takes more than a valid float, and this object is then of no use.
+  // Gives one key another value without reading the whole group again. Returns false, and spoils
+  // this object, unless the key is no option at all or is a scheduled one with a valid float.
   bool try_change(py::handle key, py::handle value);
 
   const Form& form() const { return *form_; }
   GroupPrecision precision(bool master_by_default) const;
+  // The values in a form that `device` can read. `call` keeps any tensors among them alive.
   Options for_device(Device device, Call& call) const;
 
  private:

@@ -14,7 +14,7 @@ class ListOp : public Call {
   // `flags` has a bool tensor for each device, or is empty if the scaling is in place.
   void scale(py::handle factor, const py::list& flags);
 
-  // To the outputs, in place. `seeds` has one for each device.
+  // Adds noise to the outputs, in place. `seeds` has one for each device.
   void add_noise(py::handle deviation, const std::vector<u64>& seeds);
 
  private:

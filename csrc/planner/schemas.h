@@ -11,7 +11,7 @@
 
 namespace fo {
 
-// kScheduled is kNonNegative, but takes a value that is a rounding error below zero for zero.
+// kScheduled is kNonNegative, except that a rounding error below zero counts as zero.
 enum class Range { kFlag, kChoice, kAny, kNonNegative, kScheduled, kBelowOne, kWholeBelow100 };
 
 struct OptionSchema {
@@ -22,7 +22,7 @@ struct OptionSchema {
   int item = -1;                          // position in a tuple, as for betas
   int items = 2;                          // that tuple's length
   bool if_absent = false;                 // a flag's value in a group that leaves it out
-  bool is_for_host = false;               // so it is read even from a GPU
+  bool is_for_host = false;               // the host needs it, so it is fetched from a GPU
   std::vector<std::string> choices = {};  // None stands for the first
 };
 
@@ -42,9 +42,11 @@ struct Schema {
   // For the groups that opt out of the rule.
   std::shared_ptr<const Schema> fallback = {};
 
-  Options fixed = {};  // the values of those that are not among `options`
+  Options fixed = {};  // the values of the options that a group cannot set
 
+  // The form with the most buffers.
   const Form& widest() const { return extending_key ? extended : plain; }
+  // This schema, or its fallback if the group has opted out of the rule.
   const Schema& for_group(py::handle group) const;
   // Whether for_group looks at this interned key.
   static bool chooses_fallback(py::handle key);

@@ -18,7 +18,7 @@ class StateLocations {
     u64 addresses = 0;
   };
 
-  // Unless `has_cpu_parameters`, those have no entries and are always resident.
+  // Without `has_cpu_parameters`, CPU parameters need no entries and are always resident.
   explicit StateLocations(bool has_cpu_parameters) : has_cpu_parameters_(has_cpu_parameters) {}
 
   // Holds no reference: if an entry outlives its parameter, the state is still checked against it.

@@ -6,7 +6,7 @@
 namespace fo {
 
 // The tensors of one entry of `optimizer.state`.
-// Null where the entry lacks one, or the precision has no use for it.
+// Each is null if the entry lacks it, or if the group's precision has no use for it.
 struct StateTensors {
   py::object step, id, master;
   py::object buffers[kMaxStates], scales[kMaxStates];
@@ -18,7 +18,7 @@ struct StateTensors {
 
   void read(py::handle entry, const std::vector<BufferKeys>& keys, Precision precision);
 
-  // Fills in the state's part of `operands`. False unless it is all there, as `formats` says.
+  // Fills in the state's part of `operands`. False unless every array has that format.
   bool try_bind(const View& param, Formats formats, Operands& operands) const;
 
   template <class Visit>

@@ -1,5 +1,5 @@
-// One tensor between float32 and a format of the steps, through the kernels' own code.
-// All take tensors of one dense layout, and the number of CPU threads.
+// Converting one tensor between float32 and a stored format, with the kernels' own code.
+// Each function takes tensors of one dense layout, and the number of CPU threads.
 #pragma once
 
 #include "torch/tensors.h"

@@ -19,8 +19,8 @@ const Names& names() {
 
 py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
 
-// Calls change(key, value) for each value of `next` that is another object than in `previous`, the
-// parameters aside. False if that returns false, or unless both have the same keys in one order.
+// Calls change(key, value) for each option whose value is a different object in `next`. Returns
+// true only if the two groups have the same keys in the same order, and every call returned true.
 template <class Change>
 bool for_each_difference(py::handle previous, py::handle next, Change change) {
   if (!previous || !PyDict_Check(next.ptr()) ||
@@ -89,7 +89,7 @@ py::object Walk::gradient_of(py::handle param) const {
   return inputs_.gradients[py::int_(reinterpret_cast<std::uintptr_t>(param.ptr()))];
 }
 
-// Moves on until params_ has one left. False if no group has.
+// Moves to the next group that has a parameter left. False if there is no such group.
 bool Walk::advance_group() {
   while (next_param_ == params_.size()) {
     if (next_group_ >= inputs_.groups.size()) return false;

@@ -14,11 +14,12 @@ namespace fo {
 struct Group {
   GroupOptions options;
   Precision precision;
-  // Where its previous parameter went, and the options' index there.
+  // The worklist that took the group's previous parameter, and the options' index in that worklist.
   Worklist* work = nullptr;
   u32 options_index = 0;
 };
 
+// One parameter, with its place in the groups and the tensors that a step needs for it.
 struct Parameter {
   Group* group;
   std::size_t group_index, index;
@@ -26,15 +27,15 @@ struct Parameter {
   StateTensors state;
 };
 
-// At most so many parameters have gradients, if the groups are well formed.
+// The number of parameters in the groups that are well formed.
 std::size_t count_params(const py::list& groups);
 
 class Walk {
  public:
   explicit Walk(const PlanInputs& inputs);
 
-  // The next few parameters, whose tensors are then in the cache; none at the end. One that has no
-  // gradient has None for it, and no state.
+  // Returns the next few parameters, with their tensors prefetched, or none at the end. For a
+  // parameter that has no gradient, `grad` is None and the state is not read.
   const std::vector<Parameter>& next();
 
  private:

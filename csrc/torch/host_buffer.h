@@ -10,7 +10,7 @@ namespace fo {
 
 class HostBuffer {
  public:
-  // Zeros, or with a descriptor other than -1 that file's contents. Throws OSError.
+  // Maps the file that has this descriptor, or zeros if `file` is -1. Throws OSError.
   HostBuffer(std::size_t bytes, int file);
   ~HostBuffer();
   HostBuffer(const HostBuffer&) = delete;

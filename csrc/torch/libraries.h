@@ -9,7 +9,7 @@
 
 namespace fo {
 
-// These two, and the destruction of their results, need the GIL. Calling those does not.
+// Making and destroying these two objects needs the GIL. Using them does not.
 std::unique_ptr<Multiplier> multiplier_for(Device device);
 NormalSource normal_source_for(Device device, u64 seed);
 

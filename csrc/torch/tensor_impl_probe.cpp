@@ -6,14 +6,10 @@
 namespace fo {
 namespace {
 
-constexpr int kUnknown = -1;
 constexpr int kLinkWords = 4, kStorageWords = 8;
 constexpr int kLineBytes = 64;
 
-// Positions in words: of the pointers from Python's tensor to torch's and from that to its storage,
-// of that storage's address and size, and of the flags that hold the negative bit.
-int g_tensor_link = kUnknown;
-int g_storage_link = kUnknown;
+// More positions in words: of a storage's address and size, and of the flags with the negative bit.
 int g_data_word = kUnknown, g_bytes_word = kUnknown;
 int g_flags_word = kUnknown;
 u64 g_negative_bit = 0;
@@ -69,13 +65,6 @@ void probe_torch() {
   const py::object set_negative = py::getattr(torch.attr("_C"), "_set_neg", py::none());
   if (!set_negative.is_none()) find_negative_bit(tensor, impl, set_negative);
 }
-
-u64 impl_of(py::handle object) {
-  const bool is_known = g_tensor_link != kUnknown && object && is_ordinary_tensor(object);
-  return is_known ? word_of(address_of(object), g_tensor_link) : 0;
-}
-
-u64 storage_of(u64 impl) { return word_of(impl, g_storage_link); }
 
 u64 end_of_storage(py::handle tensor) {
   const u64 impl = g_data_word == kUnknown || g_bytes_word == kUnknown ? 0 : impl_of(tensor);

@@ -13,7 +13,12 @@ namespace fo {
 // Call once, after connect_to_torch.
 void probe_torch();
 
-// A c10::TensorImpl has at most this many.
+// What the probe finds, as positions in words: the pointer from Python's tensor to torch's, and the
+// pointer from torch's tensor to its storage.
+inline constexpr int kUnknown = -1;
+inline int g_tensor_link = kUnknown, g_storage_link = kUnknown;
+
+// A c10::TensorImpl takes at most this many 8-byte words.
 inline constexpr int kTensorWords = 26;
 
 inline u64 word_of(u64 object, int position) {
@@ -23,10 +28,13 @@ inline u64 word_of(u64 object, int position) {
 }
 
 // The address of the c10::TensorImpl behind an ordinary tensor; 0 if it cannot be found.
-u64 impl_of(py::handle object);
+inline u64 impl_of(py::handle object) {
+  const bool is_known = g_tensor_link != kUnknown && object && is_ordinary_tensor(object);
+  return is_known ? word_of(reinterpret_cast<u64>(object.ptr()), g_tensor_link) : 0;
+}
 
-// That of its c10::StorageImpl; 0 if it has none.
-u64 storage_of(u64 impl);
+// The address of a c10::TensorImpl's c10::StorageImpl; 0 if it has none.
+inline u64 storage_of(u64 impl) { return word_of(impl, g_storage_link); }
 
 // The address just past a tensor's storage, which anyone may have shrunk or freed.
 u64 end_of_storage(py::handle tensor);

@@ -58,8 +58,8 @@ const StorageFields* storage_fields_of(u64 impl) {
   return reinterpret_cast<const StorageFields*>(storage_of(impl));
 }
 
-// 0 if it is not an everyday tensor.
-u64 everyday_impl(py::handle object) {
+// The tensor's c10::TensorImpl, or 0 unless its fields alone describe memory that may be written.
+FO_INLINE u64 everyday_impl(py::handle object) {
   const u64 impl = g_fields_offset == 0 ? 0 : impl_of(object);
   if (impl == 0 || word_of(impl, 0) != g_plain_vtable) return 0;
   const TensorFields& tensor = *fields_of(impl);

@@ -18,7 +18,7 @@ bool is_field_reader_in_use();
 // of torch before it is written.
 bool try_view_from_fields(py::handle object, View& view);
 
-// `view` is DLPack's description.
+// Lets later tensors of this kind be read here, if the fields agree with `view`, which is DLPack's.
 void learn_kind(py::handle object, const View& view);
 
 }  // namespace fo

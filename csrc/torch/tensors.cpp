@@ -11,8 +11,6 @@ namespace {
 // References that are never released, so that nothing touches Python at exit.
 struct Torch {
   const DLPackExchangeAPI* api;
-  PyTypeObject* tensor;
-  PyTypeObject* parameter;
   py::handle default_dispatch, empty, uint8, float64;
   py::handle dispatch_name, empty_keywords;
 } g_torch;
@@ -91,8 +89,8 @@ void connect_to_torch() {
         std::string(py::str(torch.attr("__version__"))));
   }
 
-  g_torch.tensor = reinterpret_cast<PyTypeObject*>(tensor.ptr());
-  g_torch.parameter =
+  g_tensor_type = reinterpret_cast<PyTypeObject*>(tensor.ptr());
+  g_parameter_type =
       reinterpret_cast<PyTypeObject*>(keep(torch.attr("nn").attr("Parameter")).ptr());
   g_torch.dispatch_name = intern("__torch_dispatch__");
   g_torch.default_dispatch = keep(tensor.attr(g_torch.dispatch_name));
@@ -106,12 +104,6 @@ py::handle intern(const char* text) {
   PyObject* string = PyUnicode_InternFromString(text);
   if (!string) throw py::error_already_set();
   return string;
-}
-
-bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), g_torch.tensor); }
-
-bool is_ordinary_tensor(py::handle object) {
-  return Py_TYPE(object.ptr()) == g_torch.tensor || Py_TYPE(object.ptr()) == g_torch.parameter;
 }
 
 bool try_view(py::handle object, View& view) {

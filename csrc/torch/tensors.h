@@ -23,10 +23,16 @@ inline py::object find_in(py::handle dict, py::handle key) {
   return py::reinterpret_borrow<py::object>(value);
 }
 
-bool is_tensor(py::handle object);
+// Set by connect_to_torch. They are here so that the tests below, which a step makes a dozen times
+// for each parameter, can be inlined.
+inline PyTypeObject *g_tensor_type, *g_parameter_type;
+
+inline bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), g_tensor_type); }
 
 // Whether it is a torch.Tensor or a Parameter, and no other subclass.
-bool is_ordinary_tensor(py::handle object);
+inline bool is_ordinary_tensor(py::handle object) {
+  return Py_TYPE(object.ptr()) == g_tensor_type || Py_TYPE(object.ptr()) == g_parameter_type;
+}
 
 // False unless `object`, which may be null, is a tensor of a dtype and device that the kernels
 // know, whose storage has room for all its elements. The view's shape and strides are good only

@@ -10,6 +10,7 @@ from harness import (
     MOMENTUM,
     NAN,
     ROOT,
+    STATE_ERRORS,
     STATEFUL,
     assert_same,
     clones,
@@ -42,9 +43,7 @@ def test_resuming_equals_the_unbroken_run(kind, mode, device):
 
 
 def relative_precision(optimizer):
-    return {torch.int8: 2**-3, torch.bfloat16: 2**-8, None: 0}[
-        optimizer.defaults.get("state_dtype")
-    ]
+    return STATE_ERRORS[optimizer.defaults.get("state_dtype")]
 
 
 @pytest.mark.parametrize("kind", STATEFUL, ids=str)
@@ -100,7 +99,7 @@ def test_to_torch_and_back(kind, cls, mode, device):
     assert_same(ours, before)
 
     ours.load_state_dict(theirs.state_dict())
-    loaded, expected = ours.torch_state_dict()["state"], theirs.state_dict()["state"]
+    loaded, expected = ours.torch_state_dict(device)["state"], theirs.state_dict()["state"]
     torch.testing.assert_close(loaded, expected, rtol=relative_precision(ours), atol=0)
 
 

@@ -10,6 +10,7 @@ from fused_optim import FusedAdamW, FusedMuon, FusedSGD
 from harness import (
     INF,
     MODES,
+    STATE_ERRORS,
     assert_rounds_to,
     assert_same,
     clones,
@@ -129,7 +130,7 @@ def test_every_format_is_float32_muon_with_one_rounding(mode, device):
     dtype, options = MODES[mode]
     options = {"master_weights": False, "lr": 0.1, **options}
     ours = FusedMuon(params := parameters(device, dtype, [(64, 96), (5, 7)]), **options)
-    precision = {torch.int8: 2**-2, torch.bfloat16: 2**-7, None: 0}[options.get("state_dtype")]
+    precision = 2 * STATE_ERRORS[ours.defaults.get("state_dtype")]  # a step rounds either way
     for _ in range(3):
         plain = FusedMuon([ours.master_weight(param) for param in params])
         plain.load_state_dict(ours.torch_state_dict())

@@ -48,7 +48,7 @@ OPTIONS = {
 @given(tensors=TENSORS, seed=st.integers(0, 1000), data=st.data())
 def test_any_step_matches_the_reference(kind, backend, tensors, seed, data):
     torch.manual_seed(seed)
-    options = data.draw(st.fixed_dictionaries({**COMMON, **OPTIONS[kind.rule]}))
+    options = data.draw(st.fixed_dictionaries({**COMMON, **OPTIONS.get(kind.rule, {})}))
     params = [LAYOUTS[layout](random(shape, backend, own)) for shape, own, _, layout, _ in tensors]
     trial = Trial(kind, params, **options)
     for _ in range(3):

@@ -18,12 +18,13 @@ MAKERS = {
     "adamw": (FusedAdamW, {"lr": 1e-3}),
     "offloaded": (CPUAdamW, {"lr": 1e-3, "offload_compute": "gpu"}),
     "lamb-int8": (FusedLAMB, {"lr": 1e-3, "state_dtype": torch.int8}),
+    "offloaded-lamb": (FusedLAMB, {"lr": 1e-3, "offload": {"compute": "cpu"}}),
     "lion": (FusedLion, {"lr": 1e-4, "state_dtype": "bfloat16"}),
 }
 
 
 @pytest.fixture(params=MAKERS)
-def make(request):
+def make(request, offloading):
     cls, options = MAKERS[request.param]
     return functools.partial(cls, **options)
 
@@ -37,7 +38,7 @@ def fresh_accelerate():
 
 
 def assert_on_the_host_if_offloaded(optimizer):
-    if isinstance(optimizer, CPUAdamW):
+    if isinstance(optimizer, CPUAdamW) or optimizer.memory_report()["staging_bytes"]:
         assert optimizer.memory_report()["by_device"].keys() == {"cpu"}
 
 

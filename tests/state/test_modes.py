@@ -56,7 +56,7 @@ def test_misaligned_arrays_give_the_same_bits_and_keep_their_neighbours(kind, mo
         entry.update({key: fenced(value) for key, value in entry.items()})
     step_together(plain, moved)
     assert_same(moved, plain)
-    assert (torch.cat([read() for read in fences]) == 7).all()
+    assert (torch.cat([read().cpu() for read in fences]) == 7).all()
 
 
 def test_skipped_steps_change_nothing_and_zero_lr_no_weight(kind, mode, device):
@@ -126,8 +126,8 @@ def test_bytes_per_parameter(mode, device, expected):
 
 
 @pytest.mark.cuda
-def test_not_even_the_first_step_allocates_a_temporary(mode):
-    optimizer = in_mode(ADAMW, mode, "cuda", [(1 << 22,)])
+def test_not_even_the_first_step_allocates_a_temporary(precision):
+    optimizer = in_mode(ADAMW, precision, "cuda", [(1 << 22,)])
     give_grads(params_of(optimizer))
     torch.cuda.reset_peak_memory_stats()
     optimizer.step()

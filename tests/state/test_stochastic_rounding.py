@@ -133,9 +133,9 @@ def test_a_parameter_that_starts_after_a_resume_gets_the_id_it_would_have_had(ki
 
 
 @pytest.mark.cuda
-def test_graph_replays_draw_afresh_as_eager_steps_do(kind, mode):
-    eager = in_mode(kind, mode, "cuda")
-    graphed = twin_of(eager, kind, mode)
+def test_graph_replays_draw_afresh_as_eager_steps_do(kind, precision):
+    eager = in_mode(kind, precision, "cuda")
+    graphed = twin_of(eager, kind, precision)
     step_together(eager, graphed)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         graphed.step()

@@ -81,6 +81,8 @@ MODES = {
         {**_STOCHASTIC, "state_dtype": torch.int8, "offload": {"compute": "gpu"}},
     ),
 }
+# How far converting a buffer to each state_dtype may move a value, relative to its size.
+STATE_ERRORS = {torch.int8: 2**-3, torch.bfloat16: 2**-8, None: 0}
 
 
 def random(shape, device="cpu", dtype=torch.float32):

@@ -77,7 +77,7 @@ class Buckets:
         self.drain()
 
     def drain(self) -> None:
-        """Waits for all that has been started, whatever fails, and orders the caller after it."""
+        """Waits for every started update, even if one fails. The caller's stream follows them."""
         with interrupts.deferred(), contextlib.ExitStack() as stack:
             self.watched.release()
             while self._streams:

@@ -39,7 +39,7 @@ _CORE_SPEED = 8e9
 
 
 def faster_route(state_bytes: float, weight_bytes: int, threads: int) -> _C.Route:
-    """Given what each element has of state, and of weight."""
+    """Estimates the faster route from the bytes of state and of weight that an element has."""
     if state_bytes < 8:  # narrow state is rounded at random, which is slow on a CPU
         return _C.Route.HOST_STATE_GPU_UPDATE
     # Gradients come down, and weights go both ways, over the link and again through the cores.

@@ -14,12 +14,12 @@ from .._tensors import results
 CHUNK_BYTES = {_C.Route.HOST_STATE_CPU_UPDATE: 8 << 20, _C.Route.HOST_STATE_GPU_UPDATE: 16 << 20}
 _SMALLEST_CHUNK = 64 << 10
 
-# By GPU. Every optimizer uses the same, and the last one to go takes it along.
+# One ring for each GPU. All optimizers share it, and it is freed with the last of them.
 _host_rings: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 class Staging:
-    """One optimizer's hold on the rings."""
+    """Keeps alive the shared rings that one optimizer uses."""
 
     def __init__(self) -> None:
         self._held: dict[int, Tensor] = {}

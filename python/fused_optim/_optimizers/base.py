@@ -61,8 +61,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(self, params: common.Params, options: Mapping[str, Any], /, **own: Any) -> None:
         """`own` has the rule's hyperparameters, and `options` the keywords that were left over."""
         spec, name = self._spec, type(self).__name__
-        for key in options.keys() - {*common.DEFAULTS, *spec.always_saved, *spec.saved_if_not}:
-            raise TypeError(f"{name}() got an unexpected keyword argument {key!r}")
+        if unknown := options.keys() - {*common.DEFAULTS, *spec.always_saved, *spec.saved_if_not}:
+            raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         shared = {**common.DEFAULTS, **options}
         defaults = common.group_defaults({**shared, **own}, spec.always_saved, spec.optional)
         normalize(defaults, defaults)
@@ -203,6 +203,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 
 def core_of(optimizer: FusedOptimizer) -> Core:
+    """For subclasses that report or ask for more than the base class does."""
     return optimizer._core
 
 
@@ -233,6 +234,7 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
 
 @contextlib.contextmanager
 def scaled_by(optimizer: FusedOptimizer, scaling: Scaling) -> Iterator[None]:
+    """Any step of this optimizer inside the block takes that scaling."""
     token = _scaled.set((optimizer._core, scaling))
     try:
         yield

@@ -143,7 +143,7 @@ def _check_tensor_arguments(arguments: list[Parameter], states: dict[str, State]
 
 
 def _options_of(parameter: Parameter) -> list[tuple[str, int, int]]:
-    """Its key, with its position and their count if it is a tuple of numbers."""
+    """(key, position, length) for each number of a tuple, or (key, -1, 0) for one number."""
     name, default = parameter.name, parameter.default
     if name in _RESERVED:
         raise ValueError(f"every optimizer has `{name}` already; rename that hyperparameter")

@@ -20,11 +20,11 @@ def allocates_on_replay() -> bool:
 
 @functools.cache
 def _allocator() -> str:
-    """It cannot be changed once CUDA has started."""
+    """The answer is kept, because torch's allocator cannot change once CUDA has started."""
     return torch.cuda.get_allocator_backend()
 
 
 def refuse(work: str) -> None:
-    """For work that a CUDA graph would silently leave out."""
+    """Raises during a capture. It is for work that a graph would silently leave out."""
     if is_running():
         raise RuntimeError(f"a CUDA graph cannot capture {work}")

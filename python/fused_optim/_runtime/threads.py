@@ -55,6 +55,7 @@ def torch_on_one_thread() -> Iterator[None]:
 
 
 def thread_count(requested: int | None = None) -> int:
+    """The threads for one call on CPU tensors. None follows torch, or a launcher."""
     if _forked:
         return 1
     if requested is not None:

@@ -13,9 +13,10 @@ from .._tensors import shards
 
 
 class Ranks:
-    """Every rank makes the same collectives, whichever gradients it has.
+    """Every rank must make the same collectives, whichever gradients it has.
 
-    So they go by all the parameters, and there is one for each process group that shards any.
+    So a collective has a row for every parameter, and there is one for each process group that
+    shards any parameter.
     """
 
     def __init__(self, groups: list[Group], updated: list[Tensor], norm_group: NormGroup) -> None:
@@ -42,11 +43,11 @@ class Ranks:
                     self._sharded.setdefault(key, []).extend(rows_alike)
 
     def add_up(self, sums: Tensor) -> Tensor:
-        """From a row for each updated shard to a row for each updated tensor."""
+        """Takes a row of sums for each updated shard, and gives those of its whole tensor."""
         return self._table_of(sums)[_on(sums.device, self._updated)]
 
     def norm(self, norms: Tensor) -> Tensor:
-        """From the norms of the updated shards to that of all gradients, anywhere."""
+        """Takes the norm of each updated shard, and gives the norm of all ranks' gradients."""
         squares = self._table_of(norms.square())
         if self._norm_group is None:
             return squares.sum().sqrt()
@@ -79,14 +80,14 @@ def _process_group(norm_group: NormGroup) -> Any:
 
 
 def _all_reduce(values: Tensor, group: Any, device_type: str) -> Tensor:
-    """It may overwrite `values`."""
+    """Returns the sum over the group, and may overwrite `values`."""
     sent = values if values.device.type == device_type else values.to(device_type)
     dist.all_reduce(sent, group=group)
     return sent.to(values.device)
 
 
 def _on(device: torch.device, rows: list[int]) -> Tensor | slice:
-    """An index that makes nobody wait for the GPU."""
+    """An index of those rows, made without waiting for the GPU."""
     if rows and rows == list(range(rows[0], rows[0] + len(rows))):
         return slice(rows[0], rows[0] + len(rows))
     cuda_graphs.refuse("a norm across ranks of parameters that are sharded in several ways")

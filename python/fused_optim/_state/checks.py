@@ -32,7 +32,7 @@ def check_entry(
 
 
 def check_count(step: Tensor | float, what: str) -> None:
-    """Waits for the GPU if the count is there."""
+    """Checks a count's value, which waits for the GPU if the count is there."""
     count = float(shards.local_part(step))
     if not (0 <= count < 2**63 and count.is_integer()):
         raise ValueError(f"'step' of {what} is {count}; expected a whole number from 0")

@@ -1,6 +1,6 @@
 """Where each parameter's step count comes from, when its state is made, mended or loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -50,8 +50,9 @@ class StepCounts:
         """A copy of an entry, as torch.optim's class of the same rule would have it."""
         return entry
 
-    def before_step(self, tables: Tables) -> None:
-        pass
+    def overridden(self, tables: Tables) -> Sequence[tuple[Group, float]]:
+        """The groups whose parameters must all be given a count before this step."""
+        return ()
 
     def after_step(self, tables: Tables, skipped: Tensor | None) -> None:
         """`skipped` is None if the step could not have been."""

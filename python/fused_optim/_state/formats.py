@@ -96,7 +96,7 @@ def keys_of(names: tuple[str, ...]) -> frozenset[str]:
 
 
 def check_names(names: tuple[str, ...]) -> None:
-    """Whether buffers may be called so."""
+    """Raises if a rule's names for its buffers could be mistaken for other keys."""
     for index, name in enumerate(names):
         if name in keys_of(names[:index] + names[index + 1 :]) or re.search(
             r"_[a-z0-9]+v\d+$", name
@@ -105,6 +105,7 @@ def check_names(names: tuple[str, ...]) -> None:
 
 
 def check_versions(entry: Mapping[str, Any], names: tuple[str, ...], what: str) -> None:
+    """Raises if a key of the entry names a format that only a later release knows."""
     for key in entry.keys() - keys_of(names):
         stems = "|".join([*map(re.escape, names), "master", "random_id"])
         if match := re.fullmatch(rf"(?:{stems})_([a-z0-9]+v\d+)(?:_\w+)?", str(key)):

@@ -34,7 +34,7 @@ class Location(NamedTuple):
         tensor = make(param.detach(), dtype=dtype, device=self.device)
         if self.arena is None:
             return tensor
-        # That one was never touched, so it took no memory. It has shown the layout.
+        # `tensor` only shows the layout. It is never touched, so it takes no memory.
         model = shards.local_part(tensor)
         array = self.arena.zeros(model.numel(), dtype).as_strided_(model.shape, model.stride())
         return shards.with_local_part(tensor, array)

@@ -86,11 +86,18 @@ class StateStore:
         return Staged(param, built, location, keys)
 
     def commit(self, staged: Staged, tables: Tables) -> None:
+        """Puts staged state into its entry, and leaves the trainer's own keys there."""
         entry = tables.state.setdefault(staged.param, {})
         for key in entry.keys() & (staged.replaces or ()):
             del entry[key]
         entry.update(staged.built)
         self._placement.record(staged.param, staged.location, staged.built)
+
+    def set_counts(self, group: Group, tables: Tables, count: float) -> None:
+        """Of those of the group's parameters that have one."""
+        for param in group["params"]:
+            if "step" in tables.state.get(param, ()):
+                tables.state[param]["step"] = count
 
     def load(
         self,

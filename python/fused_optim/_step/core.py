@@ -33,9 +33,11 @@ class Core:
         self.is_constructed = False
 
     def begin_step(self, tables: Tables) -> None:
+        """Raises unless a step may be taken now."""
         self.status.begin_step()
         self.placement.check_process()
-        self.counts.before_step(tables)
+        for group, count in self.counts.overridden(tables):
+            self.store.set_counts(group, tables, count)
 
     def adopt_group_keys(self, tables: Tables) -> None:
         """Deals with any of KEYS_TO_ADOPT that the groups have, or raises."""

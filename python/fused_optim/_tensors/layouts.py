@@ -52,6 +52,7 @@ def check_floating(tensor: Tensor, what: str) -> None:
 
 
 def check_writable(tensor: Tensor, what: str, anywhere: bool = False) -> None:
+    """As check_readable, and each index must have a float of its own."""
     check_readable(tensor, what, anywhere)
     check_floating(tensor, what)
     if tensor.dtype.to_real() not in _KERNEL_DTYPES:
@@ -66,7 +67,7 @@ def check_writable(tensor: Tensor, what: str, anywhere: bool = False) -> None:
 
 
 def is_direct(tensor: Tensor) -> bool:
-    """Whether its memory is one unbroken run of its values, as they are."""
+    """Whether the tensor's memory is one unbroken run of exactly its values."""
     return _is_dense(tensor) and not _is_lazy(tensor)
 
 
@@ -75,7 +76,7 @@ def is_laid_out_like(tensor: Tensor, model: Tensor) -> bool:
 
 
 def has_order_of(tensor: Tensor, model: Tensor) -> bool:
-    """Whether it holds each index at the offset that `model` does, wherever they are."""
+    """Whether both tensors hold each index at the same offset, even on different devices."""
     if tensor.shape != model.shape:
         return False
     same_order = tensor.numel() == 0 or _dimensions(tensor) == _dimensions(model)
@@ -83,7 +84,7 @@ def has_order_of(tensor: Tensor, model: Tensor) -> bool:
 
 
 def readable_dtype(tensor: Tensor) -> torch.dtype:
-    """Its own dtype if the kernels know it; 8-bit floats are read through float32."""
+    """The tensor's dtype if the kernels know that. 8-bit floats are read through float32."""
     return tensor.dtype if tensor.dtype.to_real() in _KERNEL_DTYPES else torch.float32
 
 
@@ -113,7 +114,7 @@ class StandIns:
         return bool(self._pairs)
 
     def of(self, tensor: Tensor) -> Tensor:
-        """`tensor` itself if it is direct, and where the kernels are."""
+        """The tensor itself if the kernels can write it in place, and otherwise its stand-in."""
         if is_direct(tensor) and is_native(tensor):
             return tensor
         stand_in = torch.empty_like(tensor.detach(), device=kernel_device(tensor))
@@ -126,7 +127,7 @@ class StandIns:
 
 
 def _is_lazy(tensor: Tensor) -> bool:
-    """Whether its values are not those in its memory. autograd's zeros have no memory at all."""
+    """Whether the tensor's values differ from what its memory holds, or it has no memory."""
     return tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor)
 
 

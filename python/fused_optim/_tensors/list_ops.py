@@ -20,6 +20,8 @@ def as_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.ListOp:
+    """An op that reads the tensors, or copies of those that the kernels cannot read."""
+
     def resolve(index: int) -> tuple[Tensor, Tensor]:
         tensor = tensors[index]
         layouts.check_readable(tensor, describe(index))

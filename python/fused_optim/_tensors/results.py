@@ -54,7 +54,7 @@ def norm_of_each(
 
 
 def in_callers_order(call: _C.Call, parts: list[Tensor]) -> Tensor:
-    """Joins one row per tensor, given device by device."""
+    """Joins the parts' rows, one for each tensor, in the order in which the caller gave them."""
     if len(parts) == 1:
         return parts[0]
     origins = [origin for part in range(len(parts)) for origin in call.origins(part)]

@@ -42,13 +42,13 @@ class GroupCounts(StepCounts):
         has_moments = formats.buffers_in(entry, self.spec.schema.buffers)
         return float(group["step"]) if has_moments or self._was_written(group) else 0.0
 
-    def before_step(self, tables: Tables) -> None:
-        for index, group in enumerate(tables.groups):
-            if self._was_written(group):
-                _check_count(group["step"], f"group {index}")
-                entries = (tables.state.get(param, {}) for param in group["params"])
-                for entry in (entry for entry in entries if "step" in entry):
-                    entry["step"] = float(group["step"])
+    def overridden(self, tables: Tables) -> list[tuple[Group, float]]:
+        written = [
+            (at, group) for at, group in enumerate(tables.groups) if self._was_written(group)
+        ]
+        for index, group in written:
+            _check_count(group["step"], f"group {index}")
+        return [(group, float(group["step"])) for _, group in written]
 
     def after_step(self, tables: Tables, skipped: Tensor | None) -> None:
         for group in tables.groups:

@@ -11,7 +11,7 @@ PLAIN = {"master_weights": False, "fuse_grad_scaler": False}
 
 
 def refuse(**arguments: object) -> None:
-    """Of arguments that the peer itself has stopped taking."""
+    """Raises for arguments of step() that the peer itself has stopped taking."""
     if given := [name for name, value in arguments.items() if value is not None]:
         raise RuntimeError(f"step() does not support {', '.join(given)}: leave that out")
 
