@@ -72,6 +72,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def set_default_dtype():
+    """torch's function, undone after the test."""
+    before = torch.get_default_dtype()
+    yield torch.set_default_dtype
+    torch.set_default_dtype(before)
+
+
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     return request.param
@@ -151,3 +159,11 @@ def mode(request, monkeypatch):
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def fresh_accelerate():
+    state = pytest.importorskip("accelerate.state")
+    yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()

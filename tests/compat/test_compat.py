@@ -146,6 +146,24 @@ def test_the_groups_step_is_live(cls, device):
         assert all(entry["step"] == 101 for entry in each.state.values())
 
 
+def test_a_written_count_is_a_tensor_in_an_idle_parameter_too(device):
+    """A distributed checkpoint stores a number in another way than a tensor."""
+    step_together(optimizer := apex.FusedAdam(params := parameters(device)))
+    optimizer.param_groups[0]["step"], params[0].grad = 100, None
+    optimizer.step()
+    assert_same(optimizer.state_dict()["state"][0]["step"], torch.tensor(100.0))
+    step_together(optimizer)
+    assert optimizer.state[params[0]]["step"] == 101
+
+
+def test_a_capturable_count_is_a_tensor_again_after_a_load(device):
+    """A graph that is captured next would otherwise set the count anew in each replay."""
+    saved, resumed = (apex.FusedAdam(parameters(device), capturable=True) for _ in range(2))
+    step_together(saved, steps=2)
+    resumed.load_state_dict(copy.deepcopy(saved.state_dict()))
+    torch.testing.assert_close(resumed.param_groups[0]["step"], saved.param_groups[0]["step"])
+
+
 def test_a_skipped_step_is_not_counted(device):
     optimizer, scaler = apex.FusedAdam(params := parameters(device)), fused_optim.GradScaler(device)
     for factor in (1, INF, 1):
@@ -165,6 +183,15 @@ def test_moments_made_by_the_trainer_take_the_groups_count(device):
     ours.param_groups[0]["step"] = 3
     step_together(plain, ours)
     assert_same(ours, plain)
+
+
+def test_a_saved_count_is_not_rounded_to_the_default_dtype(set_default_dtype):
+    optimizer = apex.FusedAdam(params := parameters())
+    optimizer.param_groups[0]["step"] = 1000
+    step_together(optimizer)
+    del optimizer.state[params[0]]["step"]  # as in moments that the trainer has made
+    set_default_dtype(torch.bfloat16)
+    assert optimizer.state_dict()["state"][0]["step"].item() == 1001
 
 
 @pytest.mark.cuda

@@ -108,6 +108,15 @@ def test_lamb(flag):
     )
 
 
+def test_lambs_norm_is_not_rounded_to_the_default_dtype(set_default_dtype):
+    grad, weight, mean, square = torch.ones(4), torch.ones(4), torch.zeros(4), torch.zeros(4)
+    expected = torch.full((4,), 0.1 / 3.337)
+    set_default_dtype(torch.bfloat16)
+    options = (0.1, 0.9, 0.999, 1e-6, 1, 1, 0.01, 1, 1, 3.337, 1.0)
+    amp_C.multi_tensor_lamb(2048, None, [[grad], [weight], [mean], [square]], *options)
+    torch.testing.assert_close(mean, expected, rtol=1e-6, atol=0)
+
+
 def test_colossalais_cpu_adam_with_half_moments():
     optimizer = FusedAdam(parameters(shapes=[(50,)]), 0.1)
     param = params_of(optimizer)[0].detach().clone()

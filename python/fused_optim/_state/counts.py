@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._options.groups import Group
@@ -65,6 +66,11 @@ class StepCounts:
 
     def restore(self, tables: Tables, pickled: Any = None) -> None:
         """After a load or unpickling has replaced the groups."""
+
+
+def count_on_cpu(count: Tensor | float) -> Tensor:
+    """A count as torch.optim keeps it, whatever torch's default dtype and device are."""
+    return torch.tensor(float(count), dtype=torch.float32, device="cpu")
 
 
 def move_to_entries(group: Group, entries: list[Entry]) -> None:

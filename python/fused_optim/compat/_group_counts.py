@@ -12,7 +12,7 @@ from .._options.tables import Tables
 from .._runtime.torch_internals import version_of
 from .._state import checks, formats
 from .._state.builder import Entry
-from .._state.counts import SavedGroups, StepCounts, move_to_entries
+from .._state.counts import SavedGroups, StepCounts, count_on_cpu, move_to_entries
 from .._tensors import shards
 
 # A checkpoint's group["step"] is the largest count of its parameters, so any other value is an edit
@@ -77,7 +77,7 @@ class GroupCounts(StepCounts):
             elif "step" in group:
                 count, keys = int(group["step"]), [k for k in group["params"] if state.get(k)]
                 for key in (key for key in keys if state[key].get("step") is None):
-                    state[key] = {**state[key], "step": torch.tensor(float(count))}  # as `current`
+                    state[key] = {**state[key], "step": count_on_cpu(count)}  # as `current`
                 largest = _largest_count([state[key] for key in keys])
                 if largest != count:  # replays of a CUDA graph put the parameters ahead
                     group["step"] = group["step"] * 0 + largest  # a tensor stays one
@@ -119,6 +119,12 @@ class CapturableGroupCounts(GroupCounts):
         device = group["params"][0].device
         group["step"] = _as_counter(group.get("step", 0), device)
         group["step"] += 1 if skipped is None else ~skipped.to(device)
+
+    def restore(self, tables: Tables, pickled: list[int] | None = None) -> None:
+        for group in tables.groups if tables.defaults["capturable"] else ():
+            if "step" in group and group["params"]:
+                group["step"] = _as_counter(group["step"], group["params"][0].device)
+        super().restore(tables, pickled)
 
 
 def _check_count(count: Any, what: str) -> None:

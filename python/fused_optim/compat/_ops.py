@@ -150,7 +150,7 @@ def multi_tensor_lamb(
         use_nvlamb=bool(use_nvlamb),
         max_grad_norm=None,
     )
-    excess = (torch.as_tensor(global_grad_norm) / max_grad_norm).clamp(min=1)
+    excess = (torch.as_tensor(global_grad_norm, dtype=torch.float32) / max_grad_norm).clamp(min=1)
     scaling = Scaling(excess) if max_grad_norm > 0 else None
     step_on(make, grads, params, {"exp_avg": means, "exp_avg_sq": squares}, step, scaling)
 
