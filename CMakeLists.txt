@@ -40,8 +40,16 @@ target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 
 include(cmake/Dlpack.cmake)
 include(cmake/EmbeddedHeaders.cmake)
+# The CUDA kernels take the longest to compile, so they start before the CPU's.
+include(cmake/CudaKernels.cmake)
 include(cmake/CpuKernels.cmake)
 add_all_cpu_kernels(_C)
-include(cmake/CudaKernels.cmake)
+
+# Precompiling saves parsing pybind11 again and again. But the header adds seconds of code
+# generation to every file that includes it, so files that do not use Python are left out.
+target_precompile_headers(_C PRIVATE <pybind11/pybind11.h>)
+get_target_property(without_python _C SOURCES)
+list(FILTER without_python EXCLUDE REGEX "csrc/(bindings|planner|torch)/")
+set_source_files_properties(${without_python} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 install(TARGETS _C LIBRARY DESTINATION fused_optim)

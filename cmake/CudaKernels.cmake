@@ -36,10 +36,16 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 set_target_properties(_C PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
-add_library(kernels_cuda OBJECT csrc/cuda/kernels.cu)
+add_library(kernels_cuda OBJECT csrc/cuda/kernels.cu csrc/cuda/diagonal.cu)
 # The CPU's arithmetic exactly: nothing fused unasked, IEEE division and root, denormals flushed.
 target_compile_options(kernels_cuda PRIVATE
   -fmad=false -prec-div=true -prec-sqrt=true -ftz=true -lineinfo --threads=0 -Xfatbin=-compress-all)
+
+# Its instructions exist on Hopper alone. It is small, so every build has it, whatever its list.
+add_library(kernels_hopper OBJECT csrc/cuda/hopper/symmetric.cu)
+set_target_properties(kernels_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(kernels_hopper PRIVATE
+  -gencode=arch=compute_90a,code=sm_90a -lineinfo -Xfatbin=-compress-all)
 
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 target_sources(_C PRIVATE
@@ -47,6 +53,7 @@ target_sources(_C PRIVATE
   csrc/cuda/context.cpp
   csrc/cuda/cublas.cpp
   csrc/cuda/curand.cpp
+  csrc/cuda/hopper/multiplier.cpp
   csrc/cuda/library.cpp
   csrc/cuda/transfer_queue.cpp
   csrc/cuda/modules.cpp
@@ -55,4 +62,4 @@ target_sources(_C PRIVATE
 target_compile_definitions(_C PRIVATE
   FO_CUDA_VERSION="${cuda_version}" FO_CUDA_ARCHITECTURES="${architectures}")
 target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(_C PRIVATE kernels_cuda)
+target_link_libraries(_C PRIVATE kernels_cuda kernels_hopper)

@@ -3,8 +3,9 @@
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from corpus import Corpus, python_reference
@@ -13,38 +14,36 @@ from tqdm import trange
 
 import fused_optim
 
-Named = Iterable[tuple[str, torch.Tensor]]
-Make = Callable[[Named], torch.optim.Optimizer]
+Optimizers = list[torch.optim.Optimizer]
+Make = Callable[[GPT], Optimizers]
+MUON: dict[str, Any] = {"lr": 0.01, "weight_decay": 0.01}
 
 
-def optimizers(name: str, on_gpu: bool) -> list[Make]:
-    """Ours, then the one to compare it with. Those that torch lacks meet AdamW."""
+def contenders(name: str, on_gpu: bool) -> list[Make]:
+    """Ours, then what to compare it with. Those that torch lacks meet AdamW."""
+
+    def of_all(cls: Callable[..., torch.optim.Optimizer], **options: float) -> Make:
+        return lambda model: [cls(model.parameters(), **options)]
+
     our_adamw = fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW
+    torchs_adamw = of_all(torch.optim.AdamW, lr=1e-3)
     return {
-        "adamw": [lambda p: our_adamw(p, lr=1e-3), lambda p: torch.optim.AdamW(p, lr=1e-3)],
-        "sgd": [
-            lambda p: fused_optim.FusedSGD(p, lr=0.03, momentum=0.9),
-            lambda p: torch.optim.SGD(p, lr=0.03, momentum=0.9),
-        ],
-        "lamb": [
-            lambda p: fused_optim.FusedLAMB(p, lr=1e-2),
-            lambda p: torch.optim.AdamW(p, lr=1e-3),
-        ],
-        "lion": [
-            lambda p: fused_optim.FusedLion(p, lr=2e-4),
-            lambda p: torch.optim.AdamW(p, lr=1e-3),
-        ],
-        "muon": [muon, lambda p: torch.optim.AdamW(p, lr=1e-3)],
+        "adamw": [of_all(our_adamw, lr=1e-3), torchs_adamw],
+        "sgd": [of_all(c, lr=0.03, momentum=0.9) for c in (fused_optim.FusedSGD, torch.optim.SGD)],
+        "lamb": [of_all(fused_optim.FusedLAMB, lr=1e-2), torchs_adamw],
+        "lion": [of_all(fused_optim.FusedLion, lr=2e-4), torchs_adamw],
+        "muon": [our_muon, torchs_muon],
     }[name]
 
 
-def muon(named: Named) -> torch.optim.Optimizer:
-    """Muon for the matrices inside the blocks, and AdamW for the rest."""
-    hidden, rest = [], []
-    for name, param in named:
-        (hidden if param.ndim == 2 and name.startswith("blocks.") else rest).append(param)
-    groups = [{"params": hidden}, {"params": rest, "use_muon": False}]
-    return fused_optim.FusedMuon(groups, lr=1e-3, adjust_lr_fn="match_rms_adamw")
+def our_muon(model: GPT) -> Optimizers:
+    return [fused_optim.FusedMuon(fused_optim.muon_groups(model, lr=1e-3), **MUON)]
+
+
+def torchs_muon(model: GPT) -> Optimizers:
+    hidden, rest = (group["params"] for group in fused_optim.muon_groups(model))
+    adamw = torch.optim.AdamW(rest, 1e-3, (0.9, 0.95), weight_decay=MUON["weight_decay"])
+    return [torch.optim.Muon(hidden, **MUON), adamw]
 
 
 def now(device: torch.device) -> float:
@@ -53,27 +52,34 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def train(make: Make, corpus: Corpus, layers: int, width: int, batch: int, steps: int) -> str:
+def train(
+    make: Make, corpus: Corpus, layers: int, width: int, batch: int, steps: int, seed: int
+) -> str:
     device = corpus.training.device
-    torch.manual_seed(0)
-    generator = torch.Generator().manual_seed(0)
+    torch.manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     model = GPT(layers, width, corpus.window - 1).to(device)
-    optimizer = make(model.named_parameters())
-    name = f"{type(optimizer).__module__.partition('.')[0]} {type(optimizer).__name__}"
+    optimizers = make(model)
+    name = f"{type(optimizers[0]).__module__.partition('.')[0]} {type(optimizers[0]).__name__}"
     warmup = 1 + steps // 10
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / warmup, 1 - 0.9 * step / steps)
-    )
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / warmup, 1 - 0.9 * step / steps)
+        )
+        for optimizer in optimizers
+    ]
 
     losses, seconds = [], []
     for _ in (progress := trange(steps, desc=name)):
         loss = model(corpus.sample(batch, generator))
         loss.backward()
         start = now(device)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         seconds.append(now(device) - start)
-        optimizer.zero_grad()
-        schedule.step()
+        model.zero_grad()
+        for schedule in schedules:
+            schedule.step()
         losses.append(loss.item())
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
 
@@ -90,6 +96,7 @@ def main() -> None:
         "--optimizer", choices=["adamw", "sgd", "lamb", "lion", "muon"], default="adamw"
     )
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     arguments = parser.parse_args()
     if arguments.steps < 1:
@@ -109,8 +116,8 @@ def main() -> None:
 
     print(f"A GPT of {layers} layers and width {width}, on {device}")
     rows = [
-        train(make, corpus, layers, width, batch, arguments.steps)
-        for make in optimizers(arguments.optimizer, on_gpu)
+        train(make, corpus, layers, width, batch, arguments.steps, arguments.seed)
+        for make in contenders(arguments.optimizer, on_gpu)
     ]
     print(f"{'optimizer':<24}{'first loss':>12}{'last loss':>12}{'held-out':>12}{'ms a step':>12}")
     print(*rows, sep="\n")

@@ -24,8 +24,8 @@ DEPTH["pybind11"] = DEPTH["torch"]
 
 def violations(root: Path) -> list[str]:
     found = []
-    for file in sorted(root.glob("*/*")):
-        own = file.parent.name
+    for file in sorted(root.glob("*/**/*.*")):
+        own = file.relative_to(root).parts[0]
         if own not in DEPTH:
             found.append(f"{file}: {own}/ is in no layer")
             continue

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/device.h"
-#include "core/operands.h"
+#include "passes/prepare.h"
 
 namespace fo {
 
@@ -59,6 +59,9 @@ class Backend {
 
   // Advances each tensor's step count and derives its scalars.
   virtual void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) = 0;
+
+  // Calls place_shard() for each.
+  virtual void place_shards(const StepArgs& args, const std::vector<ShardPlace>& shards) = 0;
 
   // Runs passes that have no sums.
   virtual void run(const Jobs& jobs, const void* args) = 0;

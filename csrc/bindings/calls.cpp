@@ -4,7 +4,9 @@
 #include "backend/chunks.h"
 #include "bindings/definitions.h"
 #include "cpu/transfer_queue.h"
+#include "cuda/backend.h"
 #include "planner/list_op.h"
+#include "planner/orthogonalization.h"
 #include "planner/step.h"
 #include "planner/transcode.h"
 #include "torch/host_buffer.h"
@@ -31,13 +33,29 @@ void define_offload(py::module_& module) {
   module.attr("RING_BUFFERS") = kRingBuffers;
 }
 
+void define_shards(py::module_& module) {
+  using Levels = std::array<std::pair<u64, u64>, IndexMap::kLevels>;
+  py::class_<ShardGeometry>(module, "ShardGeometry", py::module_local())
+      .def(py::init([](i64 size, BlockOrder blocks, bool is_in_order, u64 first, Levels levels) {
+        ShardGeometry geometry{size, blocks, is_in_order, {first, {}}};
+        for (int k = 0; k < IndexMap::kLevels; ++k) {
+          geometry.map.levels[k] = {levels[k].first, levels[k].second};
+        }
+        return geometry;
+      }));
+  py::class_<ShardGeometries>(module, "ShardGeometries", py::module_local())
+      .def(py::init<py::object>());
+  module.attr("MAP_LEVELS") = IndexMap::kLevels;
+}
+
 void define_step(py::module_& module) {
   py::class_<PlanInputs>(module, "PlanInputs", py::module_local())
-      .def(
-          py::init<const Schema*, py::list, py::dict, py::object, py::object, bool,
-                   const StateLocations*, py::object, py::object, py::frozenset, py::object, int>(),
-          "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "master_by_default"_a,
-          "locations"_a, "sharded_type"_a, "resolve"_a, "keys_to_adopt"_a, "adopt"_a, "threads"_a);
+      .def(py::init<const Schema*, py::list, py::dict, py::object, py::object, bool,
+                    const StateLocations*, py::object, ShardGeometries*, py::object, py::frozenset,
+                    py::object, int>(),
+           "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "master_by_default"_a,
+           "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a, "keys_to_adopt"_a,
+           "adopt"_a, "threads"_a);
   py::class_<ScalingInputs>(module, "ScalingInputs", py::module_local())
       .def(py::init<py::object, py::object, py::object, double, bool>(), "norm"_a, "loss_scale"_a,
            "overflow"_a, "max_norm"_a, "skip_nonfinite"_a);
@@ -49,6 +67,8 @@ void define_step(py::module_& module) {
       .def("params", &Step::params)
       .def("routes", &Step::routes)
       .def("has_shards", &Step::has_shards)
+      .def("inseparable", &Step::inseparable)
+      .def("delegate", &Step::delegate)
       .def("calls_back", &Step::calls_back)
       .def("has_started", &Step::has_started)
       .def("prepare", &Step::prepare)
@@ -57,6 +77,19 @@ void define_step(py::module_& module) {
       .def("update_offloaded", &Step::update_offloaded, WithoutGil())
       .def("wait", &Step::wait, WithoutGil());
   module.attr("MAX_SUMS") = kMaxSums;
+}
+
+void define_iteration(py::module_& module) {
+  py::class_<Orthogonalization, Call>(module, "Orthogonalization", py::module_local())
+      .def(py::init<const Schema&, py::dict, int>(), py::keep_alive<1, 2>())
+      .def("add", &Orthogonalization::add)
+      .def("run", &Orthogonalization::run);
+  using Use = cuda::SymmetricKernelUse;
+  py::enum_<Use>(module, "SymmetricKernelUse", py::module_local())
+      .value("NEVER", Use::kNever)
+      .value("WHERE_IT_GAINS", Use::kWhereItGains)
+      .value("ALWAYS", Use::kAlways);
+  module.def("use_symmetric_kernel", cuda::use_symmetric_kernel);
 }
 
 }  // namespace
@@ -69,13 +102,16 @@ void define_calls(py::module_& module) {
       .def("origins", &Call::origins)
       .def("overlap", &Call::overlap, "with_inputs"_a)
       .def("norm", &Call::norm);
+  define_shards(module);
   define_step(module);
+  define_iteration(module);
   py::class_<ListOp, Call>(module, "ListOp", py::module_local())
       .def(py::init<const py::list&, const py::list&, py::handle, int>())
       .def("scale", &ListOp::scale)
       .def("add_noise", &ListOp::add_noise);
   module.def("encode_state", encode_state);
   module.def("decode_state", decode_state);
+  module.def("encode_weights", encode_weights);
   module.def("decode_weights", decode_weights);
 }
 

@@ -33,6 +33,7 @@ struct Formats {
   DType output;
   DType state = DType::kFloat32;
   Rounding rounding = Rounding::kNearest;
+  bool is_scattered = false;  // a shard whose random words are found through an IndexMap
 
   FO_INLINE constexpr bool is_double() const {
     return input == DType::kFloat64 || output == DType::kFloat64;
@@ -47,7 +48,7 @@ struct Formats {
   }
   FO_INLINE constexpr bool operator==(const Formats& other) const {
     return input == other.input && output == other.output && state == other.state &&
-           rounding == other.rounding;
+           rounding == other.rounding && is_scattered == other.is_scattered;
   }
 };
 

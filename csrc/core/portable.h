@@ -10,7 +10,8 @@
 
 #if defined(__CUDA_ARCH__)
 #define FO_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
+// Scalar code is no faster for being unrolled, and takes much longer to compile.
+#elif defined(__CUDACC__) || defined(FO_ISA_scalar)
 #define FO_UNROLL
 #else
 #define FO_UNROLL _Pragma("GCC unroll 16")

@@ -34,7 +34,20 @@ inline bool is_dense(const View& view) {
 inline bool is_row_major(const View& view) {
   i64 run = 1;
   for (int dim = view.ndim - 1; dim >= 0; run *= view.shape[dim--]) {
+    if (view.shape[dim] > 1 && view.strides[dim] != run) return view.size == 0;
+  }
+  return true;
+}
+
+// Row-major, but with dimension 1 moved to the end, as torch lays out filters of 2-D and 3-D
+// images.
+inline bool is_channels_last(const View& view) {
+  if (view.ndim != 4 && view.ndim != 5) return false;
+  i64 run = 1;
+  for (int at = view.ndim; at > 0; --at) {
+    const int dim = at == view.ndim ? 1 : at == 1 ? 0 : at;
     if (view.shape[dim] > 1 && view.strides[dim] != run) return false;
+    run *= view.shape[dim];
   }
   return true;
 }

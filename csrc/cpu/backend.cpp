@@ -139,6 +139,10 @@ class CpuBackend final : public Backend {
     }
   }
 
+  void place_shards(const StepArgs& args, const std::vector<ShardPlace>& shards) override {
+    for (const ShardPlace& shard : shards) place_shard(args, shard);
+  }
+
   void run(const Jobs& jobs, const void* args) override { run_tiles(Tiling(jobs), args, 0); }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {

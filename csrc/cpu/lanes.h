@@ -92,8 +92,17 @@ struct Lanes {
     return wide;
   }
 
-  FO_INLINE Pack<Bits, kValues> random(const RandomStream& stream) const {
-    return random_words<kValues>(stream, first);
+  FO_INLINE Pack<Bits, kValues> random(RandomStream stream, const IndexMap* map) const {
+    i64 from = first;
+    if (map) {
+      const u64 element = stream.first_quad * 4 + first;
+      stream.first_quad = 0;
+      from = map->whole_index(element);
+      if (from % 4 != 0 || !map->has_no_gap(element, kBlock)) {
+        return bit_cast<Pack<Bits, kValues>>(scattered_words<kBlock>(stream, *map, element));
+      }
+    }
+    return random_words<kValues>(stream, from);
   }
 
   FO_INLINE Pack<u32, 1> block_max(const Pack<Bits, kValues>& bits) const {

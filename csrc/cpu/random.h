@@ -2,11 +2,26 @@
 // order.
 #pragma once
 
+#include "core/shard.h"
 #include "cpu/vector.h"
 #include "formats/philox.h"
 
 namespace fo::cpu {
 namespace {
+
+// For elements of a shard, from `element`, that do not make whole quads of their tensor.
+template <int kCount>
+__attribute__((noinline)) Pack<u32, kCount> scattered_words(RandomStream stream,
+                                                            const IndexMap& map, u64 element) {
+  Pack<u32, kCount> words;
+  Pack<u32, 4> quad{};
+  for (u64 i = 0, known = ~u64{0}; i < kCount; ++i) {
+    const u64 index = map.whole_index(element + i);
+    if (index / 4 != known) quad = Philox::words(stream, known = index / 4);
+    words[i] = word_at(quad, index);
+  }
+  return words;
+}
 
 #if defined(FO_ISA_scalar)
 

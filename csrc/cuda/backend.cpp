@@ -1,9 +1,11 @@
 // Fills launch tables and launches kernels on the caller's stream. Nothing here waits for the GPU.
 #include "cuda/backend.h"
 
+#include <algorithm>
+
 #include "backend/tiles.h"
-#include "cuda/context.h"
 #include "cuda/kernels.h"
+#include "cuda/launcher.h"
 #include "cuda/modules.h"
 #include "cuda/tables.h"
 
@@ -36,10 +38,7 @@ Likeness find_like(const Options& own, const Options* sets, u16 count) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int gpu, cudaStream_t stream)
-      : gpu_(gpu),
-        stream_(stream),
-        kernels_await_(Context::instance().code_architecture(gpu) >= 90) {}
+  CudaBackend(int gpu, void* stream) : gpu_(gpu), launcher_(gpu, stream) {}
 
   Device device() const override { return {gpu_}; }
 
@@ -77,6 +76,16 @@ class CudaBackend final : public Backend {
         }
         launch(kernel, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
       }
+    }
+  }
+
+  void place_shards(const StepArgs& args, const std::vector<ShardPlace>& shards) override {
+    const Context::OnDevice on_device(gpu_);
+    ShardTable table;
+    for (std::size_t done = 0; done < shards.size(); done += table.count) {
+      table.count = static_cast<int>(std::min<std::size_t>(shards.size() - done, table.kCapacity));
+      std::copy_n(&shards[done], table.count, table.shards);
+      launch({place_shards_kernel()}, (table.count + kWarp - 1) / kWarp, kWarp, &args, &table);
     }
   }
 
@@ -158,28 +167,16 @@ class CudaBackend final : public Backend {
   template <class... Arguments>
   void launch(const Kernel& kernel, i64 blocks, int threads, const Arguments*... arguments) {
     void* addresses[] = {const_cast<void*>(static_cast<const void*>(arguments))...};
-    if (kernel.is_loaded)
-      return launch_compiled(kernel.entry, static_cast<u32>(blocks), threads, stream_, addresses);
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        dim3(static_cast<u32>(blocks)), dim3(threads), 0, stream_, &early,
-        may_start_early() ? 1u : 0u};
-    check(cudaLaunchKernelExC(&config, kernel.entry, addresses), "launch a kernel");
-  }
-
-  // Not in a graph, which needs CUDA 12.3 for that and has little gap to hide.
-  bool may_start_early() const {
-    if (!kernels_await_) return false;
-    cudaStreamCaptureStatus capture;
-    check(cudaStreamIsCapturing(stream_, &capture), "launch a kernel");
-    return capture == cudaStreamCaptureStatusNone;
+    if (kernel.is_loaded) {
+      launch_compiled(kernel.entry, static_cast<u32>(blocks), threads, launcher_.stream(),
+                      addresses);
+    } else {
+      launcher_.launch(kernel.entry, blocks, threads, addresses);
+    }
   }
 
   int gpu_;
-  cudaStream_t stream_;
-  bool kernels_await_;  // see await_previous_kernel
+  Launcher launcher_;
   std::vector<std::shared_ptr<void>> workspaces_;
   void* scratch_ = nullptr;
   std::size_t scratch_bytes_ = 0;
@@ -188,7 +185,7 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(int gpu, void* stream) {
-  return std::make_unique<CudaBackend>(gpu, static_cast<cudaStream_t>(stream));
+  return std::make_unique<CudaBackend>(gpu, stream);
 }
 
 }  // namespace fo::cuda

@@ -30,6 +30,11 @@ std::unique_ptr<TransferQueue> make_transfer_queue(int gpu, void* stream, Route 
 std::shared_ptr<void> pin(int gpu, void* memory, std::size_t bytes);
 
 std::unique_ptr<Multiplier> make_multiplier(int gpu, void* stream);
+
+// For tests and benchmarks, which run both ways of multiplying on one Hopper GPU.
+enum class SymmetricKernelUse { kNever, kWhereItGains, kAlways };
+void use_symmetric_kernel(SymmetricKernelUse use);
+
 NormalSource make_normal_source(int gpu, void* stream, u64 seed);
 
 std::pair<int, int> nvrtc_version();

@@ -21,6 +21,8 @@ std::string advice_for(cudaError_t status) {
              ": update the NVIDIA driver, or rebuild with an older toolkit";
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
+    case cudaErrorJitCompilationDisabled:
+    case cudaErrorJitCompilerNotFound:
       return ". This build has code for " FO_CUDA_ARCHITECTURES
              ": rebuild with this GPU in TORCH_CUDA_ARCH_LIST";
     default: return "";

@@ -2,8 +2,9 @@
 // writes another, and takes a stream and a workspace with each call, so threads can share a handle.
 #include <tuple>
 
-#include "cuda/context.h"
+#include "cuda/launcher.h"
 #include "cuda/library.h"
+#include "cuda/multipliers.h"
 
 namespace fo::cuda {
 namespace {
@@ -33,8 +34,9 @@ void set(Setter setter, const Handle& object, int attribute, T value) {
 
 // cuBLAS is column-major, so it sees each matrix transposed.
 Handle layout_of(const Api& api, const Stack& stack) {
-  Handle layout = make(api.cublasLtMatrixLayoutCreate, api.cublasLtMatrixLayoutDestroy,
-                       Api::kBFloat16, stack.columns, stack.rows, stack.columns);
+  const int type = stack.dtype == DType::kFloat16 ? Api::kFloat16 : Api::kBFloat16;
+  Handle layout = make(api.cublasLtMatrixLayoutCreate, api.cublasLtMatrixLayoutDestroy, type,
+                       stack.columns, stack.rows, stack.columns);
   set<std::int32_t>(api.cublasLtMatrixLayoutSetAttribute, layout, Api::kBatchCount, stack.count);
   set<std::int64_t>(api.cublasLtMatrixLayoutSetAttribute, layout, Api::kBatchStride, stack.stride);
   return layout;
@@ -71,7 +73,7 @@ PlannedProduct plan_product(const Api& api, void* handle, const Product& product
       plan.of_out.get(), wishes.get(), 1, plan.choice, &found);
   if (status == 0 && found > 0) return plan;
   throw std::runtime_error(
-      "cuBLAS has no bfloat16 product of shape " + std::to_string(product.out.rows) + " x " +
+      "cuBLAS has no 16-bit product of shape " + std::to_string(product.out.rows) + " x " +
       std::to_string(product.out.columns) + " for this GPU (" +
       api.cublasLtGetStatusString(status) +
       "). Muon needs a GPU from sm_80 on; or put the parameter in a group with use_muon=False");
@@ -81,9 +83,11 @@ class CublasMultiplier final : public Multiplier {
  public:
   CublasMultiplier(int gpu, void* stream)
       : gpu_(gpu),
-        stream_(stream),
+        launcher_(gpu, stream),
         handle_(Context::instance().cublas(gpu)),
         workspace_(Context::instance().workspace(gpu, kWorkspaceBytes)) {}
+
+  bool is_as_fast_in_float16() const override { return true; }
 
   void plan(const Product& product) override {
     if (plans_.count(shape_of(product))) return;
@@ -98,20 +102,29 @@ class CublasMultiplier final : public Multiplier {
         handle_, plan.operation.get(), &product.alpha, product.right.data, plan.of_right.get(),
         product.left.data, plan.of_left.get(), &product.beta, product.addend.data,
         plan.of_out.get(), product.out.data, plan.of_out.get(), plan.choice + Api::kAlgorithmOffset,
-        workspace_.get(), kWorkspaceBytes, stream_));
+        workspace_.get(), kWorkspaceBytes, launcher_.stream()));
+  }
+
+  void add_to_diagonal(const Stack& squares, float term) override {
+    constexpr int kThreads = 256;
+    const Context::OnDevice on_device(gpu_);
+    void* arguments[] = {const_cast<Stack*>(&squares), &term};
+    launcher_.launch(diagonal_kernel(), (squares.count * squares.rows + kThreads - 1) / kThreads,
+                     kThreads, arguments);
   }
 
  private:
-  using Shape = std::tuple<i64, i64, i64, i64, bool, i64, i64, i64, bool, i64>;
+  using Shape = std::tuple<DType, i64, i64, i64, i64, bool, i64, i64, i64, bool, i64>;
 
   static Shape shape_of(const Product& product) {
     const Stack &a = product.left, &b = product.right;
-    return {a.count, a.rows,    a.columns, a.stride,     a.transposed,
-            b.rows,  b.columns, b.stride,  b.transposed, product.out.stride};
+    return {a.dtype, a.count,   a.rows,   a.columns,    a.stride,          a.transposed,
+            b.rows,  b.columns, b.stride, b.transposed, product.out.stride};
   }
 
   int gpu_;
-  void *stream_, *handle_;
+  Launcher launcher_;
+  void* handle_;
   std::shared_ptr<void> workspace_;
   std::map<Shape, PlannedProduct> plans_;
 };
@@ -130,7 +143,7 @@ void* Context::cublas(int gpu) {
 }
 
 std::unique_ptr<Multiplier> make_multiplier(int gpu, void* stream) {
-  return std::make_unique<CublasMultiplier>(gpu, stream);
+  return with_symmetric_kernel(gpu, stream, std::make_unique<CublasMultiplier>(gpu, stream));
 }
 
 }  // namespace fo::cuda

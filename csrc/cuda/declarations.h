@@ -1,5 +1,6 @@
 // The few entry points that are used of libraries opened at run time, so that a build needs none of
-// their headers. tests/test_libraries.py holds these to the real ones. Each returns 0 on success.
+// their headers. tests/runtime/test_libraries.py holds these to the real ones. Each returns 0 on
+// success.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +13,8 @@
   F(cuGetErrorString, int, int, const char**)                                               \
   F(cuModuleLoadData, int, void**, const void*)                                             \
   F(cuModuleGetFunction, int, void**, void*, const char*)                                   \
+  F(cuTensorMapEncodeTiled, int, void*, int, std::uint32_t, void*, const std::uint64_t*,    \
+    const std::uint64_t*, const std::uint32_t*, const std::uint32_t*, int, int, int, int)   \
   F(cuLaunchKernel, int, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     unsigned, void*, void**, void**)
 
@@ -56,8 +59,16 @@
   F(curandGenerateNormal, int, void*, float*, std::size_t, float, float)
 
 // F(our name, theirs, value)
+#define FO_DRIVER_CONSTANTS(F)                           \
+  F(kTwoByteElements, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1) \
+  F(kNoInterleave, CU_TENSOR_MAP_INTERLEAVE_NONE, 0)     \
+  F(kSwizzle128, CU_TENSOR_MAP_SWIZZLE_128B, 3)          \
+  F(kFetch128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2)    \
+  F(kFillWithZeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)
+
 #define FO_CUBLAS_CONSTANTS(F)                                    \
   F(kFloat32, CUDA_R_32F, 0)                                      \
+  F(kFloat16, CUDA_R_16F, 2)                                      \
   F(kBFloat16, CUDA_R_16BF, 14)                                   \
   F(kComputeFloat32, CUBLAS_COMPUTE_32F, 68)                      \
   F(kTransposeA, CUBLASLT_MATMUL_DESC_TRANSA, 3)                  \

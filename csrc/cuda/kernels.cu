@@ -25,9 +25,19 @@ const void* find_rule(int index, List<Rule...>) {
   return table[index];
 }
 
+// One thread per shard.
+__global__ void place_kernel(const __grid_constant__ StepArgs args,
+                             const __grid_constant__ ShardTable table) {
+  admit_next_kernel();
+  await_previous_kernel();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < table.count) place_shard(args, table.shards[index]);
+}
+
 }  // namespace
 
 const PassKernels& pass_kernels(int pass) { return find_pass(pass, Passes{}); }
 const void* rule_prepare_kernel(int rule) { return find_rule(rule, Rules{}); }
+const void* place_shards_kernel() { return reinterpret_cast<const void*>(place_kernel); }
 
 }  // namespace fo::cuda

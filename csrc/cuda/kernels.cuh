@@ -2,26 +2,12 @@
 #pragma once
 
 #include "cuda/lanes.cuh"
+#include "cuda/stream_order.cuh"
 #include "cuda/tables.h"
 #include "passes/pass.h"
 #include "passes/prepare.h"
 
 namespace fo::cuda {
-
-// From sm_90, the kernels here may start before the previous one in the stream has ended, which
-// hides the gap between them. So each calls this before it touches global memory.
-__device__ __forceinline__ void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// For a kernel of a few blocks, which leaves room for the next one's to wait in.
-__device__ __forceinline__ void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
 
 // Combines every thread's sums in a fixed order. Thread 0 ends up with the result.
 template <class Pass, int kBlockThreads>

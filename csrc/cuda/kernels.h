@@ -11,5 +11,6 @@ using PassKernels = Pack<Kernel, kMaxVariants>;
 
 const PassKernels& pass_kernels(int pass);
 const void* rule_prepare_kernel(int rule);
+const void* place_shards_kernel();
 
 }  // namespace fo::cuda

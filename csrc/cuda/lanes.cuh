@@ -117,7 +117,8 @@ struct Lanes {
     return wide;
   }
 
-  FO_INLINE Pack<u32, kValues> random(const RandomStream& stream) const {
+  FO_INLINE Pack<u32, kValues> random(const RandomStream& stream, const IndexMap* map) const {
+    if (map) return scattered_random(stream, *map);
     Pack<u32, kValues> words;
     FO_UNROLL
     for (int i = 0; i < kValues; i += 4) {
@@ -162,6 +163,25 @@ struct Lanes {
  private:
   static FO_INLINE constexpr int offset(int lane) {
     return lane / kChunk * (kThreads * kChunk) + lane % kChunk;
+  }
+
+  // The loop stays rolled, so that this path adds little code and few registers to a kernel.
+  FO_INLINE Pack<u32, kValues> scattered_random(RandomStream stream, const IndexMap& map) const {
+    const u64 start = stream.first_quad * 4 + first;
+    stream.first_quad = 0;
+    Pack<u32, kValues> words{};
+#pragma unroll 1
+    for (int i = 0; i < kValues;) {
+      const u64 element = start + offset(i), index = map.whole_index(element);
+      const Pack<u32, 4> quad = Philox::words(stream, index / 4);
+      const bool is_quad = i % 4 == 0 && index % 4 == 0 && map.has_no_gap(element, 4);
+      FO_UNROLL
+      for (int j = 0; j < kValues; ++j) {
+        if (j >= i) words[j] = is_quad ? quad[j % 4] : word_at(quad, index);
+      }
+      i += is_quad ? 4 : 1;
+    }
+    return words;
   }
 
   FO_INLINE u16* scale_of(const void* array, int chunk) const {

@@ -27,6 +27,7 @@ struct DriverApi : Library {
   // Throws if the driver is too old.
   DriverApi();
   FO_DRIVER_FUNCTIONS(FO_FUNCTION)
+  FO_DRIVER_CONSTANTS(FO_CONSTANT)
 };
 
 struct NvrtcApi : Library {

@@ -19,6 +19,7 @@ std::unique_ptr<Backend> make_backend(int, void*) { refuse(); }
 std::unique_ptr<TransferQueue> make_transfer_queue(int, void*, Route) { refuse(); }
 std::shared_ptr<void> pin(int, void*, std::size_t) { refuse(); }
 std::unique_ptr<Multiplier> make_multiplier(int, void*) { refuse(); }
+void use_symmetric_kernel(SymmetricKernelUse) {}
 NormalSource make_normal_source(int, void*, u64) { refuse(); }
 std::pair<int, int> nvrtc_version() { refuse(); }
 std::vector<int> nvrtc_architectures() { refuse(); }

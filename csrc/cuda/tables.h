@@ -2,8 +2,8 @@
 // to keep alive, a launch can be captured in a CUDA graph.
 #pragma once
 
-#include "core/operands.h"
 #include "cuda/tuning.h"
+#include "passes/prepare.h"
 
 namespace fo::cuda {
 
@@ -56,6 +56,13 @@ struct PrepareTable {
   Formats formats;
   Tensor tensors[kPrepareTensors];
   Options options[kPrepareOptions];
+};
+
+struct ShardTable {
+  static constexpr int kCapacity = kTableBytes / sizeof(ShardPlace);
+
+  int count;
+  ShardPlace shards[kCapacity];
 };
 
 }  // namespace fo::cuda

@@ -8,20 +8,27 @@ Executor::Executor(Worklist& work, std::unique_ptr<Windows> windows, const StepA
       multiplier_(std::move(multiplier)),
       args_(args),
       exchanges_(args.sums != nullptr),
-      waves_(make_waves(work)),
+      waves_(multiplier_ ? make_waves(work, *multiplier_) : std::vector<Wave>{}),
       windows_(std::move(windows)) {
   Backend& of_state = windows_->backend_of_state();
-  const std::size_t tensors = work.origins.size();
+  const std::size_t tensors = work.tensors_and_sections();
+  args_.whole_tensors = static_cast<u32>(work.origins.size());
   args_.scalars_bytes = 0;
   for (const auto& [program, batch] : work.entries) {
-    args_.scalars_bytes = std::max(args_.scalars_bytes, program->scalars_bytes);
+    const u32 map_bytes = batch.formats.is_scattered ? sizeof(IndexMap) : 0;
+    args_.scalars_bytes = std::max(args_.scalars_bytes, program->scalars_bytes + map_bytes);
     if (!args_.sums && windows_->cuts_tensors() && program->has(Stage::kSum)) {
       args_.sums = static_cast<double*>(of_state.workspace(tensors * kMaxSums * sizeof(double)));
     }
   }
   args_.scalars = of_state.workspace(tensors * args_.scalars_bytes);
 
+  // Sections read their tensor's count, so they are prepared before it advances.
+  for (const Wave& wave : waves_) {
+    prepares_.push_back({wave.program->prepare_kernel(of_state, wave.plain.formats), &wave.plain});
+  }
   for (const auto& [program, batch] : work.entries) {
+    prepares_.push_back({program->prepare_kernel(of_state, batch.formats), &batch});
     if (!program->iteration) add_tasks(*program, batch, nullptr);
   }
   for (const Wave& wave : waves_) add_tasks(*wave.program, wave.plain, &wave);
@@ -30,14 +37,17 @@ Executor::Executor(Worklist& work, std::unique_ptr<Windows> windows, const StepA
 
 void Executor::add_tasks(const Program& program, const Batch& batch, const Wave* wave) {
   Backend& of_state = windows_->backend_of_state();
-  prepares_.push_back({program.prepare_kernel(of_state, batch.formats), &batch});
-  bool is_before_exchange = true;
+  int turn = wave ? wave->turn : 0;
   for (const Stage& stage : program.stages) {
-    Task task{&program, &stage, wave ? &wave->batch_for(stage) : &batch};
+    if (wave && !wave->iteration && &stage != &program.stages.front()) {
+      if (&stage != &program.stages.back()) continue;
+      ++turn;
+    }
+    Task task{&program, &stage, wave ? &wave->batch_for(stage) : &batch, turn};
     if (stage.goes_over_elements()) {
       task.kernel = program.pass_kernel(windows_->backend_for(task), stage.pass, batch.formats);
     } else if (stage.action == Stage::kIterate) {
-      (task.iteration = &wave->iteration)->plan(*multiplier_);
+      task.iteration = &*wave->iteration;
     } else if (stage.action == Stage::kConclude && args_.sums) {
       Batch& emptied = emptied_.emplace_back(Batch{{DType::kFloat32, DType::kFloat32}, {}});
       for (const Operands& tensor : batch.tensors) {
@@ -47,18 +57,24 @@ void Executor::add_tasks(const Program& program, const Batch& batch, const Wave*
       task.kernel = program.pass_kernel(of_state, stage.pass, emptied.formats);
       of_state.reserve({{task.kernel, task.batch}});
     } else {
-      is_before_exchange &= !(stage.action == Stage::kExchange && exchanges_);
+      if (stage.action == Stage::kExchange && exchanges_) ++turn;
       continue;
     }
-    tasks_.insert(is_before_exchange ? tasks_.begin() + before_exchange_++ : tasks_.end(), task);
+    tasks_.push_back(task);
   }
 }
 
-void Executor::prepare() { windows_->backend_of_state().prepare(prepares_, &args_, work_.options); }
+void Executor::prepare() {
+  Backend& of_state = windows_->backend_of_state();
+  of_state.prepare(prepares_, &args_, work_.options);
+  if (!work_.shards.empty()) of_state.place_shards(args_, work_.shards);
+}
 
-void Executor::update() {
-  const std::size_t end = done_ < before_exchange_ ? before_exchange_ : tasks_.size();
-  while (done_ < end) run(tasks_[done_++]);
+void Executor::update(int turn) {
+  if (turn > 0) windows_->follow_caller();
+  for (const Task& task : tasks_) {
+    if (task.turn == turn) run(task);
+  }
 }
 
 void Executor::run(const Task& task) {

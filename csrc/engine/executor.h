@@ -22,8 +22,9 @@ class Executor {
   // Decides whether the step is skipped, advances the counts and derives each tensor's scalars.
   void prepare();
 
-  // Runs the stages up to an exchange, and when called again the rest. May be called on any thread.
-  void update();
+  // Runs the stages of one turn. Turn 0 has all but those that wait for the caller: what follows an
+  // exchange of sums is turn 1, and each delegated wave has two turns. May be called on any thread.
+  void update(int turn);
 
   void wait() { windows_->wait(); }
 
@@ -39,8 +40,7 @@ class Executor {
   std::deque<Batch> emptied_;  // kConclude goes over no elements
   Jobs prepares_;
   std::vector<Task> tasks_;
-  std::size_t before_exchange_ = 0, done_ = 0;  // counts of tasks
-  std::unique_ptr<Windows> windows_;            // last, since its destructor waits for the tasks
+  std::unique_ptr<Windows> windows_;  // last, since its destructor waits for the tasks
 };
 
 }  // namespace fo

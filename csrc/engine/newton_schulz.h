@@ -1,44 +1,58 @@
-// The quintic iteration that takes a matrix of norm at most 1 towards the nearest semi-orthogonal
-// one: X = a X + (b G + c G G) X with G = X Xᵀ, or the same from the other side if that is the
-// smaller.
+// The quintic iteration that takes a matrix X of norm at most 1 towards the nearest semi-orthogonal
+// one. With R = X Xᵀ and Z = b R + c R R, a round makes X = (a + Z) X. A tall X is multiplied from
+// the other side, so that R is the smaller square.
+//
+// The usual form does just that, in bfloat16. The Gram form (Dao AI Lab, 2026) leaves X alone for a
+// stretch of rounds, and updates the squares R = (a + Z) R (a + Z) and Q = (a + Z) Q. The stretch
+// ends with X = Q X. That form needs the precision of float16.
 #pragma once
 
-#include <array>
+#include <variant>
 
 #include "backend/libraries.h"
+#include "engine/matrices.h"
 
 namespace fo {
 
 class NewtonSchulz {
  public:
-  struct Polynomial {
-    float a, b, c;
-    int rounds;
-  };
+  // Takes the Gram form if that is stable for those rounds, and cheaper for that shape.
+  NewtonSchulz(i64 rows, i64 columns, const std::vector<Round>& rounds,
+               const Multiplier& multiplier);
+
+  // X is stored in this type, and multiplied by scale(), both before run() and after.
+  DType dtype() const { return is_gram_form_ ? DType::kFloat16 : DType::kBFloat16; }
+  float scale() const;
 
   // The workspace that each matrix needs.
-  static i64 bytes_for(i64 rows, i64 columns);
+  i64 bytes_each() const;
 
-  NewtonSchulz(void* workspace, i64 count, i64 rows, i64 columns, Polynomial polynomial);
+  // Readies it for `count` matrices. Throws if the library cannot compute one of the products.
+  void place(void* workspace, i64 count, Multiplier& multiplier);
 
   // Where a matrix must be before run(), and where it is after.
-  void* input(i64 index) const { return matrix(x_[0], index); }
-  void* output(i64 index) const { return matrix(x_[polynomial_.rounds % 2], index); }
+  void* input(i64 index) const { return input_.matrix(index); }
+  void* output(i64 index) const { return output_.matrix(index); }
 
-  // Throws if the library cannot compute a product that run() needs.
-  void plan(Multiplier& multiplier) const;
   void run(Multiplier& multiplier) const;
 
  private:
-  int rounds() const { return gram_.rows == 0 ? 0 : polynomial_.rounds; }
-  std::array<Product, 3> products_of(int round) const;
+  struct DiagonalSum {
+    Stack square;
+    float term;
+  };
 
-  static void* matrix(const Stack& stack, i64 index) {
-    return static_cast<u16*>(stack.data) + index * stack.stride;
-  }
+  i64 side() const { return std::min(rows_, columns_); }
+  i64 elements_of_each_x() const;
+  void add_stretch(const Round* rounds, int length, const Stack& x, const Stack& next,
+                   const Stack& square);
 
-  Stack x_[2], gram_, factor_;
-  Polynomial polynomial_;
+  i64 rows_, columns_;
+  std::vector<Round> rounds_;
+  std::vector<int> stretches_;  // in the usual form, each has one round
+  bool is_gram_form_ = false;
+  Stack input_{}, output_{};
+  std::vector<std::variant<Product, DiagonalSum>> operations_;
 };
 
 }  // namespace fo

@@ -126,7 +126,7 @@ void Pipeline::run(const Task& task) {
     const ScalarsHead& whole =
         ScalarsHead::at(*args_, schedule.tensors[piece.tensor]->tensor_index);
     std::memcpy(static_cast<void*>(&own), &whole, args_->scalars_bytes);
-    own.stream.first_quad = static_cast<u64>(piece.begin) / 4;
+    own.stream.first_quad += static_cast<u64>(piece.begin) / 4;
   });
   stream(task, schedule);
   if (task.program->stages.size() > 1) queue(schedule.route).wait();

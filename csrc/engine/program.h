@@ -12,7 +12,7 @@
 
 namespace fo {
 
-// What an array is for. The scratch is a bfloat16 matrix that the iteration works on.
+// What an array is for. The scratch is a 16-bit matrix that the iteration works on.
 enum Role : u8 { kGradient = 1, kWeights = 2, kBuffers = 4, kScratch = 8 };
 
 struct Stage {
@@ -39,11 +39,9 @@ struct Stage {
   }
 };
 
-// What a program with a kIterate stage makes of its options.
+// What a program with a kIterate stage adds to its options for each shape of matrix.
 struct Iteration {
-  NewtonSchulz::Polynomial (*polynomial)(const Options& options);
-  // Fills in the options that depend on a matrix's shape.
-  void (*fit_to)(Options& options, i64 rows, i64 columns);
+  void (*fit_to)(Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration);
 };
 
 struct Program {
@@ -52,7 +50,7 @@ struct Program {
   // For a traced rule these compile, so they need the GIL and may throw.
   std::function<Kernel(Backend&, Formats)> prepare_kernel;
   std::function<Kernel(Backend&, int pass, Formats)> pass_kernel;
-  // If it has one, its parameters must be whole matrices.
+  // If it has one, it runs in waves: see engine/waves.h.
   std::optional<Iteration> iteration = {};
 
   bool has(Stage::Action action) const {

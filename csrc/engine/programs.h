@@ -33,25 +33,36 @@ inline Program program_of<Lamb>() {
   });
 }
 
-template <>
-inline Program program_of<Muon>() {
+// The stages of Muon that need whole matrices, between a first and a last one.
+inline Program muon_program(Stage first, Stage last) {
   Program program = built_in<Muon>({
-      {Stage::kSum, kPassIndex<MuonDirection>, kGradient | kBuffers, kBuffers | kScratch},
+      first,
       {Stage::kConclude, kPassIndex<Conclude<MuonDirection>>},
       {Stage::kPass, kPassIndex<MuonNormalize>, kScratch, kScratch},
       {Stage::kIterate},
-      {Stage::kPass, kPassIndex<MuonMove>, kScratch | kWeights, kWeights},
+      last,
   });
-  const auto polynomial = [](const Options& options) {
-    const auto at = [&](int index) { return static_cast<float>(read(options[index])); };
-    return NewtonSchulz::Polynomial{at(Muon::kA), at(Muon::kB), at(Muon::kC),
-                                    static_cast<int>(at(Muon::kRounds))};
-  };
-  const auto fit_to = [](Options& options, i64 rows, i64 columns) {
-    options[Muon::kGain] = Number::of(Muon::gain(read(options[Muon::kAdjustment]), rows, columns));
-  };
-  program.iteration = Iteration{polynomial, fit_to};
+  program.iteration =
+      Iteration{[](Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration) {
+        options[Muon::kGain] =
+            Number::of(Muon::gain(read(options[Muon::kAdjustment]), rows, columns));
+        options[Muon::kIsFloat16] = Number::of(iteration.dtype() == DType::kFloat16);
+        options[Muon::kScale] = Number::of(iteration.scale());
+      }};
   return program;
+}
+
+template <>
+inline Program program_of<Muon>() {
+  return muon_program(
+      {Stage::kSum, kPassIndex<MuonDirection>, kGradient | kBuffers, kBuffers | kScratch},
+      {Stage::kPass, kPassIndex<MuonMove>, kScratch | kWeights, kWeights});
+}
+
+// For the owner of directions that were made elsewhere. They stand as both gradient and weights.
+inline Program orthogonalizing_program() {
+  return muon_program({Stage::kSum, kPassIndex<MuonReceive>, kGradient, kScratch},
+                      {Stage::kPass, kPassIndex<MuonReturn>, kScratch, kWeights});
 }
 
 // `load` gives a traced rule's kernels for a device and an index among StepVariants.

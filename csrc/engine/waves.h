@@ -1,5 +1,6 @@
 // A wave is as many matrices of one shape as the scratch holds. A program with an iteration takes
-// one wave through all its stages before the next.
+// one wave through all its stages before the next. Each matrix acts as a tensor of its own, which
+// is called a section, since a parameter may hold several.
 #pragma once
 
 #include "engine/worklist.h"
@@ -8,8 +9,11 @@ namespace fo {
 
 struct Wave {
   const Program* program;
-  NewtonSchulz iteration;
-  // The wave's tensors with their own arrays, with the scratch as output, and with it as input.
+  // None if the wave is delegated: then each section is a whole tensor, its first stage runs in
+  // `turn` and its last stage in the next turn, and the caller does what comes between.
+  std::optional<NewtonSchulz> iteration;
+  int turn;
+  // The wave's sections with their own arrays, with the scratch as output, and with it as input.
   Batch plain, to_scratch, from_scratch;
 
   const Batch& batch_for(const Stage& stage) const {
@@ -18,7 +22,8 @@ struct Wave {
   }
 };
 
-// Of the entries whose program has an iteration. Allocates the scratch, and adds options to `work`.
-std::vector<Wave> make_waves(Worklist& work);
+// Of the entries whose program has an iteration. Allocates the scratch, plans the products, and
+// adds the sections and their options to `work`.
+std::vector<Wave> make_waves(Worklist& work, Multiplier& multiplier);
 
 }  // namespace fo

@@ -12,6 +12,7 @@ struct Task {
   const Program* program;
   const Stage* stage;
   const Batch* batch;
+  int turn;  // see Executor::update
   const NewtonSchulz* iteration = nullptr;
   Kernel kernel = {};
 

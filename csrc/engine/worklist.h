@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "backend/transfer_queue.h"
@@ -9,9 +10,11 @@
 
 namespace fo {
 
-struct Matrix {
-  i64 rows, columns;
-  bool is_column_major;
+// A tensor whose iteration is left to the caller, because its matrices are on several ranks or
+// cannot be taken apart. See Wave.
+struct Delegation {
+  int turn;
+  void* scratch;  // bfloat16, laid out as the tensor is
 };
 
 struct Worklist {
@@ -25,9 +28,11 @@ struct Worklist {
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
   std::vector<Options> options;
-  // These two are indexed by Operands::tensor_index.
-  std::vector<u32> origins;      // each tensor's position in the caller's order
-  std::vector<Matrix> matrices;  // as far as the last tensor whose program has an iteration
+  std::vector<ShardPlace> shards;
+  // These three are indexed by Operands::tensor_index.
+  std::vector<u32> origins;        // each tensor's position in the caller's order
+  std::vector<Matrices> matrices;  // as far as the last tensor whose program has an iteration
+  std::unordered_map<u32, Delegation> delegations;
 
   Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
       : device(device), route(route), backend(std::move(backend)) {}
@@ -49,7 +54,14 @@ struct Worklist {
     return tensor;
   }
 
+  // Returns the tensor_index of a section of a tensor. All the whole ones must have been added.
+  u32 add_section() { return static_cast<u32>(origins.size()) + sections_++; }
+
+  std::size_t tensors_and_sections() const { return origins.size() + sections_; }
+
  private:
+  u32 sections_ = 0;
+
   Batch& batch_for(const Program* program, Formats formats) {
     for (Entry& entry : entries) {
       if (entry.program == program && entry.batch.formats == formats) return entry.batch;

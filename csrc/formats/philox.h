@@ -10,7 +10,7 @@ struct RandomStream {
   u32 key[2];
   u32 step;
   u32 id;
-  u64 first_quad;  // not 0 only for a piece cut from a tensor
+  u64 first_quad;  // not 0 only for a shard, or a piece cut from a tensor
 };
 
 struct Philox {
@@ -33,5 +33,10 @@ struct Philox {
     return x;
   }
 };
+
+// The word of the element whose index is `index`, out of the four of its quad.
+FO_INLINE u32 word_at(const Pack<u32, 4>& quad, u64 index) {
+  return index & 2 ? (index & 1 ? quad[3] : quad[2]) : (index & 1 ? quad[1] : quad[0]);
+}
 
 }  // namespace fo

@@ -8,13 +8,15 @@
 //   read_bytes, write_bytes   those two for bytes, each held in the low end of a word of Bits
 //   Wide, kWides, widen()     the same elements as doubles
 //   kTallies                  how many Wide accumulators a running sum is spread over
-//   random(stream)            each element's random word, as Pack<Bits, kValues>
+//   random(stream, map)       each element's random word, as Pack<Bits, kValues>. The IndexMap is
+//                             null unless the tensor is a scattered shard
 //   kScales, kValuesPerScale  how the values fall into the blocks of 8-bit state
 //   block_max(bits)           the unsigned maximum of each block, across threads if it spans them
 //   read_scales(array), write_scales(array, scales)   one u16 for each block
 //   raise(flag)               sets a flag that other threads may be setting too
 #pragma once
 
+#include "core/shard.h"
 #include "formats/numbers.h"
 #include "formats/philox.h"
 

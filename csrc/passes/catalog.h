@@ -23,7 +23,8 @@ List<Rule..., Muon> rules_with(List<Rule...>);
 
 template <class... Rule>
 List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, Conclude<Measure<Lamb>>,
-     MuonDirection, Conclude<MuonDirection>, MuonNormalize, MuonMove, Update<Rule>...>
+     MuonDirection, Conclude<MuonDirection>, MuonNormalize, MuonMove, MuonReceive, MuonReturn,
+     Update<Rule>...>
     passes_with(List<Rule...>);
 
 using Rules = decltype(rules_with(PlainRules{}));

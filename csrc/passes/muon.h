@@ -1,5 +1,5 @@
-// Muon's element-wise passes, on either side of engine/newton_schulz.h. They hand that a direction
-// in bfloat16.
+// Muon's element-wise passes, on either side of engine/newton_schulz.h. A direction is in bfloat16
+// until it is normalised, and from then on in the iteration's type.
 #pragma once
 
 #include "passes/update.h"
@@ -12,13 +12,18 @@ using MuonVariants =
     List<Fixed<DType::kFloat32>, Fixed<DType::kBFloat16, DType::kFloat32, Rounding::kWithMaster>,
          AnyFormats<float, true>, AnyFormats<double, false>>;
 
-// Advances the momentum. The output is the direction, whose norm goes to ScalarsHead::norm.
+template <class Real>
+FO_INLINE DType iterated_type(const Muon::Scalars<Real>& scalars) {
+  return scalars.is_float16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
+// Advances the momentum. The output is the direction, whose norm goes to Muon::adapt.
 struct MuonDirection : RulePass<Muon>, Concluding<MuonDirection> {
   using Variants = MuonVariants;
   static constexpr int kSums = 1;
 
   template <class Variant, class Lanes, class Real>
-  static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Muon, Real>& tensor,
+  static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Muon, Real>& tensor,
                             Formats formats, void* const* arrays, Tally<Lanes>* tallies) {
     Values<Lanes> mean = load_state<Variant>(lanes, formats, arrays, 0, true);
     Values<Lanes> direction = load(lanes, formats.input, arrays[kInput]);
@@ -29,47 +34,40 @@ struct MuonDirection : RulePass<Muon>, Concluding<MuonDirection> {
       mean[i] = fma(share, g - mean[i], mean[i]);
       direction[i] = tensor.scalars.nesterov ? fma(share, g - mean[i], mean[i]) : mean[i];
     }
-    store_state<Variant>(lanes, formats, arrays, 0, true, mean,
-                         random_bits<Real>(lanes, formats, tensor.stream));
+    store_state<Variant>(lanes, formats, arrays, 0, true, mean, tensor.random_bits(lanes, formats));
     store(lanes, DType::kBFloat16, arrays[kOutput], direction);
     add_squares(lanes, direction, tallies[0]);
   }
 
   static FO_INLINE void conclude(const StepArgs& args, u32 tensor_index, const double* sums) {
-    const double eps = ScalarsHead::at(args, tensor_index).is_double
-                           ? TensorScalars<Muon, double>::at(args, tensor_index).scalars.eps
-                           : TensorScalars<Muon, float>::at(args, tensor_index).scalars.eps;
+    if (ScalarsHead::at(args, tensor_index).is_double) {
+      adapt(TensorScalars<Muon, double>::at(args, tensor_index).scalars, sqrt(sums[0]));
+    } else {
+      adapt(TensorScalars<Muon, float>::at(args, tensor_index).scalars, sqrt(sums[0]));
+    }
+  }
+
+  template <class Real>
+  static FO_INLINE void adapt(Muon::Scalars<Real>& s, double norm) {
+    Muon::adapt(s, norm);
     // Rounded as torch rounds it: the iteration would magnify a difference in its input.
-    const float norm = static_cast<float>(maximum(sqrt(sums[0]), eps));
-    ScalarsHead::at(args, tensor_index).norm = from_bfloat16<float>(to_bfloat16(norm));
+    if (!s.is_float16) s.divisor = from_bfloat16<float>(to_bfloat16(s.divisor));
   }
 };
 
 // Divides the direction, which is the output, by its norm.
-struct MuonNormalize {
-  using Args = StepArgs;
-  using Variants = List<Fixed<DType::kBFloat16>>;
+struct MuonNormalize : RulePass<Muon> {
+  using Variants = List<AnyFormats<float, false>, AnyFormats<double, false>>;
   static constexpr int kStates = 0, kSums = 0;
-  static constexpr bool kWrites = true;
 
-  struct Constants {
-    bool idle;
-    float norm;
-  };
-
-  template <class Real>
-  static FO_INLINE Constants begin(const Args& args, u32 tensor_index) {
-    const ScalarsHead& tensor = ScalarsHead::at(args, tensor_index);
-    return {tensor.idle, tensor.norm};
-  }
-
-  template <class, class Lanes>
-  static FO_INLINE void run(const Lanes& lanes, const Constants& constants, Formats,
+  template <class, class Lanes, class Real>
+  static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Muon, Real>& tensor, Formats,
                             void* const* arrays, Tally<Lanes>*) {
+    const Real factor = tensor.scalars.factor, divisor = tensor.scalars.divisor;
     Values<Lanes> direction = load(lanes, DType::kBFloat16, arrays[kOutput]);
     FO_UNROLL
-    for (int i = 0; i < Lanes::kValues; ++i) direction[i] /= constants.norm;
-    store(lanes, DType::kBFloat16, arrays[kOutput], direction);
+    for (int i = 0; i < Lanes::kValues; ++i) direction[i] = factor * direction[i] / divisor;
+    store(lanes, iterated_type(tensor.scalars), arrays[kOutput], direction);
   }
 };
 
@@ -79,17 +77,45 @@ struct MuonMove : RulePass<Muon> {
   static constexpr int kStates = 0, kSums = 0;
 
   template <class Variant, class Lanes, class Real>
-  static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Muon, Real>& tensor,
+  static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Muon, Real>& tensor,
                             Formats formats, void* const* arrays, Tally<Lanes>*) {
     Values<Lanes> p = load_weights<Variant>(lanes, formats, arrays);
-    const Values<Lanes> direction = load(lanes, DType::kBFloat16, arrays[kInput]);
+    const Values<Lanes> direction = load(lanes, iterated_type(tensor.scalars), arrays[kInput]);
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       p[i] -= add_decay(tensor.scalars.rate * direction[i], tensor.scalars.decay, p[i]);
     }
     if (!tensor.moves) return;
-    store_weights<Variant>(lanes, formats, arrays, p,
-                           random_bits<Real>(lanes, formats, tensor.stream));
+    store_weights<Variant>(lanes, formats, arrays, p, tensor.random_bits(lanes, formats));
+  }
+};
+
+// In place of MuonDirection, for the owner of a direction that was made elsewhere: copies it.
+struct MuonReceive : RulePass<Muon>, Concluding<MuonDirection> {
+  using Variants = List<Fixed<DType::kBFloat16>>;
+  static constexpr int kStates = 0, kSums = 1;
+
+  template <class, class Lanes, class Constants>
+  static FO_INLINE void run(const Lanes& lanes, const Constants&, Formats, void* const* arrays,
+                            Tally<Lanes>* tallies) {
+    const Values<Lanes> direction = load(lanes, DType::kBFloat16, arrays[kInput]);
+    store(lanes, DType::kBFloat16, arrays[kOutput], direction);
+    add_squares(lanes, direction, tallies[0]);
+  }
+};
+
+// In place of MuonMove, for that owner: the output is the orthogonalised direction times the rate.
+struct MuonReturn : RulePass<Muon> {
+  using Variants = List<Fixed<DType::kBFloat16>>;
+  static constexpr int kStates = 0, kSums = 0;
+
+  template <class, class Lanes, class Constants>
+  static FO_INLINE void run(const Lanes& lanes, const Constants& tensor, Formats,
+                            void* const* arrays, Tally<Lanes>*) {
+    Values<Lanes> direction = load(lanes, iterated_type(tensor.scalars), arrays[kInput]);
+    FO_UNROLL
+    for (int i = 0; i < Lanes::kValues; ++i) direction[i] *= tensor.scalars.rate;
+    store(lanes, DType::kBFloat16, arrays[kOutput], direction);
   }
 };
 

@@ -1,6 +1,7 @@
 // The part of a step that runs once per tensor: skip or not, the step count, the rule's scalars.
 #pragma once
 
+#include "core/shard.h"
 #include "formats/numbers.h"
 #include "formats/philox.h"
 #include "rules/rule.h"
@@ -26,8 +27,9 @@ struct StepArgs {
   GradientScaling scaling;
   void* scalars;  // TensorScalars
   u32 scalars_bytes;
-  float* ratios;  // what adapt() returned, if the rule has that
-  double* sums;   // null, or where kMaxSums sums wait for those of other pieces or other ranks
+  u32 whole_tensors;  // any later records are of sections of tensors, and count no step
+  float* ratios;      // what adapt() returned, if the rule has that
+  double* sums;       // null, or where kMaxSums sums wait for those of other pieces or other ranks
 };
 
 // The TensorScalars of built-in rules are at least this far apart, so that each has its cache line.
@@ -39,7 +41,6 @@ struct alignas(16) ScalarsHead {
   bool idle;
   bool moves;  // false at lr = 0, when the weights keep their very bits
   bool is_double;
-  float norm;  // of the scratch, from the stage that sums it to the stage that divides by it
 
   static FO_INLINE ScalarsHead& at(const StepArgs& args, u32 tensor_index) {
     return *reinterpret_cast<ScalarsHead*>(static_cast<u8*>(args.scalars) +
@@ -57,9 +58,29 @@ struct TensorScalars : ScalarsHead {
   }
 };
 
+// If any tensor of a step is scattered, each tensor's record has room for its map at the end.
+FO_INLINE IndexMap* index_map_at(const StepArgs& args, u32 tensor_index) {
+  return reinterpret_cast<IndexMap*>(&ScalarsHead::at(args, tensor_index + 1)) - 1;
+}
+
+// A shard or a section that rounds at random, and is not the start of its tensor.
+struct ShardPlace {
+  IndexMap map;
+  u32 tensor_index;
+  u64 begin = 0;  // of a section, among the elements of the shard
+};
+
+// Follows prepare(), and makes a shard draw the words that its elements have in the whole tensor.
+FO_INLINE void place_shard(const StepArgs& args, const ShardPlace& shard) {
+  const bool is_scattered = shard.map.is_scattered();
+  if (is_scattered) *index_map_at(args, shard.tensor_index) = shard.map;
+  const u64 first = shard.begin + (is_scattered ? 0 : shard.map.first);
+  ScalarsHead::at(args, shard.tensor_index).stream.first_quad = first / 4;
+}
+
 // The part of Operands that preparing needs.
 struct Counters {
-  float* step;
+  float* step;  // null if nothing is counted
   const u32* id;
   u32 tensor_index;
 };
@@ -79,8 +100,8 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   double option[kMaxOptions];
   FO_UNROLL
   for (int i = 0; i < kMaxOptions; ++i) option[i] = read(options[i]);
-  const float count = *step + 1;
-  if (!skip) *step = count;
+  const float count = step ? *step + 1 : 1;
+  if (step && !skip && index < args.whole_tensors) *step = count;
 
   auto& tensor = TensorScalars<Rule, Real>::at(args, index);
   zero(tensor);  // its padding too, which kernels load along with the rest

@@ -8,7 +8,7 @@
 namespace fo {
 
 struct Transcode {
-  enum class Direction : u8 { kEncodeState, kDecodeState, kDecodeWeights };
+  enum class Direction : u8 { kEncodeState, kDecodeState, kEncodeWeights, kDecodeWeights };
 
   struct Args {
     static constexpr bool idle = false;
@@ -35,6 +35,9 @@ struct Transcode {
       for (int i = 0; i < Lanes::kValues; ++i) halfway[i] = typename Lanes::Bits{} + 0x80000000u;
       const Values<Lanes> values = load(lanes, DType::kFloat32, arrays[kInput]);
       store_state<Variant>(lanes, formats, arrays, 0, args.signed_state, values, halfway);
+    } else if (args.direction == Direction::kEncodeWeights) {
+      store_weights<Variant>(lanes, formats, arrays, load(lanes, DType::kFloat32, arrays[kInput]),
+                             {});
     } else {
       store(lanes, DType::kFloat32, arrays[kInput],
             args.direction == Direction::kDecodeWeights

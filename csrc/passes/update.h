@@ -8,15 +8,22 @@
 
 namespace fo {
 
-// Zeros where nothing is rounded at random.
-template <class Real, class Lanes>
-FO_INLINE BitsOf<Lanes> random_bits(const Lanes& lanes, [[maybe_unused]] Formats formats,
-                                    [[maybe_unused]] const RandomStream& stream) {
-  if constexpr (kSame<Real, float>) {
-    if (formats.is_random()) return lanes.random(stream);
+// What a pass of a step knows of one tensor.
+template <class Rule, class Real>
+struct TensorConstants : TensorScalars<Rule, Real> {
+  const IndexMap* map;  // may be read only if the formats say that the tensor is scattered
+
+  // Zeros where nothing is rounded at random.
+  template <class Lanes>
+  FO_INLINE BitsOf<Lanes> random_bits(const Lanes& lanes, [[maybe_unused]] Formats formats) const {
+    if constexpr (kSame<Real, float>) {
+      if (formats.is_random()) {
+        return lanes.random(this->stream, formats.is_scattered ? map : nullptr);
+      }
+    }
+    return {};
   }
-  return {};
-}
+};
 
 // One thread's share of a parameter, its gradient and its state.
 template <class Rule, class Variant, class Lanes, bool kHasGradient = true>
@@ -28,7 +35,7 @@ struct Elements {
   BitsOf<Lanes> random;
 
   FO_INLINE Elements(const Lanes& lanes, Formats formats, void* const* arrays,
-                     const RandomStream& stream) {
+                     const TensorConstants<Rule, typename Variant::Real>& tensor) {
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) {
       const auto values = load_state<Variant>(lanes, formats, arrays, k, Rule::is_signed(k));
@@ -37,7 +44,7 @@ struct Elements {
     }
     p = load_weights<Variant>(lanes, formats, arrays);
     g = kHasGradient ? load(lanes, formats.input, arrays[kInput]) : Values<Lanes>{};
-    random = random_bits<typename Variant::Real>(lanes, formats, stream);
+    random = tensor.random_bits(lanes, formats);
   }
 
   FO_INLINE void store_states(const Lanes& lanes, Formats formats, void* const* arrays) const {
@@ -60,8 +67,8 @@ struct RulePass {
   static constexpr bool kWrites = true;
 
   template <class Real>
-  static FO_INLINE TensorScalars<Rule, Real> begin(const Args& args, u32 tensor_index) {
-    return TensorScalars<Rule, Real>::at(args, tensor_index);
+  static FO_INLINE TensorConstants<Rule, Real> begin(const Args& args, u32 tensor_index) {
+    return {TensorScalars<Rule, Real>::at(args, tensor_index), index_map_at(args, tensor_index)};
   }
 };
 
@@ -71,9 +78,9 @@ struct Update : RulePass<Rule> {
   static constexpr int kSums = 0;
 
   template <class Variant, class Lanes, class Real>
-  static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Rule, Real>& tensor,
+  static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Rule, Real>& tensor,
                             Formats formats, void* const* arrays, Tally<Lanes>*) {
-    Elements<Rule, Variant, Lanes, !Rule::kMeasures> e(lanes, formats, arrays, tensor.stream);
+    Elements<Rule, Variant, Lanes, !Rule::kMeasures> e(lanes, formats, arrays, tensor);
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       Rule::apply(tensor.scalars, e.p[i], tensor.grad_factor * e.g[i], e.state[i]);
@@ -101,9 +108,9 @@ struct Measure : RulePass<Rule>, Concluding<Measure<Rule>> {
   static constexpr int kSums = 2;
 
   template <class Variant, class Lanes, class Real>
-  static FO_INLINE void run(const Lanes& lanes, const TensorScalars<Rule, Real>& tensor,
+  static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Rule, Real>& tensor,
                             Formats formats, void* const* arrays, Tally<Lanes>* tallies) {
-    Elements<Rule, Variant, Lanes> e(lanes, formats, arrays, tensor.stream);
+    Elements<Rule, Variant, Lanes> e(lanes, formats, arrays, tensor);
     Values<Lanes> change;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {

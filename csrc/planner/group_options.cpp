@@ -4,6 +4,7 @@
 #include <cctype>
 #include <cmath>
 
+#include "planner/matrix_options.h"
 #include "rules/rule.h"
 
 namespace fo {
@@ -21,10 +22,6 @@ const char* fault_of(double amount, Range range) {
   switch (range) {
     case Range::kAny: return amount == amount ? nullptr : "a number";
     case Range::kBelowOne: return amount >= 0 && amount < 1 ? nullptr : "at least 0 and below 1";
-    case Range::kWholeBelow100:
-      return amount >= 0 && amount < 100 && amount == std::floor(amount)
-                 ? nullptr
-                 : "a whole number less than 100";
     default: return amount >= 0 && amount < INFINITY ? nullptr : "at least 0 and finite";
   }
 }
@@ -68,11 +65,15 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
     } else if (option.range == Range::kChoice) {
       read_choice(option);
     } else {
-      read_amount(option, may_wait || option.is_for_host);
+      read_amount(option, may_wait);
     }
   }
   const bool extended = schema.extending_key && is_on(schema.extending_key, false);
   form_ = extended ? &schema.extended : &schema.plain;
+  if (form_->program->iteration) {
+    matrix_options_ = std::make_shared<MatrixOptions>(
+        read_matrix_options([&](py::handle key) { return find(key); }, where()));
+  }
   read_precision();
 }
 
@@ -87,7 +88,7 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
   }
   const auto& [master, stochastic, seed, state] = precision_keys();
   return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
-           key.is(schema_->extending_key) || Schema::chooses_fallback(key));
+           key.is(schema_->extending_key) || Schema::chooses_fallback(key) || is_matrix_key(key));
 }
 
 GroupPrecision GroupOptions::precision(bool master_by_default) const {
@@ -104,7 +105,9 @@ Options GroupOptions::for_device(Device device, Call& call) const {
 
 py::object GroupOptions::find(py::handle key) const {
   const py::object value = find_in(group_, key);
-  return value ? value : find_in(defaults_, key);
+  // A state dict has an empty dict for an option that it does not save.
+  const bool is_given = value && !(PyDict_Check(value.ptr()) && PyDict_GET_SIZE(value.ptr()) == 0);
+  return is_given ? value : find_in(defaults_, key);
 }
 
 py::object GroupOptions::value_of(const OptionSchema& option) const {

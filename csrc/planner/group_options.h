@@ -28,6 +28,8 @@ class GroupOptions {
   bool try_change(py::handle key, py::handle value);
 
   const Form& form() const { return *form_; }
+  // Null unless the form's program has an iteration.
+  const std::shared_ptr<const MatrixOptions>& matrix_options() const { return matrix_options_; }
   GroupPrecision precision(bool master_by_default) const;
   // The values in a form that `device` can read. `call` keeps any tensors among them alive.
   Options for_device(Device device, Call& call) const;
@@ -46,6 +48,7 @@ class GroupOptions {
   const Schema* schema_;
   const Form* form_;
   Options options_{};
+  std::shared_ptr<const MatrixOptions> matrix_options_;
   std::optional<bool> master_;
   bool stochastic_ = false;
   DType state_ = DType::kFloat32;

@@ -20,30 +20,35 @@ Plan::Plan(const PlanInputs& inputs)
   Walk walk(inputs);
   for (const auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
     for (const Parameter& next : *batch) {
-      const Origin origin{next.param, shards.is_sharded(next.param), next.group->precision, {}};
+      Origin origin{next.param, shards.is_sharded(next.param), next.group->precision, {}};
       has_shards_ |= origin.is_sharded;
       if (next.grad.is_none()) continue;
+      if (origin.is_sharded && origin.precision.may_be_random()) {
+        origin.shard = &inputs.geometries->of(next.param);
+      }
       const auto try_add_shard = [&](Parameter shard) {
-        return shards.try_unwrap(shard) && try_add(shard, origin);
+        return (!origin.shard || origin.shard->is_in_order) && shards.try_unwrap(shard) &&
+               try_add(shard, origin);
       };
       if (!(origin.is_sharded ? try_add_shard(next) : try_add(next, origin))) {
-        add_resolved(next, inputs.resolve);
+        add_resolved(next, origin, inputs.resolve);
       }
       params_.append(next.param);
     }
   }
 }
 
-void Plan::add_resolved(const Parameter& parameter, py::handle resolve) {
+void Plan::add_resolved(const Parameter& parameter, Origin origin, py::handle resolve) {
   Group& group = *parameter.group;
   const Form& form = group.options.form();
   const auto [param, grad, entry, is_complex, route] =
       resolve(parameter.group_index, parameter.index)
           .cast<std::tuple<py::object, py::object, py::dict, bool, Route>>();
-  const Precision precision = is_complex ? Precision{} : group.precision;
+  if (is_complex) origin.precision = {};
+  origin.route = route;
   Parameter resolved{&group, parameter.group_index, parameter.index, param, grad, entry, {}};
-  resolved.state.read(entry, form.buffers, precision);
-  if (!try_add(resolved, {parameter.param, false, precision, route})) {
+  resolved.state.read(entry, form.buffers, origin.precision);
+  if (!try_add(resolved, origin)) {
     throw py::type_error("the kernels cannot take parameter " + std::to_string(parameter.index) +
                          " of group " + std::to_string(parameter.group_index));
   }
@@ -58,15 +63,20 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   if (!try_view_floats(param, weights) || !is_dense(weights)) return false;
   if (!try_view_floats(grad, gradient) || !is_laid_out_like(gradient, weights)) return false;
   if (gradient.dtype == DType::kFloat64 && weights.dtype != DType::kFloat64) return false;
-  // A shard's own size and strides would matter only to 8-bit state, which DTensors are refused.
-  const Geometry geometry{weights.dtype, weights.size, is_row_major(weights), origin.is_sharded};
+  Geometry geometry{weights.dtype, weights.size, BlockOrder::kNone};
+  if (origin.shard) {
+    geometry = {weights.dtype, origin.shard->size, origin.shard->blocks};
+  } else if (origin.precision.state == DType::kUInt8) {
+    // Python gives FSDP1's parameters bfloat16 state, so one that has any other need not be asked.
+    const bool has_bfloat16 = !state.scales[0] && !state.under_plain_keys;
+    if (has_bfloat16 && is_under_fsdp1(origin.param)) {
+      geometry.size = kUnknownSize;
+    } else {
+      geometry.blocks = block_order_of(weights);
+    }
+  }
   if (refusal_of(geometry, origin.precision)) return false;
   const Program* program = group.options.form().program.get();
-  std::optional<Matrix> matrix;
-  if (program->iteration) {
-    if (weights.ndim != 2 || origin.is_sharded) return false;
-    matrix = {weights.shape[0], weights.shape[1], !geometry.is_row_major};
-  }
 
   std::optional<StateLocations::Location> location =
       StateLocations::Location{weights.device, origin.route.value_or(Route::kResident)};
@@ -76,10 +86,11 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   View model = weights;
   model.device = device_of_state(weights.device, location->route);
 
-  const Formats formats =
-      formats_for(geometry, gradient.dtype, origin.precision, state.buffer_count);
+  Formats formats = formats_for(geometry, gradient.dtype, origin.precision, state.buffer_count);
+  const IndexMap* map = origin.shard && formats.is_random() ? &origin.shard->map : nullptr;
+  formats.is_scattered = map && map->is_scattered();
   Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
-  if (!state.try_bind(model, formats, operands)) return false;
+  if (!state.try_bind(model, formats, geometry.blocks, operands)) return false;
   if (location->addresses && location->addresses != sum_of_state_addresses(operands)) return false;
 
   if (!group.work || group.work->device != weights.device || group.work->route != location->route) {
@@ -90,7 +101,15 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   operands.tensor_index = added.tensor_index;
   operands.options = group.options_index;
   added = operands;
-  if (matrix) group.work->matrices.resize(group.work->origins.size(), *matrix);
+  if (map && (map->first || formats.is_scattered)) {
+    group.work->shards.push_back({*map, operands.tensor_index});
+  }
+  if (program->iteration) {
+    std::vector<Matrices>& matrices = group.work->matrices;
+    matrices.resize(operands.tensor_index);
+    matrices.emplace_back(weights, formats, group.options.matrix_options());
+    if (!matrices.back().can_be_taken_apart()) inseparable_.push_back(params_.size());
+  }
   hold(param);
   hold(grad);
   state.for_each([&](py::handle tensor) { hold(tensor); });

@@ -20,22 +20,28 @@ class Plan : public Call {
   // Whether any parameter is a DTensor, with a gradient or without.
   bool has_shards() const { return has_shards_; }
 
+  // The positions of the parameters whose matrices cannot be taken apart, or do not fit their
+  // group's options. Each must be delegated or refused.
+  const std::vector<std::size_t>& inseparable() const { return inseparable_; }
+
  private:
   // How a parameter came to try_add, which sees only plain tensors.
   struct Origin {
     py::handle param;  // as the groups have it
     bool is_sharded;
     Precision precision;
-    std::optional<Route> route;  // if not given, it is where StateLocations has it
+    std::optional<Route> route;  // given by the slow path; else it is where StateLocations has it
+    const ShardGeometry* shard = nullptr;  // of a DTensor whose precision may be random
   };
 
   // False unless the kernels can take the parameter, its gradient and its state as they stand.
   bool try_add(const Parameter& parameter, const Origin& origin);
-  void add_resolved(const Parameter& parameter, py::handle resolve);
+  void add_resolved(const Parameter& parameter, Origin origin, py::handle resolve);
 
   const StateLocations* locations_;  // read only by the constructor
   py::list params_;
   bool has_shards_ = false;
+  std::vector<std::size_t> inseparable_;
 };
 
 }  // namespace fo

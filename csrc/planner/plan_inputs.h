@@ -2,6 +2,7 @@
 #pragma once
 
 #include "planner/schemas.h"
+#include "planner/shard_geometry.h"
 #include "planner/state_locations.h"
 
 namespace fo {
@@ -16,6 +17,7 @@ struct PlanInputs {
   bool master_by_default;
   const StateLocations* locations;  // null if all state is beside its parameters
   py::object sharded_type;          // DTensor, or None if that has not been imported
+  ShardGeometries* geometries;
   // resolve(group index, parameter index) is called for a parameter that the kernels cannot take as
   // it stands. It raises, or returns what they can take: (weights, gradient, state entry, whether
   // those stand for complex tensors, route).

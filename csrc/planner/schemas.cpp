@@ -36,11 +36,6 @@ OptionSchema beta(int index, int item) {
           "beta parameter at index " + std::to_string(item), item};
 }
 
-OptionSchema for_host(OptionSchema option) {
-  option.is_for_host = true;
-  return option;
-}
-
 bool has(py::handle group, py::handle key, bool value) {
   const py::object given = find_in(group, key);
   return given && !given.is_none() && static_cast<bool>(py::bool_(given)) == value;
@@ -122,19 +117,15 @@ Schema adagrad_schema() {
 }
 
 Schema muon_schema() {
-  Schema schema{
-      common_options_and({
-          scheduled(Muon::kMomentum, "momentum", "momentum value"),
-          scheduled(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
-          flag(Muon::kNesterov, "nesterov", true),
-          amount(Muon::kEps, "eps", "epsilon value"),
-          for_host({Muon::kRounds, intern("ns_steps"), Range::kWholeBelow100, "ns_steps"}),
-      }),
-      form<Muon>("momentum_buffer")};
-  for (int item = 0; item < 3; ++item) {
-    schema.options.push_back(for_host(
-        {Muon::kA + item, intern("ns_coefficients"), Range::kAny, "coefficient", item, 3}));
-  }
+  Schema schema{common_options_and({
+                    scheduled(Muon::kMomentum, "momentum", "momentum value"),
+                    scheduled(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
+                    flag(Muon::kNesterov, "nesterov", true),
+                    amount(Muon::kEps, "eps", "epsilon value"),
+                }),
+                form<Muon>("momentum_buffer")};
+  schema.fixed[Muon::kGain] = schema.fixed[Muon::kScale] =
+      Number::of(1);  // as a delegation has them
   schema.options.push_back({Muon::kAdjustment, intern("adjust_lr_fn"), Range::kChoice});
   schema.options.back().choices = {"original", "match_rms_adamw"};
   schema.fallback = std::make_shared<Schema>(adam_schema());

@@ -12,7 +12,7 @@
 namespace fo {
 
 // kScheduled is kNonNegative, except that a rounding error below zero counts as zero.
-enum class Range { kFlag, kChoice, kAny, kNonNegative, kScheduled, kBelowOne, kWholeBelow100 };
+enum class Range { kFlag, kChoice, kAny, kNonNegative, kScheduled, kBelowOne };
 
 struct OptionSchema {
   int index;  // in Options
@@ -22,7 +22,6 @@ struct OptionSchema {
   int item = -1;                          // position in a tuple, as for betas
   int items = 2;                          // that tuple's length
   bool if_absent = false;                 // a flag's value in a group that leaves it out
-  bool is_for_host = false;               // the host needs it, so it is fetched from a GPU
   std::vector<std::string> choices = {};  // None stands for the first
 };
 

@@ -13,13 +13,19 @@ bool are_spread_alike(py::handle a, py::handle b) {
 
 }  // namespace
 
+bool is_under_fsdp1(py::handle param) {
+  static const py::handle view = intern("_fsdp_flattened"), flat = intern("_is_flat_param");
+  return py::hasattr(param, view) || py::hasattr(param, flat);
+}
+
 bool Shards::try_unwrap(Parameter& parameter) const {
   if (!is_sharded(parameter.grad) || !are_spread_alike(parameter.param, parameter.grad)) {
     return false;
   }
   StateTensors& state = parameter.state;
   for (int k = 0; k < state.buffer_count; ++k) {
-    if (state.scales[k] || !try_unwrap(state.buffers[k])) return false;
+    if (!try_unwrap(state.buffers[k])) return false;
+    if (state.scales[k] && !try_unwrap(state.scales[k])) return false;
   }
   return (!state.master || try_unwrap(state.master)) && try_unwrap(parameter.param) &&
          try_unwrap(parameter.grad);

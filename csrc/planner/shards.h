@@ -5,6 +5,9 @@
 
 namespace fo {
 
+// Whether it is one of FSDP1's flat shards, which are plain tensors, or a view of one.
+bool is_under_fsdp1(py::handle param);
+
 class Shards {
  public:
   // `type` is DTensor, or None if that has not been imported.

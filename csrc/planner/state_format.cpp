@@ -18,11 +18,6 @@ std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
     return Refusal{PyExc_ValueError,
                    "is float16, but stochastic_rounding is for bfloat16: use master_weights=True"};
   }
-  if (precision.state == DType::kUInt8 && param.is_sharded && param.dtype != DType::kFloat64) {
-    return Refusal{
-        PyExc_NotImplementedError,
-        "is a DTensor, and state_dtype=torch.int8 cannot be resharded: use torch.bfloat16"};
-  }
   return std::nullopt;
 }
 
@@ -32,8 +27,7 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision, int 
     formats.state = DType::kFloat64;
   } else if (formats.has_scales() && param.size < kMinQuantizedSize) {
     formats.state = DType::kFloat32;
-  } else if (formats.has_scales() && !param.is_row_major) {
-    // Blocks follow memory, and only row-major order survives every way of saving a tensor.
+  } else if (formats.has_scales() && param.blocks == BlockOrder::kNone) {
     formats.state = DType::kBFloat16;
   }
   if (size_of(param.dtype) == 2 && precision.master) formats.rounding = Rounding::kWithMaster;
@@ -44,8 +38,8 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision, int 
 BufferKeys::BufferKeys(const std::string& name)
     : plain(intern(name.c_str())),
       bfloat16(intern((name + "_bf16v1").c_str())),
-      codes(intern((name + "_q8v1").c_str())),
-      scales(intern((name + "_q8v1_scales").c_str())) {}
+      codes{intern((name + "_q8v1").c_str()), intern((name + "_q8clv1").c_str())},
+      scales{intern((name + "_q8v1_scales").c_str()), intern((name + "_q8clv1_scales").c_str())} {}
 
 const EntryKeys& EntryKeys::get() {
   static const EntryKeys keys{intern("step"), intern("random_id_philoxv1"),
@@ -53,11 +47,11 @@ const EntryKeys& EntryKeys::get() {
   return keys;
 }
 
-std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state) {
+std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state, BlockOrder blocks) {
   if (state == DType::kBFloat16) return {{buffer.bfloat16, Extent::kEachElement, "bfloat16"}};
   if (state != DType::kUInt8) return {{buffer.plain, Extent::kEachElement, nullptr}};
-  return {{buffer.codes, Extent::kEachElement, "uint8"},
-          {buffer.scales, Extent::kEachBlock, "int16"}};
+  return {{buffer.codes[static_cast<int>(blocks)], Extent::kEachElement, "uint8", blocks},
+          {buffer.scales[static_cast<int>(blocks)], Extent::kEachBlock, "int16"}};
 }
 
 std::vector<StateArray> arrays_of(Formats formats) {

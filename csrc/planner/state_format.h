@@ -2,6 +2,7 @@
 // docs/checkpoints.md specifies the formats. Python allocates what arrays_of() lists.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -21,14 +22,31 @@ struct Precision {
   bool master = false;
   bool stochastic = false;
   DType state = DType::kFloat32;
+
+  bool may_be_random() const { return stochastic || state != DType::kFloat32; }
 };
+
+// The order in which a parameter's elements fall into the blocks of 8-bit state: that of its
+// memory. Only these two have a key, by which a checkpoint can be read into a parameter of another
+// layout.
+enum class BlockOrder { kRowMajor, kChannelsLast, kNone };
+inline constexpr int kBlockOrders = 2;
+
+// Of a plain, dense tensor.
+inline BlockOrder block_order_of(const View& view) {
+  if (is_row_major(view)) return BlockOrder::kRowMajor;
+  return is_channels_last(view) ? BlockOrder::kChannelsLast : BlockOrder::kNone;
+}
+
+// The size of a parameter of FSDP1, whose ranks must agree on a format but see only their own
+// parts.
+inline constexpr i64 kUnknownSize = std::numeric_limits<i64>::max();
 
 // All that a format depends on, of a whole parameter and not of one rank's shard.
 struct Geometry {
   DType dtype;  // kFloat64 stands for complex dtypes too
   i64 size;
-  bool is_row_major;
-  bool is_sharded;
+  BlockOrder blocks;  // kNone also if a block could lie on two ranks
 };
 
 // Why a parameter cannot have that precision: the Python exception, and the end of its message.
@@ -43,7 +61,8 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision, int 
 
 // The keys of one of a rule's buffers, in each encoding.
 struct BufferKeys {
-  py::handle plain, bfloat16, codes, scales;
+  py::handle plain, bfloat16;
+  py::handle codes[kBlockOrders], scales[kBlockOrders];
 
   explicit BufferKeys(const std::string& name);
 };
@@ -61,10 +80,11 @@ struct StateArray {
   py::handle key;
   Extent extent;
   const char* dtype;  // torch's name for it; null for the parameter's own, but at least float32
+  BlockOrder blocks = BlockOrder::kNone;  // if it has 8-bit codes
 };
 
 // The arrays of a buffer that is stored as `state`: its values, and then any scales.
-std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state);
+std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state, BlockOrder blocks);
 
 // The arrays besides the buffers: the step count, and any master and random id.
 std::vector<StateArray> arrays_of(Formats formats);

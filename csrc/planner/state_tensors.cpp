@@ -12,8 +12,12 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
   Py_ssize_t found = 0;
   for (const BufferKeys& key : keys) {
     py::object& buffer = buffers[buffer_count];
-    if (precision.state == DType::kUInt8 && (buffer = find_in(entry, key.codes))) {
-      scales[buffer_count] = find_in(entry, key.scales);
+    for (int order = 0; precision.state == DType::kUInt8 && !buffer && order < kBlockOrders;
+         ++order) {
+      if (buffer_count > 0 && BlockOrder{order} != blocks) continue;
+      if (!(buffer = find_in(entry, key.codes[order]))) continue;
+      scales[buffer_count] = find_in(entry, key.scales[order]);
+      blocks = BlockOrder{order};
     }
     if (!buffer && narrow) buffer = find_in(entry, key.bfloat16);
     if (!buffer && (buffer = find_in(entry, key.plain))) under_plain_keys = true;
@@ -32,7 +36,8 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
   for (int k = 0; k < buffer_count; ++k) has_leftovers |= is_left_out(keys[k].plain, buffers[k]);
 }
 
-bool StateTensors::try_bind(const View& param, Formats formats, Operands& operands) const {
+bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order,
+                            Operands& operands) const {
   if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
     return false;
   }
@@ -49,11 +54,12 @@ bool StateTensors::try_bind(const View& param, Formats formats, Operands& operan
     return false;
   }
   if (under_plain_keys && size_of(formats.state) < 4) return false;
-  const i64 blocks = blocks_in(param.size);
+  if (formats.has_scales() && order != blocks) return false;
+  const i64 count = blocks_in(param.size);
   for (int k = 0; k < buffer_count; ++k) {
     if (!try_bind_like(buffers[k], formats.state, param, arrays[kFirstState + k])) return false;
     if (formats.has_scales() &&
-        !try_bind_flat(scales[k], DType::kInt16, blocks, param.device, arrays[kFirstScales + k])) {
+        !try_bind_flat(scales[k], DType::kInt16, count, param.device, arrays[kFirstScales + k])) {
       return false;
     }
   }

@@ -12,6 +12,7 @@ struct StateTensors {
   py::object buffers[kMaxStates], scales[kMaxStates];
   int buffer_count = 0;
   bool under_plain_keys = false;
+  BlockOrder blocks = BlockOrder::kNone;  // what the keys of any 8-bit buffers say
   // Whether the entry also has a key of ours that these leave out: a master or a random id that is
   // no longer wanted, or a plain buffer that a trainer wrote beside the encoded one.
   bool has_leftovers = false;
@@ -19,7 +20,7 @@ struct StateTensors {
   void read(py::handle entry, const std::vector<BufferKeys>& keys, Precision precision);
 
   // Fills in the state's part of `operands`. False unless every array has that format.
-  bool try_bind(const View& param, Formats formats, Operands& operands) const;
+  bool try_bind(const View& param, Formats formats, BlockOrder order, Operands& operands) const;
 
   template <class Visit>
   void for_each(Visit visit) const {

@@ -14,6 +14,21 @@ bool Step::calls_back() const {
   });
 }
 
+void Step::delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations) {
+  for (Worklist& work : parts_) {
+    for (const auto& [program, batch] : work.entries) {
+      for (const Operands& tensor : batch.tensors) {
+        const auto found = delegations.find(work.origins[tensor.tensor_index]);
+        if (found == delegations.end() || tensor.size == 0) continue;
+        const auto& [turn, scratch] = found->second;
+        hold(scratch);
+        work.delegations[tensor.tensor_index] = {
+            turn, result_memory(scratch, work.device, tensor.size * size_of(DType::kBFloat16))};
+      }
+    }
+  }
+}
+
 void Step::make_executors(const ScalingInputs& scaling, const StepOutputs& outputs,
                           py::handle make_ring) {
   for (Worklist& work : parts_) {
@@ -57,7 +72,7 @@ void Step::prepare_and_update_resident(const ScalingInputs& scaling, const StepO
   make_executors(scaling, outputs, make_ring);
   run_parts([&](std::size_t part) {
     executors_[part].prepare();
-    if (parts_[part].route == Route::kResident) executors_[part].update();
+    if (parts_[part].route == Route::kResident) executors_[part].update(0);
   });
 }
 
@@ -80,17 +95,17 @@ std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle make
                                     Pipeline::Suppliers{make_queue, allocate_ring});
 }
 
-void Step::update_resident() {
+void Step::update_resident(int turn) {
   run_parts([&](std::size_t part) {
-    if (parts_[part].route == Route::kResident) executors_.at(part).update();
+    if (parts_[part].route == Route::kResident) executors_.at(part).update(turn);
   });
 }
 
-void Step::update_offloaded() {
+void Step::update_offloaded(int turn) {
   // The GPU's route only queues an element-wise update, which then goes on beside the CPU's.
   for (const Route route : {Route::kHostStateGpuUpdate, Route::kHostStateCpuUpdate}) {
     for (std::size_t part = 0; part < executors_.size(); ++part) {
-      if (parts_[part].route == route) executors_[part].update();
+      if (parts_[part].route == route) executors_[part].update(turn);
     }
   }
 }

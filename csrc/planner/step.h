@@ -17,7 +17,7 @@ struct ScalingInputs {
 struct StepOutputs {
   py::object grad_norm, skipped;  // of the first part; grad_norm may be None
   // Each is empty, or has a tensor for each part with a row for each of its parameters. With
-  // `sums`, the updates stop at an exchange and must be called a second time.
+  // `sums`, what follows an exchange is left for turn 1.
   py::list ratios, sums;
 };
 
@@ -29,6 +29,10 @@ class Step : public Plan {
   // Whether an update will call Python, for matrix products on the CPU.
   bool calls_back() const;
 
+  // Leaves the iteration to the caller for the parameters at these positions. Each has its wave's
+  // first turn, and a bfloat16 tensor that is laid out as its weights are. Comes before prepare().
+  void delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations);
+
   // Allocates all that the step needs, and only then advances the counts. For an offloaded part,
   // make_ring(gpu, route, bytes that would travel) returns a tensor of bytes.
   void prepare(const ScalingInputs& scaling, const StepOutputs& outputs, py::handle make_ring);
@@ -36,14 +40,16 @@ class Step : public Plan {
   // Whether anything may have been written.
   bool has_started() const { return has_started_; }
 
-  void update_resident();
+  // For the turns, see Executor::update.
+  void update_resident(int turn);
 
-  // Both in one call, which lets go of the GIL once: getting it back can take milliseconds.
+  // Both in one call, for turn 0, which lets go of the GIL once: getting it back can take
+  // milliseconds.
   void prepare_and_update_resident(const ScalingInputs& scaling, const StepOutputs& outputs,
                                    py::handle make_ring);
 
   // These two need no GIL, and may be called on any thread.
-  void update_offloaded();
+  void update_offloaded(int turn);
   void wait();
 
  private:

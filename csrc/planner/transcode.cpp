@@ -23,20 +23,19 @@ class Conversion : Call {
 
   void of_state(py::handle codes, py::handle scales, Transcode::Args args) {
     const Formats formats{DType::kFloat32, DType::kFloat32, DType::kUInt8};
-    require(is_row_major(plain_) &&
-            try_bind_like(codes, formats.state, plain_, operands_.arrays[kFirstState]) &&
+    require(try_bind_like(codes, formats.state, plain_, operands_.arrays[kFirstState]) &&
             try_bind_flat(scales, DType::kInt16, blocks_in(plain_.size), plain_.device,
                           operands_.arrays[kFirstScales]));
     run(formats, args);
   }
 
-  void of_weights(py::handle param, py::handle master) {
+  void of_weights(py::handle param, py::handle master, Direction direction) {
     View weights;
     require(try_view_floats(param, weights) && size_of(weights.dtype) == 2);
     const Formats formats{DType::kFloat32, weights.dtype, DType::kFloat32, Rounding::kWithMaster};
     require(try_bind_like(param, weights.dtype, plain_, operands_.arrays[kOutput]) &&
             try_bind_like(master, formats.master(), plain_, operands_.arrays[kMaster]));
-    run(formats, {Direction::kDecodeWeights, true});
+    run(formats, {direction, true});
   }
 
  private:
@@ -61,8 +60,12 @@ void decode_state(py::handle plain, py::handle codes, py::handle scales, bool is
   Conversion(plain, threads).of_state(codes, scales, {Direction::kDecodeState, is_signed});
 }
 
+void encode_weights(py::handle plain, py::handle param, py::handle master, int threads) {
+  Conversion(plain, threads).of_weights(param, master, Direction::kEncodeWeights);
+}
+
 void decode_weights(py::handle plain, py::handle param, py::handle master, int threads) {
-  Conversion(plain, threads).of_weights(param, master);
+  Conversion(plain, threads).of_weights(param, master, Direction::kDecodeWeights);
 }
 
 }  // namespace fo

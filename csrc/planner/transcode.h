@@ -12,6 +12,9 @@ void encode_state(py::handle plain, py::handle codes, py::handle scales, bool is
 void decode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
                   int threads);
 
+// Writes `plain` into a parameter and its master, as a step does.
+void encode_weights(py::handle plain, py::handle param, py::handle master, int threads);
+
 // Writes into `plain` the weights that the next step would start from.
 void decode_weights(py::handle plain, py::handle param, py::handle master, int threads);
 

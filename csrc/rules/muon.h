@@ -12,12 +12,11 @@ struct Muon {
     kWeightDecay,
     kNesterov,
     kEps,
-    kA,
-    kB,
-    kC,
-    kRounds,
     kAdjustment,
-    kGain,  // not the group's: what kAdjustment makes of a matrix's shape
+    // The rest are not the group's, but follow from a matrix's shape.
+    kGain,       // what kAdjustment makes of it
+    kIsFloat16,  // whether the iteration works in float16
+    kScale,      // what the iteration's input and output are multiplied by
   };
   enum Adjustment { kOriginal, kMatchAdamW };
 
@@ -27,7 +26,9 @@ struct Muon {
   template <class Real>
   struct Scalars {
     Real share, rate, decay, eps;
-    bool nesterov;
+    // The direction is normalised as direction * factor / divisor. Its norm decides both.
+    float scale, factor, divisor;
+    bool nesterov, is_float16;
   };
 
   static FO_INLINE double gain(double adjustment, double rows, double columns) {
@@ -37,13 +38,31 @@ struct Muon {
 
   template <class Real>
   static FO_INLINE Scalars<Real> derive(const double* option, u64) {
-    Scalars<Real> s;
+    Scalars<Real> s{};
     s.share = 1 - option[kMomentum];
-    s.rate = option[kLr] * option[kGain];
+    s.rate = option[kLr] * option[kGain] / option[kScale];
     s.decay = option[kLr] * option[kWeightDecay];
     s.eps = option[kEps];
+    s.scale = option[kScale];
+    s.is_float16 = option[kIsFloat16] != 0;
     s.nesterov = option[kNesterov] != 0;
     return s;
+  }
+
+  // Arranges that the direction is divided by max(norm, eps), whatever their size.
+  template <class Real>
+  static FO_INLINE void adapt(Scalars<Real>& s, double norm) {
+    double divisor = maximum<double>(norm, s.eps);
+    if (divisor == 0) divisor = 1;
+    // A direction far below eps would vanish in float16. The iteration is linear down there, so it
+    // is given a larger one, and the rate makes up for that.
+    constexpr double kLeastNorm = 0x1p-14;
+    if (s.is_float16 && norm > 0 && norm < kLeastNorm * divisor) {
+      s.rate *= norm / (kLeastNorm * divisor);
+      divisor = norm / kLeastNorm;
+    }
+    s.factor = divisor > 0x1p64 ? 0x1p-64f : divisor < 0x1p-64 ? 0x1p64f : 1;
+    s.divisor = static_cast<float>(divisor * s.factor) / s.scale;
   }
 };
 

@@ -12,8 +12,10 @@ class _Bound(metaclass=_Metaclass): ...
 CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 SCALE_BLOCK: int
+UNKNOWN_SIZE: int
 READS_TENSOR_FIELDS: bool
 MAX_SUMS: int
+MAP_LEVELS: int
 RING_BUFFERS: int
 GRANULE: int
 MAX_STATES: int
@@ -35,12 +37,18 @@ def encode_state(
 def decode_state(
     plain: Tensor, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
 ) -> None: ...
+def encode_weights(plain: Tensor, param: Tensor, master: Tensor, threads: int, /) -> None: ...
 def decode_weights(plain: Tensor, param: Tensor, master: Tensor, threads: int, /) -> None: ...
 
 class Extent(_Bound):
     ONE: ClassVar[Extent]
     EACH_ELEMENT: ClassVar[Extent]
     EACH_BLOCK: ClassVar[Extent]
+
+class BlockOrder(_Bound):
+    ROW_MAJOR: ClassVar[BlockOrder]
+    CHANNELS_LAST: ClassVar[BlockOrder]
+    NONE: ClassVar[BlockOrder]
 
 class StateArray(_Bound):
     @property
@@ -49,6 +57,8 @@ class StateArray(_Bound):
     def extent(self) -> Extent: ...
     @property
     def dtype(self) -> str | None: ...
+    @property
+    def blocks(self) -> BlockOrder: ...
 
 MASTERS: dict[str, StateArray]
 RANDOM_ID: StateArray
@@ -68,12 +78,26 @@ class GroupPrecision(_Bound):
         self,
         dtype: str,
         size: int,
-        is_row_major: bool,
-        is_sharded: bool,
+        blocks: BlockOrder,
         what: str,
         buffers: tuple[str, ...],
         /,
     ) -> tuple[dict[str, list[StateArray]], list[StateArray]]: ...
+
+class Reading(_Bound):
+    UNSAID: ClassVar[Reading]
+    FLATTEN: ClassVar[Reading]
+    BATCH: ClassVar[Reading]
+
+class MatrixOptions(_Bound):
+    @property
+    def rounds(self) -> list[list[float]]: ...
+    @property
+    def reading(self) -> Reading: ...
+    @property
+    def split_sizes(self) -> list[int]: ...
+
+def stable_stretches(rounds: list[list[float]], /) -> list[int]: ...
 
 class Schema(_Bound):
     @property
@@ -88,6 +112,11 @@ class Schema(_Bound):
     def is_elementwise(self) -> bool: ...
     @property
     def exchanges_sums(self) -> bool: ...
+    @property
+    def iterates(self) -> bool: ...
+    def matrix_options(
+        self, group: dict[str, Any], defaults: dict[str, Any], index: int, /
+    ) -> MatrixOptions | None: ...
     def for_group(self, group: Mapping[str, Any], /) -> Schema: ...
     def precision_of(
         self,
@@ -146,6 +175,20 @@ class Call(_Bound):
     def overlap(self, with_inputs: bool) -> tuple[int, int] | None: ...
     def norm(self, part: int, order: float, per_tensor: bool, out: Tensor, /) -> None: ...
 
+class ShardGeometry(_Bound):
+    def __init__(
+        self,
+        size: int,
+        blocks: BlockOrder,
+        is_in_order: bool,
+        first: int,
+        levels: list[tuple[int, int]],
+        /,
+    ) -> None: ...
+
+class ShardGeometries(_Bound):
+    def __init__(self, describe: Callable[[Tensor], ShardGeometry], /) -> None: ...
+
 class PlanInputs(_Bound):
     def __init__(
         self,
@@ -157,6 +200,7 @@ class PlanInputs(_Bound):
         master_by_default: bool,
         locations: StateLocations | None,
         sharded_type: type | None,
+        geometries: ShardGeometries,
         resolve: Callable[[int, int], tuple[Tensor, Tensor, dict[str, Tensor], bool, Route]],
         keys_to_adopt: frozenset[str],
         adopt: Callable[[], None],
@@ -185,17 +229,31 @@ class Step(Call):
     def params(self) -> list[Tensor]: ...
     def routes(self) -> list[Route]: ...
     def has_shards(self) -> bool: ...
+    def inseparable(self) -> list[int]: ...
+    def delegate(self, delegations: dict[int, tuple[int, Tensor]], /) -> None: ...
     def calls_back(self) -> bool: ...
     def has_started(self) -> bool: ...
     def prepare(
         self, scaling: ScalingInputs, outputs: StepOutputs, make_ring: _MakeRing, /
     ) -> None: ...
-    def update_resident(self) -> None: ...
+    def update_resident(self, turn: int, /) -> None: ...
     def prepare_and_update_resident(
         self, scaling: ScalingInputs, outputs: StepOutputs, make_ring: _MakeRing, /
     ) -> None: ...
-    def update_offloaded(self) -> None: ...
+    def update_offloaded(self, turn: int, /) -> None: ...
     def wait(self) -> None: ...
+
+class Orthogonalization(Call):
+    def __init__(self, muon: Schema, defaults: dict[str, Any], threads: int, /) -> None: ...
+    def add(self, direction: Tensor, group: dict[str, Any], /) -> None: ...
+    def run(self) -> None: ...
+
+class SymmetricKernelUse(_Bound):
+    NEVER: ClassVar[SymmetricKernelUse]
+    WHERE_IT_GAINS: ClassVar[SymmetricKernelUse]
+    ALWAYS: ClassVar[SymmetricKernelUse]
+
+def use_symmetric_kernel(use: SymmetricKernelUse, /) -> None: ...
 
 class ListOp(Call):
     def __init__(

@@ -5,7 +5,7 @@ import sys as _sys
 # torch comes first, so that the compiled module finds torch's OpenMP runtime already loaded.
 import torch as _torch  # noqa: F401
 
-from . import device, ops
+from . import device, distributed, ops
 from ._checkpoint.pickles import add_released_modules as _add_released_modules
 from ._optimizers.adagrad import FusedAdagrad
 from ._optimizers.adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
@@ -13,6 +13,7 @@ from ._optimizers.grad_scaler import GradScaler
 from ._optimizers.lamb import FusedLAMB
 from ._optimizers.lion import FusedLion
 from ._optimizers.muon import FusedMuon
+from ._optimizers.muon_groups import muon_groups
 from ._optimizers.rule import State, rule
 from ._optimizers.sgd import FusedSGD
 from ._options.offload import Offload
@@ -36,11 +37,13 @@ __all__ = [
     "State",
     "clip_grad_norm_",
     "device",
+    "distributed",
+    "muon_groups",
     "ops",
     "rule",
 ]
 
 # Pickles name a class or a function by its __module__, which must outlive any move of our files.
-for _name in set(__all__) - {"device", "ops"}:
+for _name in set(__all__) - {"device", "distributed", "ops"}:
     globals()[_name].__module__ = __name__
 _add_released_modules(_sys.modules[__name__])

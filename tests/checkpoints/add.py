@@ -19,12 +19,15 @@ FIXTURES = {
     "bf16v1": (ADAMW, torch.float32, 40, {"state_dtype": "bfloat16"}),
     "philoxv1": (ADAMW, torch.bfloat16, 40, {"stochastic_rounding": True, "seed": 9}),
     "q8v1": (ADAMW, torch.bfloat16, 4100, {"master_weights": True, "state_dtype": "int8"}),
+    "q8clv1": (ADAMW, torch.float32, (13, 35, 3, 3), {"state_dtype": "int8"}),
 }
 
 
 def make(kind, dtype, size, options):
     torch.manual_seed(0)
-    [param] = parameters("cpu", dtype, [(size,)])
+    [param] = parameters("cpu", dtype, [size])
+    if param.ndim == 4:
+        param.data = param.data.contiguous(memory_format=torch.channels_last)
     optimizer = kind([param], **options)
     step_together(optimizer, steps=3)
     fixture = {

@@ -71,7 +71,7 @@ class Histories(RuleBasedStateMachine):
         dtype, self.options = MODES[mode]
         weights = [[random(shape, self.device, dtype) for shape in group] for group in SHAPES]
         self.unbroken, self.disturbed = self.new(weights), self.new(weights)
-        self.frozen = set()
+        self.frozen, self.rewritten, self.counts = set(), set(), [0, 0]
 
     def give_grads(self):
         for index, pair in enumerate(zip(*map(params_of, self.both), strict=True)):
@@ -79,17 +79,25 @@ class Histories(RuleBasedStateMachine):
             for param in pair:
                 param.grad = None if index in self.frozen else grad.clone()
 
+    def settled(self, optimizer):
+        """Buffers written by hand get their format at a load, or else at their parameter's step."""
+        seen = snapshot(optimizer)
+        for index in self.frozen & self.rewritten:
+            seen["state"][index] = optimizer.torch_state_dict()["state"].get(index)
+        return seen
+
     @rule(count=st.integers(1, 3))
     def step(self, count):
         for _ in range(count):
             self.give_grads()
             for optimizer in self.both:
                 optimizer.step()
-        assert_same(self.disturbed, self.unbroken)
+        assert_same(*map(self.settled, self.both))
         for pair in zip(*map(params_of, self.both), strict=True):
             assert_same(*(each.master_weight(p) for each, p in zip(self.both, pair, strict=True)))
         counts = [[int(g.get("step", -1)) for g in each.param_groups] for each in self.both]
         assert counts[0] == counts[1]
+        self.counts, self.rewritten = counts[0], self.rewritten & self.frozen
 
     @rule(frozen=st.sampled_from([(), (0,), (1, 2), (0, 1), (2, 3), (0, 1, 2, 3)]))
     def freeze_for_a_step_or_more(self, frozen):
@@ -108,6 +116,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(index=PARAM)
     def restart_the_buffers(self, index):
+        self.rewritten.add(index)
         for optimizer in self.both:
             param = params_of(optimizer)[index]
             exported = optimizer.torch_state_dict()["state"].get(index, {})
@@ -123,8 +132,10 @@ class Histories(RuleBasedStateMachine):
 
     @rule(at=GROUP, count=st.integers(0, 4))
     def write_the_groups_count(self, at, count):
+        if count + 50 == self.counts[at]:  # the value that the last step left is no edit
+            return
         for optimizer in self.both:
-            if isinstance(optimizer.param_groups[at].get("step"), int):
+            if "step" in optimizer.param_groups[at]:
                 optimizer.param_groups[at]["step"] = count + 50
 
     @rule(at=GROUP)
@@ -154,8 +165,11 @@ class Histories(RuleBasedStateMachine):
         self.disturbed.load_state_dict(through_a_file(old.state_dict()))
 
     def teardown(self):
+        """Every history ends by resuming, which few short ones would do at the right time."""
         if hasattr(self, "frozen"):
             self.freeze_for_a_step_or_more(())
+            self.save_and_load("file")
+            self.step(1)
 
 
 @pytest.mark.parametrize("name", MAKERS)

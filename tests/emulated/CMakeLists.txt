@@ -8,10 +8,9 @@ cmake_path(SET root NORMALIZE "${PROJECT_SOURCE_DIR}/../..")
 include_directories("${root}/csrc")
 add_compile_options(-ffp-contract=off -fno-math-errno)
 
-set(sources cpu/backend cpu/dispatch engine/executor engine/list_passes engine/newton_schulz
-  engine/waves)
-list(TRANSFORM sources REPLACE "(.+)" "${root}/csrc/\\1.cpp")
-add_executable(checksum checksum.cpp ${sources})
+file(GLOB sources CONFIGURE_DEPENDS "${root}/csrc/backend/*.cpp" "${root}/csrc/engine/*.cpp")
+add_executable(checksum checksum.cpp ${sources}
+  "${root}/csrc/cpu/backend.cpp" "${root}/csrc/cpu/dispatch.cpp")
 target_link_libraries(checksum PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 include("${root}/cmake/CpuKernels.cmake")
 add_all_cpu_kernels(checksum)

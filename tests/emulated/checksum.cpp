@@ -54,12 +54,12 @@ void train(const Program& rule, Formats formats) {
     work.add(&rule, formats, 0) = tensor;
     double norm;
     take_norm(work, {2, &norm, true}, Scope::kAllTensors);
-    const GradientScaling scaling{Number::of(norm), Number::of(1), Number::of(0), 100, true,
-                                  nullptr,          nullptr};
-    Executor executor(work, std::make_unique<OneWindow>(*work.backend),
-                      {scaling, nullptr, 0, &ratio, nullptr}, nullptr);
+    StepArgs args{};
+    args.scaling = {Number::of(norm), Number::of(1), Number::of(0), 100, true, nullptr, nullptr};
+    args.ratios = &ratio;
+    Executor executor(work, std::make_unique<OneWindow>(*work.backend), args, nullptr);
     executor.prepare();
-    executor.update();
+    executor.update(0);
   }
   for (const std::vector<u8>& array : arrays) {
     for (const u8 byte : array) g_checksum = (g_checksum ^ byte) * 0x100000001b3;

@@ -1,5 +1,7 @@
 """One update gives the same bits on every device, instruction set and thread count."""
 
+import subprocess
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from fused_optim import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, ops
 from harness import (
     ELEMENTWISE,
     ISAS,
+    ROOT,
     assert_same,
     clones,
     give_grads,
@@ -76,3 +79,11 @@ def test_conversions_round_as_torch_does(backend, narrow):
     rounded = torch.empty(len(values), dtype=narrow, device=backend)
     ops.scale_([values.to(backend)], 1.0, out=[rounded])
     assert_same(rounded, values.to(narrow))
+
+
+@pytest.mark.compiler
+def test_the_check_under_emulation_still_compiles():
+    """CI has no qemu, so nothing else there would notice that tests/emulated is out of date."""
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-Icsrc", "tests/emulated/checksum.cpp"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

@@ -29,14 +29,6 @@ def make(request, offloading):
     return functools.partial(cls, **options)
 
 
-@pytest.fixture
-def fresh_accelerate():
-    state = pytest.importorskip("accelerate.state")
-    yield
-    state.AcceleratorState._reset_state(reset_partial_state=True)
-    state.GradientState._reset_state()
-
-
 def assert_on_the_host_if_offloaded(optimizer):
     if isinstance(optimizer, CPUAdamW) or optimizer.memory_report()["staging_bytes"]:
         assert optimizer.memory_report()["by_device"].keys() == {"cpu"}

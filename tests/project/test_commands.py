@@ -9,7 +9,7 @@ import torch
 
 from fused_optim.bench import _run, _workloads
 from fused_optim.bench._cases import CASES, OURS
-from harness import ISAS, ROOT, python
+from harness import ISAS, ROOT, python, torchrun
 
 TRAIN = ROOT / "examples/train.py"
 
@@ -55,6 +55,8 @@ def runner(device, monkeypatch):
 )
 def test_ours_and_torch_pass_each_cases_check(runner, name):
     row = runner.run(CASES[name], "small")
+    if torch.distributed.is_initialized():  # by the case on DTensors
+        torch.distributed.destroy_process_group()
     assert row.notes == []
     assert row.ms.keys() == runner.contenders & CASES[name].contenders.keys()
 
@@ -113,3 +115,15 @@ def test_the_finetuning_example_learns_a_file(tmp_path):
     report = python(ROOT / "examples/finetune.py", *options).stdout
     before, after = map(float, re.search(r": (\S+) to (\S+)$", report).groups())
     assert after < before / 2
+
+
+def test_the_sharded_example_resumes_on_another_number_of_ranks(device, tmp_path):
+    pytest.importorskip("transformers")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {"NCCL_IB_DISABLE": "1"}
+    losses = []
+    for ranks, steps in ((2, 5), (3, 10)):
+        run = torchrun(ranks, ROOT / "examples/sharded.py", tmp_path, "--steps", steps, **hidden)
+        losses += map(float, re.findall(r"held-out loss (\S+)", run.stdout))
+    started, saved, resumed, ended = losses
+    assert started > saved == resumed > ended
+    assert float(re.search(r"(\S+) bytes of state", run.stdout)[1]) < 4.2

@@ -19,7 +19,9 @@ from harness import ROOT, leave, params_of, python, torchrun
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RECIPES = ROOT / "docs/frameworks.md"
-PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {RECIPES}
+SHARDING = ROOT / "docs/sharding.md"
+PAGES = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {RECIPES, SHARDING}
+LEAVING = inspect.getsource(leave) + "import sys; leave()"
 
 
 @pytest.mark.compiler
@@ -80,9 +82,16 @@ def test_the_distributed_recipes(tmp_path):
         "torch.distributed",
         tmp_path,
         no_compiling,
-        inspect.getsource(leave) + "import sys; leave()",
+        LEAVING,
     )
     torchrun(2, script, CHECKPOINTS=str(tmp_path), CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
+def test_the_sharding_page(tmp_path):
+    check = "assert 'exp_avg_q8v1' in optimizer.state[model.weight]"
+    lines = [*BLOCK.findall(SHARDING.read_text()), check, LEAVING]
+    (script := tmp_path / "page.py").write_text("\n".join(lines))
+    torchrun(2, script, CHECKPOINTS=str(tmp_path), CUDA_VISIBLE_DEVICES="")
 
 
 def test_the_trainers_recipes(tmp_path):

@@ -39,7 +39,7 @@ def include_folders():
 @pytest.mark.parametrize(
     ("header", "checks"),
     [
-        ("cuda.h", "FO_DRIVER_FUNCTIONS(FUNCTION)"),
+        ("cuda.h", "FO_DRIVER_FUNCTIONS(FUNCTION) FO_DRIVER_CONSTANTS(CONSTANT)"),
         ("nvrtc.h", "FO_NVRTC_FUNCTIONS(FUNCTION)"),
         ("cublasLt.h", "FO_CUBLAS_FUNCTIONS(FUNCTION) FO_CUBLAS_CONSTANTS(CONSTANT)"),
         ("curand.h", "FO_CURAND_FUNCTIONS(FUNCTION) FO_CURAND_CONSTANTS(CONSTANT)"),

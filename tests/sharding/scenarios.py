@@ -7,15 +7,10 @@ import copy
 import functools
 import pickle
 import shutil
-from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -23,14 +18,16 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import rules
 from checkpoints import sharded as released
-from fused_optim import CPUAdamW, FusedAdamW, FusedMuon, GradScaler, HybridAdam
+from fused_optim import CPUAdamW, FusedMuon, GradScaler, HybridAdam
 from fused_optim import clip_grad_norm_ as clip
 from fused_optim._offload import placement
 from fused_optim._optimizers.base import core_of
 from fused_optim._step.resolver import Resolver
+from fused_optim.distributed import load_optimizer
 from harness import ADAMW, ELEMENTWISE, INF, KINDS, LAMB, assert_same, give_grads, parameters
+from meshes import grid, row, whole
+from rank_pool import DEVICE
 
-DEVICE = "cpu"  # each rank is told its own
 # A small eps would magnify the differences between two orders of summing a gradient.
 MAKERS = [
     *(functools.partial(k, **({"eps": 1e-3} if "exp_avg_sq" in k.buffers else {})) for k in KINDS),
@@ -39,20 +36,6 @@ MAKERS = [
     functools.partial(HybridAdam, eps=1e-3, gpu_state_bytes=300),
     *([functools.partial(rules.AdamW, eps=1e-3)] if shutil.which("c++") else []),
 ]
-
-
-def row():
-    """A mesh of all the ranks, this rank, and their number."""
-    return (
-        init_device_mesh(DEVICE, (dist.get_world_size(),)),
-        dist.get_rank(),
-        dist.get_world_size(),
-    )
-
-
-def grid():
-    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("outer", "inner"))
-    return mesh, mesh["outer"], mesh["inner"]
 
 
 def network(dtype=torch.float32):
@@ -72,12 +55,6 @@ def train(model, optimizer, part=0, parts=1, steps=range(3)):
         loss_of(model, step, part, parts).backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-def whole(tensor):
-    if not isinstance(tensor, DTensor):
-        return tensor.detach().cpu()
-    return tensor.detach().to(DEVICE).full_tensor().cpu()
 
 
 def assert_trains_alike(model, optimizer, make, part, parts):
@@ -161,14 +138,6 @@ def fully_sharded_in_backward():
             with early.step_in_backward():
                 loss_of(models[1], step, rank, size).backward()
         assert_same(*([whole(p) for p in model.parameters()] for model in models))
-
-
-def what_shards_refuse():
-    model = sharded(row()[0])
-    with pytest.raises(NotImplementedError, match="Muon needs whole matrices"):
-        FusedMuon([model[0].weight])
-    with pytest.raises(NotImplementedError, match="int8 cannot be resharded"):
-        ADAMW(model.parameters(), state_dtype=torch.int8)
 
 
 def spread(layouts):
@@ -296,65 +265,15 @@ def pipeline_stages_that_are_each_sharded():
     give_both_grads()
     for group in ("world", outer.get_group()):
         (optimizer := ADAMW([shard], max_grad_norm=INF, norm_group=group)).step()
-        torch.testing.assert_close(optimizer.grad_norm, whole(shard.grad).norm() * 2**0.5)
+        torch.testing.assert_close(optimizer.grad_norm.cpu(), whole(shard.grad).norm() * 2**0.5)
 
 
-CHECKPOINTED = {
-    "adamw": functools.partial(FusedAdamW, master_weights=True),
-    "offloaded": functools.partial(CPUAdamW, offload_compute="gpu"),
-    "lamb": functools.partial(LAMB, master_weights=True),
-}
-
-
-def step_on_known_gradients(model, optimizer, steps):
-    for step in steps:
-        torch.manual_seed(step)
-        for param in model.parameters():
-            grad = torch.randn(param.shape).to(DEVICE, param.dtype)
-            is_sharded = isinstance(param, DTensor)
-            param.grad = (
-                distribute_tensor(grad, param.device_mesh, param.placements) if is_sharded else grad
-            )
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def checkpoint_of(model, optimizer):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-
-def save(folder):
-    for name, make in CHECKPOINTED.items():
-        model = sharded(init_device_mesh(DEVICE, (dist.get_world_size(),)), torch.bfloat16)
-        step_on_known_gradients(model, optimizer := make(model.parameters()), range(3))
-        dcp.save(checkpoint_of(model, optimizer), checkpoint_id=Path(folder, name))
-
-
-def resume(folder):
-    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
-    for name, make in CHECKPOINTED.items():
-        unbroken = network(torch.bfloat16)
-        step_on_known_gradients(unbroken, expected := make(unbroken.parameters()), range(5))
-        for model in (sharded(mesh, torch.bfloat16), network(torch.bfloat16)):
-            loaded = checkpoint_of(model, optimizer := make(model.parameters()))
-            dcp.load(loaded, checkpoint_id=Path(folder, name))
-            set_state_dict(
-                model,
-                optimizer,
-                model_state_dict=loaded["model"],
-                optim_state_dict=loaded["optimizer"],
-            )
-            step_on_known_gradients(model, optimizer, range(3, 5))
-            masters = [
-                [whole(each.master_weight(param)) for param in each.param_groups[0]["params"]]
-                for each in (optimizer, expected)
-            ]
-            (torch.testing.assert_close if name == "lamb" else assert_same)(*masters)
-
-
-def resume_the_released_folder():
+def resume_the_released_folder(by_load_optimizer):
     model, optimizer = released.untrained(is_sharded=True)
     released.resume(model, optimizer)
+    if by_load_optimizer:
+        optimizer.state.clear()
+        load_optimizer(model, optimizer, released.FOLDER)
     released.train(model, optimizer, range(released.SAVED_STEPS, 5))
     alone, expected = released.untrained(is_sharded=False)
     released.train(alone, expected, range(5))
@@ -369,7 +288,6 @@ ON_A_ROW = [
     whole_matrices,
     fully_sharded,
     fully_sharded_in_backward,
-    what_shards_refuse,
     placements_on_a_row,
     offloaded_shards,
     overflow_on_one_rank,

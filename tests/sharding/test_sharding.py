@@ -3,10 +3,8 @@
 import warnings
 
 import pytest
-import torch
 
 from harness import ADAMW, give_grads, parameters
-from rank_pool import RankPool
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # from importing torch.distributed.optim
@@ -14,39 +12,25 @@ with warnings.catch_warnings():
 
 pytestmark = pytest.mark.slow
 
-GPUS = pytest.param("cuda", min(torch.cuda.device_count(), 3), marks=pytest.mark.cuda, id="gpus")
-
 
 def name_of(scenario):
     return scenario.__name__
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    yield (pool := RankPool())
-    pool.stop()
-
-
 @pytest.mark.parametrize("scenario", scenarios.ON_A_ROW, ids=name_of)
-@pytest.mark.parametrize(("device", "count"), [("cpu", 2), ("cpu", 3), GPUS])
+@pytest.mark.parametrize("count", [2, 3])
 def test_on_a_row_of_ranks(ranks, device, count, scenario):
     ranks.run(device, count, scenario)
 
 
+@pytest.mark.parametrize("by_load_optimizer", [False, True])
+def test_the_released_folder_resumes_on_three_ranks(ranks, by_load_optimizer):
+    ranks.run("cpu", 3, scenarios.resume_the_released_folder, by_load_optimizer)
+
+
 @pytest.mark.parametrize("scenario", scenarios.ON_A_GRID, ids=name_of)
-def test_on_a_grid_of_ranks(ranks, scenario):
-    ranks.run("cpu", 4, scenario)
-
-
-def test_the_released_folder_resumes_on_three_ranks(ranks):
-    ranks.run("cpu", 3, scenarios.resume_the_released_folder)
-
-
-def test_a_checkpoint_resumes_on_other_numbers_of_ranks(ranks, device, tmp_path):
-    saving, *resuming = (3, 2, 1) if device == "cpu" else (min(torch.cuda.device_count(), 3), 1)
-    ranks.run(device, saving, scenarios.save, tmp_path)
-    for count in resuming:
-        ranks.run(device, count, scenarios.resume, tmp_path)
+def test_on_a_grid_of_ranks(ranks, device, scenario):
+    ranks.run(device, 4, scenario)
 
 
 def test_a_norm_group_that_cannot_be_used():

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fused_optim import clip_grad_norm_, ops
-from harness import INF, NAN, STATEFUL, assert_same, in_mode, snapshot, step_together
+from fused_optim import _C, clip_grad_norm_, ops
+from harness import INF, NAN, STATEFUL, assert_same, in_mode, params_of, snapshot, step_together
 
 pytestmark = pytest.mark.soak
 
@@ -96,6 +96,15 @@ def test_load_state_dict(kind, mode, device, length):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own, about the odd tensors
         check()
+
+
+@pytest.mark.parametrize("junk", [(None, None), NAN, torch.ones(2)], ids=str)
+def test_junk_under_a_key_that_is_no_parameters_takes_no_random_id(device, junk):
+    step_together(optimizer := in_mode(STATEFUL[0], "stochastic", device))
+    saved = optimizer.state_dict()
+    optimizer.load_state_dict({**saved, "state": {"stray": {_C.RANDOM_ID.key: junk}}})
+    step_together(optimizer)
+    assert optimizer.state[params_of(optimizer)[0]][_C.RANDOM_ID.key] == 0
 
 
 OPS = {

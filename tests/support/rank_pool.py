@@ -12,13 +12,31 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 240
+MOST_PROCESSES = 6
+SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.optim",
+    "torch.testing._comparison",
+    "pytest",
+    "accelerate",
+    "lightning",
+]
+# In a rank, this is its kind of device by the time that any scenario is imported.
+DEVICE = "cpu"
 
 
 def serve(pipe, device, rank, count, store):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
+    global DEVICE
+    DEVICE = device
+    # Each rank acts as a node of its own. NCCL then lets several of them share one GPU.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    os.environ.update(RANK=str(rank), GROUP_RANK=str(rank), WORLD_SIZE=str(count))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHELASTIC_RUN_ID="tests")
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(0)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
@@ -26,39 +44,19 @@ def serve(pipe, device, rank, count, store):
     while True:
         module, name, arguments = pipe.recv()
         try:
-            scenarios = importlib.import_module(module)
-            scenarios.DEVICE = device
-            getattr(scenarios, name)(*arguments)
+            getattr(importlib.import_module(module), name)(*arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(f"on rank {rank} of {count}:\n{traceback.format_exc()}")
 
 
-class RankPool:
-    """Keeps one set of ranks, until it is asked for another or a scenario fails."""
-
-    def __init__(self):
-        self.shape, self.processes, self.pipes, self.folder = None, [], [], None
-
-    def run(self, device, count, scenario, *arguments):
-        """Calls a module's function on every rank, with that module's DEVICE set."""
-        if self.shape != (device, count):
-            self.start(device, count)
-        for pipe in self.pipes:
-            pipe.send((scenario.__module__, scenario.__name__, arguments))
-        self.shape, waiting = None, list(self.pipes)
-        while waiting:
-            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
-            assert ready, "the ranks hang"
-            for pipe in ready:
-                if failure := pipe.recv():
-                    pytest.fail(failure, pytrace=False)
-                waiting.remove(pipe)
-        self.shape = (device, count)
-
-    def start(self, device, count):
-        self.stop()
-        context, self.folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+class World:
+    def __init__(self, device, count):
+        # Forking spares each rank seconds of imports, any of which could start CUDA too early.
+        context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")
+        context.set_forkserver_preload(SLOW_IMPORTS)
+        self.folder = tempfile.TemporaryDirectory()
+        self.processes, self.pipes = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
             arguments = (theirs, device, rank, count, f"{self.folder.name}/store")
@@ -67,11 +65,45 @@ class RankPool:
             theirs.close()
             self.pipes.append(ours)
 
+    def run(self, scenario, arguments):
+        for pipe in self.pipes:
+            pipe.send((scenario.__module__, scenario.__name__, arguments))
+        waiting = list(self.pipes)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
+            assert ready, "the ranks hang"
+            for pipe in ready:
+                if failure := pipe.recv():
+                    pytest.fail(failure, pytrace=False)
+                waiting.remove(pipe)
+
     def stop(self):
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             process.kill()
             process.join()
             pipe.close()
-        if self.folder:
-            self.folder.cleanup()
-        self.__init__()
+        self.folder.cleanup()
+
+
+class RankPool:
+    """Keeps the worlds that were used last, and drops any in which a scenario fails."""
+
+    def __init__(self):
+        self.worlds = {}
+
+    def run(self, device, count, scenario, *arguments):
+        """Calls a module's function on every rank."""
+        world = self.worlds.pop((device, count), None)
+        while count + sum(size for _, size in self.worlds) > MOST_PROCESSES:
+            self.worlds.pop(next(iter(self.worlds))).stop()
+        world = world or World(device, count)
+        try:
+            world.run(scenario, arguments)
+        except BaseException:
+            world.stop()
+            raise
+        self.worlds[device, count] = world
+
+    def stop(self):
+        while self.worlds:
+            self.worlds.popitem()[1].stop()

@@ -52,6 +52,21 @@ def adagrad(p, g, state, o):
     return g / (total.sqrt() + o["eps"]) / (1 + (state["step"] - 1) * o["lr_decay"])
 
 
+def orthogonalized(x, rounds, eps=1e-7):
+    """Muon's iteration."""
+    if x.shape[0] > x.shape[1]:
+        return orthogonalized(x.T, rounds, eps).T
+    x = x / max(float(x.norm()), eps)
+    for a, b, c in rounds:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+def muon_gain(rows, columns):
+    return max(1, rows / columns) ** 0.5
+
+
 _MOMENTS = {"betas": (0.9, 0.999), "decoupled_weight_decay": True, "bias_correction": True}
 DEFAULTS = {
     adam: {**_MOMENTS, "eps": 1e-8, "weight_decay": 0},

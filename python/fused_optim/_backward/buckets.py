@@ -12,9 +12,11 @@ from torch import Tensor
 
 from .._options.tables import Tables
 from .._runtime import interrupts
+from .._sharding import gradients
 from .._state.random_ids import RandomIds
 from .._step.core import Core
 from .._step.request import Selection, StepRequest
+from .._step.resolver import Resolver
 from .._step.step import Step
 from .._tensors import shards
 from . import stale_reads
@@ -53,7 +55,7 @@ class Buckets:
         self._open: dict[Stream, _Bucket] = collections.defaultdict(_Bucket)
         self._streams: set[torch.cuda.Stream] = set()
         self._in_flight: collections.deque[tuple[Step, Stream, Future[None]]] = collections.deque()
-        self.random_ids = RandomIds(tables.state.values())
+        self.random_ids = RandomIds.of_tables(tables)
         self.watched = stale_reads.UpdatedParameters()
         #: How many parameters have been written, and whether one of those may be half written.
         self.updated = 0
@@ -64,6 +66,9 @@ class Buckets:
         stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
         if local.is_cpu and (spec := shards.spec_of(param)) and spec.mesh.device_type == "cuda":
             torch.cuda.current_stream().synchronize()  # FSDP may still be copying the gradient here
+        # A collective cannot wait for its bucket, which closes at another point on another rank.
+        if gradients.needs_collectives(param, param.grad):
+            param.grad = gradients.redistributed(param, param.grad)
         bucket = self._open[stream]
         bucket.params.append(param)
         bucket.places.setdefault(group_index, []).append(index)
@@ -89,11 +94,9 @@ class Buckets:
     def _update(self, stream: Stream) -> None:
         bucket = self._open.pop(stream)
         with _on(stream):
-            step = Step(
-                self._core,
-                self._tables,
-                StepRequest(selection=Selection(bucket.places, self.random_ids)),
-            )
+            request = StepRequest(selection=Selection(bucket.places, self.random_ids))
+            resolver = Resolver(self._core, self._tables, request)
+            step = Step(self._core, self._tables, request, resolver)
             with interrupts.deferred():
                 try:
                     self._start(step, stream)

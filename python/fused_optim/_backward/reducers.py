@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._runtime import torch_internals
+from .._tensors import shards
 
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
@@ -24,7 +25,7 @@ torch.nn.modules.module.register_module_module_registration_hook(_note_wrapper)
 
 def known_reducer(params: Sequence[Tensor]) -> str | None:
     """Names the wrapper of any of these, unless that is a DDP older than this module."""
-    if not all(vars(param).keys().isdisjoint(torch_internals.FSDP1_MARKS) for param in params):
+    if any(map(shards.is_under_fsdp1, params)):
         return "FullyShardedDataParallel has not yet reduced the gradients; use fully_shard"
     if _is_under_ddp(params):
         gc.collect()  # the wrapper may be garbage

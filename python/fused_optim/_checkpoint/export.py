@@ -1,6 +1,7 @@
 """State dicts: our own, and one for torch.optim."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -8,23 +9,46 @@ from torch import Tensor
 
 from .._options.common import PRECISION_KEYS
 from .._options.groups import Group
-from .._options.plain_values import plain
+from .._options.plain_values import plain, unsaved
+from .._options.settings import RANK_GROUP_KEYS
 from .._options.tables import Tables
 from .._state import formats
 from .._state.builder import Builder, Entry
+from .._state.counts import count_on_cpu
 from .._state.location import Location
 from .._step.core import Core
+from .._tensors import shards
+from .collectives import gatherable
+
+# No load reads these. `master_weights` may be spelled out or implied, for the very same state.
+_UNSAVED = ("master_weights", *RANK_GROUP_KEYS)
 
 
 def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
     """Mends a new state dict, which holds whatever schedulers and trainers last wrote."""
     for group in saved["param_groups"]:
         group.update({key: plain(value) for key, value in group.items() if key != "params"})
-    buffers = core.spec.buffers
+        group.update({key: unsaved() for key in _UNSAVED if key in group})
     for key, entry in saved["state"].items():
         if isinstance(entry, dict):
-            saved["state"][key] = formats.without_replaced(entry, buffers)
+            saved["state"][key] = formats.without_replaced(entry, core.spec.buffers)
+    if any(shards.is_sharded(p) or shards.is_under_fsdp1(p) for p in tables.params()):
+        _fit_for_collectives(saved, core, tables)
     core.counts.complete_saved(saved, tables)
+
+
+def _fit_for_collectives(saved: dict[str, Any], core: Core, tables: Tables) -> None:
+    offload, ours = core.placement.offload, formats.keys_of(core.spec.buffers)
+    # torch loads a full state dict only into one whose arrays are all on one device.
+    is_split = offload is not None and offload.gpu_state_bytes not in (None, 0, math.inf)
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    for key, param in zip(keys, tables.params(), strict=True):
+        if isinstance(entry := saved["state"].get(key), dict):
+            saved["state"][key] = entry | {
+                name: gatherable(array.cpu() if is_split else array, param)
+                for name, array in entry.items()
+                if name in ours and isinstance(array, Tensor) and array.ndim > 0
+            }
 
 
 def for_torch(
@@ -38,7 +62,7 @@ def for_torch(
         ours = formats.keys_of(schema.buffers)
         exported = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
         if "step" in entry:
-            exported["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
+            exported["step"] = count_on_cpu(entry["step"])
         location = Location(core.store.locate(param, group, tables).device)
         builder = Builder(param, entry, schema, lambda _: False, location)
         for name in formats.buffers_in(entry, schema.buffers):

@@ -16,7 +16,7 @@ from .._state.builder import Entry
 from .._state.random_ids import RandomIds
 from .._step.core import Core
 from .._tensors import layouts
-from . import foreign, peers
+from . import deferred, foreign, peers
 
 
 class Loader:
@@ -30,7 +30,14 @@ class Loader:
 
     def take(self, optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Checks everything, keeps the state, and leaves torch only the groups."""
-        core, tables = self._core, Tables.of(optimizer)
+        merged = self.check(Tables.of(optimizer), state_dict)
+        # From here on, only a lack of memory or a fault of the disk can stop the load.
+        self._core.status.mark_unfinished("load_state_dict was stopped midway")
+        return {**state_dict, "state": {}, "param_groups": merged}
+
+    def check(self, tables: Tables, state_dict: dict[str, Any]) -> list[Group]:
+        """Raises unless the checkpoint fits, and returns the groups as they will be."""
+        core = self._core
         core.placement.check_process()
         core.placement.check_directory()
         saved_groups, saved_state = _parts_of(state_dict, tables.groups)
@@ -50,17 +57,18 @@ class Loader:
                     self._take_entry(tables, live["params"][index], group, entry, what)
             foreign.check_lookalikes(core, saved_groups[at], at)
         self._others, self._old_state = copy.deepcopy(others), dict(tables.state)
-        merged = copy.deepcopy(merged)  # torch will too, and must not be the one that fails
-        # From here on, only a lack of memory or of disk can stop the load.
-        core.status.mark_unfinished("load_state_dict was stopped midway")
-        return {**state_dict, "state": {}, "param_groups": merged}
+        return copy.deepcopy(merged)  # torch will too, and must not be the one that fails
 
     def install(self, optimizer: torch.optim.Optimizer) -> None:
         """Copies parameter by parameter, each replacing its old state, to need little memory."""
         core, tables = self._core, Tables.of(optimizer)
         core.counts.restore(tables)
-        random_ids = RandomIds([*(entry for *_, entry in self._entries), *self._others.values()])
-        for param, group, saved in self._entries:
+        entries = [*(entry for *_, entry in self._entries), *self._others.values()]
+        random_ids = RandomIds(entries, tables.params())
+        for param, group, entry in self._entries:
+            saved = {key: deferred.resolved(value) for key, value in entry.items()}
+            if peers.KEY not in core.spec.buffers:
+                peers.convert_master(saved, param)
             core.store.load(param, group, tables, random_ids, saved, self._old_state.pop(param, {}))
         core.store.load_others(tables, self._others)
         core.status.mark_whole()
@@ -69,15 +77,17 @@ class Loader:
         self, tables: Tables, param: Tensor, group: Group, entry: Any, what: str
     ) -> None:
         core, schema = self._core, self._core.spec.schema.for_group(group)
-        if isinstance(entry, dict) and "master_param" not in schema.buffers:
-            peers.convert_master(entry, param, what)
-        checks.check_entry(entry, param, schema, core.counts.is_needed(group), what)
+        core.spec.check_param(param, group, tables.defaults, what)
+        shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
+        checks.check_entry(shown, param, schema, core.counts.is_needed(group), what)
+        if peers.KEY not in core.spec.buffers:
+            peers.check_master(shown, param, what)
         foreign.check_entry(core, entry, what)
         if entry.get("step") is not None:
             checks.check_count(entry["step"], what)
         formats.format_for(param, core.store.precision_of(group, tables), what)
         device = core.store.locate(param, group, tables).device
-        for key in entry.keys() - formats.keys_of(schema.buffers):
+        for key in entry.keys() - formats.keys_of(schema.buffers) - {peers.KEY}:
             entry[key] = _copy_of_unknown(entry[key], device, f"{key!r} of {what}")
         self._entries.append((param, group, entry))
 

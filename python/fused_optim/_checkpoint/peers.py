@@ -5,17 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._state import formats
-from .._tensors import layouts, shards
+from .._state import checks, formats
+from .._tensors import shards
+
+KEY = "master_param"
 
 
-def convert_master(entry: dict[str, Any], param: Tensor, what: str) -> None:
+def check_master(entry: dict[str, Any], param: Tensor, what: str) -> None:
     """Theirs is a float copy or, for bfloat16, the same low bits that we keep."""
-    if (master := entry.pop("master_param", None)) is None or param.dtype not in formats.MASTERS:
+    if (master := entry.get(KEY)) is None or param.dtype not in formats.MASTERS:
         return
-    layouts.check_readable(shards.local_part(master), f"'master_param' of {what}", anywhere=True)
+    checks.check_like_param(master, param, what := f"{KEY!r} of {what}")
+    if not master.is_floating_point():
+        checks.check_dtype(master, formats.dtype_of(formats.MASTERS[param.dtype], param), what)
+
+
+def convert_master(entry: dict[str, Any], param: Tensor) -> None:
+    if (master := entry.pop(KEY, None)) is None or param.dtype not in formats.MASTERS:
+        return
     if param.dtype == torch.bfloat16 and master.is_floating_point():
-        wide = master.float()
+        wide = shards.own_part(master, param).float()
         distance = wide.view(torch.int32) - wide.bfloat16().float().view(torch.int32)
-        master = distance.clamp(-(2**15), 2**15 - 1).to(torch.int16)
+        master = shards.spread_like(param, distance.clamp(-(2**15), 2**15 - 1).to(torch.int16))
     entry[formats.MASTERS[param.dtype].key] = master

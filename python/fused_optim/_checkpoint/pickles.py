@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._options.offload import Offload
-from .._options.settings import Settings
+from .._options.settings import RANK_GROUP_KEYS, Settings
 from .._options.tables import Tables
 from .._state.counts import StepCounts
 from .._step.core import Core
@@ -27,8 +27,7 @@ _RELEASED_KEYS = (
 def pickled(core: Core, tables: Tables) -> dict[str, Any]:
     """Plain data, to go beside torch's own keys. A process group is left out."""
     settings, offload = dict(vars(core.settings)), core.placement.offload
-    if not isinstance(settings["norm_group"], str):
-        settings["norm_group"] = None
+    settings |= {key: None for key in RANK_GROUP_KEYS if not isinstance(settings[key], str)}
     return {
         _KEY: {
             "version": _VERSION,

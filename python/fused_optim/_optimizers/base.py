@@ -20,14 +20,15 @@ from .._options import common, offload, settings
 from .._options.groups import normalize
 from .._options.rule_spec import RuleSpec
 from .._options.tables import Tables
-from .._runtime import interrupts, step_hooks
+from .._runtime import interrupts, step_hooks, torch_internals
 from .._runtime.entry import entry_point
 from .._state import report
 from .._state.counts import StepCounts
+from .._step import by_hand
 from .._step.core import Core
 from .._step.request import Scaling, StepRequest
 from .._step.step import take_step
-from .._tensors import layouts, shards
+from . import torch_scalers
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -61,7 +62,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(self, params: common.Params, options: Mapping[str, Any], /, **own: Any) -> None:
         """`own` has the rule's hyperparameters, and `options` the keywords that were left over."""
         spec, name = self._spec, type(self).__name__
-        if unknown := options.keys() - {*common.DEFAULTS, *spec.always_saved, *spec.saved_if_not}:
+        known = {*common.DEFAULTS, *spec.always_saved, *spec.saved_if_not, *spec.own_settings}
+        if unknown := options.keys() - known:
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         shared = {**common.DEFAULTS, **options}
         defaults = common.group_defaults({**shared, **own}, spec.always_saved, spec.optional)
@@ -69,7 +71,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         given = {key: 0.0 if value is required else value for key, value in defaults.items()}
         spec.schema.check(given, given, 0)
 
-        chosen = settings.Settings(**{key: shared[key] for key in settings.KEYS})
+        chosen = settings.Settings(**{key: shared[key] for key in settings.KEYS if key in shared})
         self._core = Core(name, self._counts(spec), chosen, offload.parse(shared["offload"]))
         self._core.placement.check_directory()
         super().__init__(params, defaults)
@@ -162,11 +164,32 @@ class FusedOptimizer(torch.optim.Optimizer):
     @entry_point
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of the weights that the next step starts from; wider if `param` is."""
-        group = self._core.index.group_of(param, self.param_groups)
-        if group is None and not self.state.get(param):
-            raise ValueError("master_weight was given a tensor that this optimizer does not have")
-        layouts.check_readable(shards.local_part(param), "the parameter", anywhere=True)
-        return self._core.store.master_weight(param, group or self.param_groups[0], Tables.of(self))
+        return by_hand.master_weight(self._core, Tables.of(self), param)
+
+    @entry_point
+    def set_master_weight(self, param: Tensor, value: Tensor) -> None:
+        """Sets the parameter, and its master if its group keeps one, from float32 weights.
+
+        For a DTensor, `value` has the same placements or is the whole tensor. If a master is
+        needed and there is none yet, this calls `init_state` first.
+
+        >>> from fused_optim import FusedAdamW
+        >>> weight = torch.zeros(1, dtype=torch.bfloat16, requires_grad=True)
+        >>> optimizer = FusedAdamW([weight], master_weights=True)
+        >>> optimizer.set_master_weight(weight, torch.tensor([1.001]))
+        >>> weight.item(), optimizer.master_weight(weight)
+        (1.0, tensor([1.0010]))
+        """
+        by_hand.set_master_weight(self._core, Tables.of(self), param, value)
+
+    @entry_point
+    def init_state(self) -> None:
+        """Makes the state of every trainable parameter, and counts no step.
+
+        Call it before torch's `get_optimizer_state_dict`, which otherwise takes a step to make the
+        state. State that exists keeps its values.
+        """
+        by_hand.init_state(self._core, Tables.of(self))
 
     def memory_report(self) -> report.MemoryReport:
         """The bytes of state that this process holds: in all, per element, and by place and key."""
@@ -197,8 +220,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """What torch.amp.GradScaler looks for."""
-        if (chosen := self._core.settings.fuse_grad_scaler) is not None:
-            return chosen
+        chosen = self._core.settings
+        if chosen.norm_group is not None and torch_scalers.calling_scaler():
+            return True  # or the scaler would keep a rank that overflows out of the collectives
+        if chosen.fuse_grad_scaler is not None:
+            return chosen.fuse_grad_scaler
         return any(param.dtype == torch.float16 for param in Tables.of(self).params())
 
 
@@ -218,10 +244,13 @@ def evaluate(closure: Callable[[], float] | None) -> float | None:
 def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> None:
     """Takes a step, with the scaling of any GradScaler that is calling it."""
     core, scaled, attributes = optimizer._core, _scaled.get(), vars(optimizer)
+    scaler = None
     if scaled and scaled[0] is core:
         request = request._replace(scaling=scaled[1])
     elif "found_inf" in attributes or "grad_scale" in attributes:  # torch's scaler sets these
         scale, overflow = attributes.get("grad_scale"), attributes.get("found_inf")
+        if torch_scalers.is_sharded(scaler := torch_scalers.calling_scaler()):
+            overflow = torch_scalers.overflow_of_all_ranks(scaler, overflow)
         request = request._replace(scaling=Scaling(1.0 if scale is None else scale, overflow))
     try:
         take_step(core, Tables.of(optimizer), request)
@@ -230,6 +259,8 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
         for name in ("grad_scale", "found_inf"):
             attributes.pop(name, None)
         raise
+    if scaler and (core.settings.norm_group is not None or torch_scalers.is_sharded(scaler)):
+        torch_internals.record_overflow(scaler, optimizer, optimizer.step_skipped)
 
 
 @contextlib.contextmanager

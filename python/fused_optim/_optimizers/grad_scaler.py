@@ -6,6 +6,7 @@ import torch
 from torch.amp.grad_scaler import OptState
 
 from .._runtime.entry import never_compiled
+from .._runtime.torch_internals import record_overflow
 from .._step.request import Scaling
 from .base import FusedOptimizer, scaled_by
 
@@ -39,6 +40,6 @@ class GradScaler(torch.amp.GradScaler):
             scaling = Scaling(loss_scale=scale, find_overflow=True)
         with scaled_by(optimizer, scaling):
             loss: float | None = optimizer.step(*args, **kwargs)
-        skipped = optimizer.step_skipped.to(scale.device, torch.float32)
-        record.update(stage=OptState.STEPPED, found_inf_per_device={scale.device: skipped})
+        record["stage"] = OptState.STEPPED
+        record_overflow(self, optimizer, optimizer.step_skipped)
         return loss

@@ -1,6 +1,8 @@
 """Muon."""
 
+import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,27 +11,50 @@ from typing_extensions import Unpack
 from .. import _C
 from .._options.common import KEYWORDS, CommonOptions, Params
 from .._options.groups import Group
+from .._options.plain_values import plain
 from .._options.rule_spec import RuleSpec
+from .._options.settings import RankGroup
 from .._options.signatures import spelling_out
-from .._tensors import shards
 from .base import FusedOptimizer
 
-_FIX = "put it in a group with use_muon=False, which gets AdamW"
+_FIX = (
+    "put it in a group with use_muon=False, which gets AdamW. fused_optim.muon_groups(model) "
+    "sorts a whole model's parameters"
+)
+Coefficients = Sequence[float] | Sequence[Sequence[float]] | str
+
+
+class _LeftOut(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+_USUAL_ROUNDS = _LeftOut(5)
 
 
 class _MuonSpec(RuleSpec):
-    def check_param(self, param: Tensor, group: Group, what: str) -> None:
-        if self.falls_back(group):
+    def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
+        if (options := self.schema.matrix_options(group, defaults, 0)) is None:
             return
-        if param.ndim != 2:
+        shape = tuple(param.shape)
+        if param.ndim < 2:
             raise ValueError(
-                f"Muon only supports 2D parameters, but {what} has shape "
-                f"{tuple(param.shape)}: {_FIX}"
+                f"Muon only supports 2D parameters, filters and stacks of matrices, but {what} "
+                f"has shape {shape}: {_FIX}"
             )
         if param.is_complex():
             raise RuntimeError(f"Muon does not support complex parameters, as {what} is: {_FIX}")
-        if shards.is_sharded(param):
-            raise NotImplementedError(f"Muon needs whole matrices, but {what} is a DTensor: {_FIX}")
+        if param.ndim == 3 and options.reading == _C.Reading.UNSAID:
+            raise ValueError(
+                f"{what} has shape {shape}, which Muon could read in two ways. Give its group "
+                f"matrices='batch' for stacked experts or matrices='flatten' for a filter, "
+                f"or {_FIX}"
+            )
+        rows, sizes = shape[-2 if options.reading == _C.Reading.BATCH else 0], options.split_sizes
+        if sizes and sum(sizes) != rows:
+            raise ValueError(
+                f"split_sizes {sizes} add up to {sum(sizes)}, but {what}, of shape {shape}, has "
+                f"matrices of {rows} rows"
+            )
 
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         """timm's Muon has options that ours lacks."""
@@ -39,13 +64,24 @@ class _MuonSpec(RuleSpec):
                 "variant of Muon; FusedMuon cannot load it"
             )
         ignored = {}
-        if isinstance(saved.get("ns_coefficients"), str):
+        if isinstance(name := saved.get("ns_coefficients"), str) and not _is_ours(name):
             ignored["ns_coefficients"] = saved.pop("ns_coefficients")
         if self.falls_back(saved) and saved.get("fallback_lr_scale", 1) != 1:
             ignored["fallback_lr_scale"] = saved["fallback_lr_scale"]
         if ignored:
             message = f"FusedMuon loads group {index}, but cannot follow {ignored}"
             warnings.warn(message, stacklevel=1)
+
+
+def _is_ours(coefficients: str) -> bool:
+    return re.sub("[- ]", "_", coefficients.strip().lower()) == "polar_express"
+
+
+def _rounds_in(coefficients: object) -> int | None:
+    """Their number, if they are a list with a triple for each round."""
+    items = plain(coefficients.tolist() if isinstance(coefficients, Tensor) else coefficients)
+    is_nested = isinstance(items, list | tuple) and items and isinstance(items[0], list | tuple)
+    return len(items) if is_nested else None
 
 
 _SPEC = _MuonSpec(
@@ -61,6 +97,7 @@ _SPEC = _MuonSpec(
         "adjust_lr_fn",
     ),
     fixed={"decoupled_weight_decay": True},
+    own_settings=("replica_group",),
     uses_count=False,
     proving_key="ns_steps",
 )
@@ -72,14 +109,24 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
         b = momentum * b + (1 - momentum) * g
         x = momentum * b + (1 - momentum) * g if nesterov else b
         x /= max(norm(x), eps)
-        ns_steps times, in bfloat16:  x = a x + (b G + c G G) x,  where G = x x^T
+        ns_steps times, in 16 bits:  x = a x + (b G + c G G) x,  where G = x x^T
         p -= lr * (gain * x + weight_decay * p)
 
-    with (a, b, c) = ns_coefficients. The gain is sqrt(max(1, rows / columns)), or with
-    adjust_lr_fn="match_rms_adamw" 0.2 * sqrt(max(rows, columns)).
+    The gain is sqrt(max(1, rows / columns)), or with adjust_lr_fn="match_rms_adamw"
+    0.2 * sqrt(max(rows, columns)).
+
+    Args:
+        ns_coefficients: (a, b, c), a list with such a triple for each round, or "polar_express".
+        ns_steps: the number of rounds: by default that list's length, or else 5.
+        replica_group: a process group, or "world", whose ranks have identical parameters and
+            gradients, as under DDP. They share out the matrices. DTensors do so over their mesh.
+
+    A group may say what its parameters' matrices are. With matrices="flatten" the first dimension
+    is the rows, which is the default from four dimensions up. With matrices="batch" the last two
+    dimensions are the matrices. `split_sizes` lists the rows of each part of a fused projection.
 
     A group with use_muon=False, or use_fallback=True, gets AdamW instead. Its `betas` are
-    (0.9, 0.95) and its `eps` 1e-8, unless it has its own.
+    (0.9, 0.95) and its `eps` 1e-8, unless it has its own. `muon_groups` makes a model's groups.
 
     >>> layer = torch.nn.Linear(4, 4)
     >>> groups = [{"params": [layer.weight]}, {"params": [layer.bias], "use_muon": False}]
@@ -100,15 +147,19 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: Coefficients = (3.4445, -4.7750, 2.0315),
         eps: float = 1e-7,
-        ns_steps: int = 5,
+        ns_steps: int | None = _USUAL_ROUNDS,
         adjust_lr_fn: str | None = None,
+        *,
+        replica_group: RankGroup = None,
         **options: Unpack[CommonOptions],
     ) -> None:
+        if ns_steps is None or ns_steps is _USUAL_ROUNDS:
+            ns_steps = _rounds_in(ns_coefficients) or int(_USUAL_ROUNDS)
         super().__init__(
             params,
-            options,
+            {**options, "replica_group": replica_group},
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
@@ -124,4 +175,8 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
             # In `defaults`, betas would make OneCycleLR leave Muon's momentum alone.
             param_group.setdefault("betas", (0.9, 0.95))
             param_group.setdefault("eps", 1e-8)
+        elif isinstance(param_group, dict) and (
+            rounds := _rounds_in(param_group.get("ns_coefficients"))
+        ):
+            param_group.setdefault("ns_steps", rounds)
         super().add_param_group(param_group)

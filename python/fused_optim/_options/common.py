@@ -25,7 +25,7 @@ class LaterOptions(TypedDict, total=False):
     seed: int
     state_dtype: torch.dtype | str | None
     max_grad_norm: float | None
-    norm_group: settings.NormGroup
+    norm_group: settings.RankGroup
     skip_nonfinite: bool
     fuse_grad_scaler: bool | None
     num_threads: int | None

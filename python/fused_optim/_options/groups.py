@@ -12,7 +12,16 @@ Group = dict[str, Any]
 DECAY_ALIASES = ("adamw_mode", "adam_w_mode")
 _TUPLES = ("betas", "ns_coefficients")
 # Options that a group may have though `defaults` lacks them.
-_OPTIONAL = (*_TUPLES, "eps", "maximize", "master_weights", "stochastic_rounding", "seed")
+_OPTIONAL = (
+    *_TUPLES,
+    "eps",
+    "maximize",
+    "master_weights",
+    "stochastic_rounding",
+    "seed",
+    "matrices",
+    "split_sizes",
+)
 
 
 def decay_mode(decoupled: bool, *aliases: bool | None) -> bool:

@@ -12,6 +12,20 @@ from .offload import Offload
 _PLAIN = (float, int, bool, str, bytes, type(None))
 
 
+def unsaved() -> dict[str, Any]:
+    """Stands in a group for an option that stays as the optimizer was given it.
+
+    A key cannot simply be left out, because torch's flattened state dicts need every key that the
+    live group has. But a distributed checkpoint stores nothing for an empty dict, and so does not
+    miss the option in a folder that lacks it.
+    """
+    return {}
+
+
+def is_unsaved(value: object) -> bool:
+    return isinstance(value, dict) and not value
+
+
 def plain(value: Any) -> Any:
     """An equal value that `torch.load(weights_only=True)` accepts, if we know of one.
 

@@ -38,6 +38,8 @@ class RuleSpec:
     saved_if_not: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Other optimizers' options that this rule does not read, and the values that it acts by.
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The keywords that it has for the whole optimizer, beside those of every optimizer.
+    own_settings: tuple[str, ...] = ()
     # Keys of a group that a checkpoint does not overrule.
     kept_on_load: tuple[str, ...] = ()
     # Whether the buffers mean nothing without their step count.
@@ -66,7 +68,7 @@ class RuleSpec:
         """Of the buffers that do not start at zero."""
         return {}
 
-    def check_param(self, param: Tensor, group: Group, what: str) -> None:
+    def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
         """Raises if the rule cannot take the parameter, which `what` names."""
 
     def adapt_saved_group(self, saved: Group, index: int) -> None:

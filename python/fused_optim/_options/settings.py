@@ -6,7 +6,11 @@ from typing import Any, Literal
 
 from torch.distributed import ProcessGroup
 
-NormGroup = ProcessGroup | Literal["world"] | None
+from .plain_values import is_unsaved, unsaved
+
+RankGroup = ProcessGroup | Literal["world"] | None
+# The settings that may hold a process group, which no checkpoint or pickle can.
+RANK_GROUP_KEYS = ("norm_group", "replica_group")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +19,8 @@ class Settings:
     skip_nonfinite: bool
     fuse_grad_scaler: bool | None
     num_threads: int | None
-    norm_group: NormGroup = None
+    norm_group: RankGroup = None
+    replica_group: RankGroup = None  # only a rule that iterates on matrices has a use for it
 
     def __post_init__(self) -> None:
         limit, threads = self.max_grad_norm, self.num_threads
@@ -28,11 +33,14 @@ class Settings:
         for name in ("skip_nonfinite", "fuse_grad_scaler"):
             if (value := getattr(self, name)) not in (None, False, True):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
-        if not (self.norm_group in (None, "world") or isinstance(self.norm_group, ProcessGroup)):
-            raise ValueError(
-                f"Invalid norm_group: {self.norm_group!r}; expected None, 'world', or a process "
-                "group that has this rank"
-            )
+        for name in RANK_GROUP_KEYS:
+            if isinstance(value := getattr(self, name), str) and value.strip().lower() == "world":
+                object.__setattr__(self, name, "world")
+            elif not (value is None or isinstance(value, ProcessGroup)):
+                raise ValueError(
+                    f"Invalid {name}: {value!r}; expected None, 'world', or a process group that "
+                    "has this rank"
+                )
 
     def adopt_from(self, groups: list[dict[str, Any]]) -> "Settings":
         """These settings, changed by any that all the groups give, which then leave the groups."""
@@ -40,17 +48,23 @@ class Settings:
             return self
         changes = {}
         for key in KEYS:
-            values = [group.get(key, getattr(self, key)) for group in groups]
+            values = [self._value_in(group, key) for group in groups]
             self._require_agreement(key, values)
             changes[key] = values[0]
         adopted = dataclasses.replace(self, **changes)
         for group in groups:
-            drop_from(group)
+            given = {key: group.pop(key, None) for key in KEYS}
+            # ZeroRedundancyOptimizer copies our groups over its own, which it saves.
+            group |= {k: unsaved() for k in RANK_GROUP_KEYS if isinstance(given[k], ProcessGroup)}
         return adopted
 
     def check_new_group(self, group: dict[str, Any]) -> None:
         for key in group.keys() & KEYS:
-            self._require_agreement(key, [getattr(self, key), group[key]])
+            self._require_agreement(key, [getattr(self, key), self._value_in(group, key)])
+
+    def _value_in(self, group: dict[str, Any], key: str) -> Any:
+        value = group.get(key, unsaved())
+        return getattr(self, key) if is_unsaved(value) else value
 
     @staticmethod
     def _require_agreement(key: str, values: list[Any]) -> None:
@@ -63,8 +77,3 @@ class Settings:
 
 
 KEYS = tuple(field.name for field in dataclasses.fields(Settings))
-
-
-def drop_from(group: dict[str, Any]) -> None:
-    for key in KEYS:
-        group.pop(key, None)

@@ -14,8 +14,9 @@ _PACKAGES = {
     "nvrtc": ("a rule on a GPU needs NVRTC", "nvidia-cuda-nvrtc"),
 }
 
-# Memory, shape, elements from one matrix to the next, and whether to transpose them.
-_Stack = tuple[memoryview, tuple[int, int, int], int, bool]
+# Memory, whether it is float16 and not bfloat16, shape, elements from one matrix to the next, and
+# whether to transpose them.
+_Stack = tuple[memoryview, bool, tuple[int, int, int], int, bool]
 
 
 def locate(name: str) -> str:
@@ -34,21 +35,34 @@ def locate(name: str) -> str:
     return str(path)
 
 
+def multiplies_in_float32() -> bool:
+    """Without the CPU's own instructions for bfloat16, torch's 16-bit products are far slower."""
+    return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def multiply(
     out: _Stack, left: _Stack, right: _Stack, addend: _Stack, alpha: float, beta: float
 ) -> None:
     """csrc/backend/libraries.h's Product."""
     operands = [_matrices(*stack) for stack in (addend, left, right)]
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # then torch's fallback is far slower
+    if multiplies_in_float32():
         operands = [operand.float() for operand in operands]
+    if alpha == 0:  # torch's 16-bit baddbmm would ignore beta, or return unwritten memory
+        _matrices(*out).copy_(beta * operands[0])
+        return
     with torch.autocast("cpu", enabled=False):
         _matrices(*out).copy_(torch.baddbmm(*operands, alpha=alpha, beta=beta))
 
 
+def add_to_diagonal(squares: _Stack, term: float) -> None:
+    diagonals = _matrices(*squares).diagonal(dim1=1, dim2=2)
+    diagonals.copy_(diagonals.float() + term)
+
+
 def _matrices(
-    memory: memoryview, shape: tuple[int, int, int], stride: int, transposed: bool
+    memory: memoryview, is_float16: bool, shape: tuple[int, int, int], stride: int, transposed: bool
 ) -> Tensor:
-    flat = torch.frombuffer(memory, dtype=torch.bfloat16)
+    flat = torch.frombuffer(memory, dtype=torch.float16 if is_float16 else torch.bfloat16)
     matrices = flat.as_strided(shape, (stride, shape[2], 1))
     return matrices.mT if transposed else matrices
 

@@ -1,21 +1,59 @@
 """The private parts of torch that the rest of the package needs, each behind a name of ours."""
 
-from collections.abc import Callable
+import dataclasses
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Unlike `with mode`, these two change nothing but this thread's stack of modes.
 push_dispatch_mode = _python_dispatch._push_mode
 pop_dispatch_mode = _python_dispatch._pop_mode
+map_instances = _pytree.tree_map_only
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 # Where a DTensor keeps this rank's shard, and its mesh and placements.
 LOCAL_TENSOR, SPEC = "_local_tensor", "_spec"
 # FSDP1 sets one of these on each parameter that it manages.
 FSDP1_MARKS = ("_fsdp_flattened", "_is_flat_param")
+
+
+def make_dtensor(local: Tensor, spec: Any, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """With the mesh and placements of `spec`. DTensor.from_local would move `local` to the mesh."""
+    from torch.distributed.tensor import DTensor
+
+    meta = spec.tensor_meta._replace(shape=torch.Size(shape), stride=strides, dtype=local.dtype)
+    return DTensor(local, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
+
+
+def alias_dtensor(tensor: Any, cls: Any) -> Tensor:
+    """The same shard and spec, as an instance of DTensor or of a subclass."""
+    alias: Tensor = cls(tensor._local_tensor, tensor._spec, requires_grad=False)
+    return alias
+
+
+def awaited(tensor: Any) -> Any:
+    """The result of an asynchronous collective as a plain tensor; anything else as it is."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    is_pending = collectives and isinstance(tensor, collectives.AsyncCollectiveTensor)
+    return tensor.wait() if is_pending else tensor
+
+
+def checkpoint_names(model: torch.nn.Module, name: str) -> set[str]:
+    """What torch.distributed.checkpoint calls a parameter: its name without wrappers' prefixes."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns
+
+    return _get_fqns(model, name)
+
+
+def record_overflow(scaler: Any, optimizer: torch.optim.Optimizer, overflow: Tensor) -> None:
+    """Replaces what a GradScaler found in the optimizer's gradients, before its update()."""
+    device = scaler._scale.device
+    record = scaler._per_optimizer_states[id(optimizer)]
+    record["found_inf_per_device"] = {device: overflow.to(device, torch.float32)}
 
 
 def running_autograd_node() -> Any:

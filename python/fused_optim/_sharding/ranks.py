@@ -1,29 +1,48 @@
 """Sums over the ranks that hold the other parts of a step's tensors."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _C
 from .._options.groups import Group
-from .._options.settings import NormGroup
+from .._options.settings import RankGroup
 from .._runtime import cuda_graphs
 from .._tensors import shards
+
+# What a rank gives as its overflow flag when it cannot go on. No sum with other flags changes it.
+REFUSAL = -math.inf
+
+
+class Agreement(NamedTuple):
+    norm: Tensor | None  # of all ranks' gradients
+    overflow: Tensor  # the sum of all ranks' flags
 
 
 class Ranks:
     """Every rank must make the same collectives, whichever gradients it has.
 
     So a collective has a row for every parameter, and there is one for each process group that
-    shards any parameter.
+    shards any parameter. The overflow flag also crosses the process groups in `replicas`, each of
+    which comes with the kind of device that it takes.
     """
 
-    def __init__(self, groups: list[Group], updated: list[Tensor], norm_group: NormGroup) -> None:
+    def __init__(
+        self,
+        groups: list[Group],
+        updated: list[Tensor],
+        norm_group: RankGroup,
+        replicas: Sequence[tuple[Any, str]] = (),
+    ) -> None:
+        self._replicas = replicas
         self._params = [param for group in groups for param in group["params"]]
         rows = {id(param): row for row, param in enumerate(self._params)}
         self._updated = [rows[id(param)] for param in updated]
-        self._norm_group = None if norm_group is None else _process_group(norm_group)
+        self._norm_group = None if norm_group is None else process_group(norm_group, "norm_group")
 
         alike: dict[tuple[int, Any], list[int]] = {}
         for row, param in enumerate(self._params):
@@ -41,42 +60,74 @@ class Ranks:
                 if not placement.is_replicate():
                     key = (spec.mesh.get_group(dim), spec.mesh.device_type)
                     self._sharded.setdefault(key, []).extend(rows_alike)
+        for rows_sharded in self._sharded.values():
+            rows_sharded.sort()  # which equal meshes are one object may differ between ranks
+
+    def agree(self, norms: Tensor | None, overflow: Tensor) -> Agreement:
+        """The first collectives of a step. Takes the norm of each updated shard, if it needs one.
+
+        Both arguments are float64 tensors on one device, and `overflow` has the shape (1,).
+        """
+        squares = overflow.new_empty(0) if norms is None else self._table_of(norms.square())
+        for (group, device_type), rows in self._sharded.items():
+            index = slice(0) if norms is None else _on(squares.device, rows)
+            summed = _all_reduce(torch.cat([overflow, squares[index]]), group, device_type)
+            overflow, squares[index] = summed[:1], summed[1:]
+        for group, device_type in self._replicas:
+            overflow = _all_reduce(overflow, group, device_type)
+        if self._norm_group is None:
+            return Agreement(None if norms is None else squares.sum().sqrt(), overflow[0])
+
+        members = set(dist.get_process_group_ranks(self._norm_group))
+        for mesh, rows in () if norms is None else self._meshes:
+            # Each rank of a mesh now has its tensors' whole sums.
+            sharers = members.intersection(mesh.mesh.flatten().tolist())
+            squares[_on(squares.device, rows)] /= len(sharers)
+        total = add_over(self._norm_group, torch.cat([overflow, squares.sum().reshape(1)]))
+        return Agreement(None if norms is None else total[1].sqrt(), total[0])
 
     def add_up(self, sums: Tensor) -> Tensor:
         """Takes a row of sums for each updated shard, and gives those of its whole tensor."""
-        return self._table_of(sums)[_on(sums.device, self._updated)]
+        table = self._table_of(sums)
+        for (group, device_type), rows in self._sharded.items():
+            index = _on(sums.device, rows)
+            table[index] = _all_reduce(table[index], group, device_type)
+        return table[_on(sums.device, self._updated)]
 
-    def norm(self, norms: Tensor) -> Tensor:
-        """Takes the norm of each updated shard, and gives the norm of all ranks' gradients."""
-        squares = self._table_of(norms.square())
-        if self._norm_group is None:
-            return squares.sum().sqrt()
-        members = set(dist.get_process_group_ranks(self._norm_group))
-        for mesh, rows in self._meshes:  # each rank of a mesh now has its tensors' whole sums
-            sharers = members.intersection(mesh.mesh.flatten().tolist())
-            squares[_on(squares.device, rows)] /= len(sharers)
-        return self.over_norm_group(squares.sum()).sqrt()
+    def add_up_nothing(self) -> None:
+        """Joins the collectives of `add_up`, in a step that this rank does not take."""
+        self.add_up(torch.zeros(len(self._updated), _C.MAX_SUMS, dtype=torch.float64, device="cpu"))
 
-    def over_norm_group(self, value: Tensor) -> Tensor:
-        if self._norm_group is None:
-            return value
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        on_cpu = accelerator is None or dist.get_backend(self._norm_group) in ("gloo", "mpi")
-        return _all_reduce(value, self._norm_group, "cpu" if on_cpu else str(accelerator))
+    def has_any_failed(self, has_failed: bool) -> bool:
+        """Whether any rank of the parameters' meshes has failed, replicas included. It waits."""
+        flag = torch.tensor(float(has_failed), device="cpu")
+        for mesh in dict.fromkeys(mesh for mesh, _ in self._meshes):
+            for group in mesh.get_all_groups():
+                flag = _all_reduce(flag, group, mesh.device_type)
+        return bool(flag)
 
     def _table_of(self, sums: Tensor) -> Tensor:
         table = sums.new_zeros(len(self._params), *sums.shape[1:])
         table[_on(sums.device, self._updated)] = sums
-        for (group, device_type), rows in self._sharded.items():
-            index = _on(sums.device, rows)
-            table[index] = _all_reduce(table[index], group, device_type)
         return table
 
 
-def _process_group(norm_group: NormGroup) -> Any:
+def add_over(group: Any, values: Tensor) -> Tensor:
+    """The sum over a process group that no mesh describes. It may overwrite `values`."""
+    return _all_reduce(values, group, device_type_for(group))
+
+
+def device_type_for(group: Any) -> str:
+    """Where a process group that no mesh describes takes its tensors."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    on_cpu = accelerator is None or dist.get_backend(group) in ("gloo", "mpi")
+    return "cpu" if on_cpu else str(accelerator)
+
+
+def process_group(given: RankGroup, keyword: str) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError("norm_group needs torch.distributed.init_process_group to have run")
-    return dist.group.WORLD if norm_group == "world" else norm_group
+        raise RuntimeError(f"{keyword} needs torch.distributed.init_process_group to have run")
+    return dist.group.WORLD if given == "world" else given
 
 
 def _all_reduce(values: Tensor, group: Any, device_type: str) -> Tensor:

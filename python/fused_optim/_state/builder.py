@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._runtime.threads import thread_count
 from .._tensors import layouts, shards
-from . import formats
+from . import formats, geometry
 from .formats import Encoding
 from .location import Location
 from .random_ids import RandomIds
@@ -20,7 +20,10 @@ Entry = dict[str, Any]
 
 @dataclasses.dataclass
 class Builder:
-    """Builds the state of `param` from a checked entry, which it leaves as it is."""
+    """Builds the state of `param` from a checked entry, which it leaves as it is.
+
+    For a DTensor, each array of that entry is spread as the parameter is, or else is whole.
+    """
 
     param: Tensor
     source: Mapping[str, Any]
@@ -28,8 +31,14 @@ class Builder:
     # Whether a tensor of the source that needs no change may be used without a copy.
     may_share: Callable[[str], bool]
     location: Location
+    # Whether the group's precision may round at random, which decides the layout of a shard.
+    may_be_random: bool = False
     # What new buffers start from, if not zero.
     initial: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._local: Tensor = shards.local_part(self.param)
+        self._strides = geometry.kernel_strides(self.param, self.may_be_random)
 
     def build(self, format: formats.Format, count: Tensor | float, random_ids: RandomIds) -> Entry:
         entry = {}
@@ -52,36 +61,17 @@ class Builder:
         values, *scales = encoding
         key, dtype = values.key, formats.dtype_of(values, self.param)
         if found[0].key == key if found else not self.initial.get(name):
-            return {key: self._like_param(key, dtype), **{a.key: self._scales(a) for a in scales}}
-        if found and len(found) > 1:
-            return {key: self._filled(dtype, self._decoded(name, found))}
-        given = self.source[found[0].key] if found else self._initial(name)
+            grids = {a.key: self._scales(a.key, values.blocks) for a in scales}
+            return {key: self._like_param(key, dtype), **grids}
+        given = self._values(name, found) if found else self._initial(name)
         if not scales:
-            return {key: self._filled(dtype, given)}
+            return {key: shards.spread_like(self.param, self._filled(dtype, given))}
 
-        codes, grids = self._filled(dtype, None), self._scales(scales[0])
+        codes, grid = self._filled(dtype, None), self._scales(scales[0].key, values.blocks)
         plain = layouts.conform(given, codes, torch.float32)
-        _C.encode_state(plain, codes, grids, self._is_signed(name), thread_count())
-        return {key: codes, scales[0].key: grids}
-
-    def master_weight(self, has_master: bool) -> Tensor:
-        """A new tensor with the weights that the next step starts from."""
-        weights = self._filled(formats.plain_dtype(self.param), self.param)
-        array = formats.MASTERS.get(self.param.dtype)
-        if has_master and array and array.key in self.source:
-            plain, stored = shards.local_part(weights), shards.local_part(self.source[array.key])
-            param = layouts.conform(self._local, plain, self.param.dtype)
-            master = layouts.conform(stored, plain, formats.dtype_of(array, self.param))
-            _C.decode_weights(plain, param, master, thread_count())
-        return weights if layouts.is_native(self._local) else weights.to(self._local.device)
-
-    @property
-    def _local(self) -> Tensor:
-        local: Tensor = shards.local_part(self.param)
-        return local
-
-    def _is_signed(self, name: str) -> bool:
-        return name in self.schema.signed_buffers
+        is_signed = name in self.schema.signed_buffers
+        _C.encode_state(plain, codes, shards.local_part(grid), is_signed, thread_count())
+        return {key: shards.spread_like(self.param, codes), scales[0].key: grid}
 
     def _initial(self, name: str) -> Tensor:
         value = self.initial[name] * (1 + 1j if self.param.is_complex() else 1)
@@ -90,44 +80,56 @@ class Builder:
             self._local.shape
         )
 
-    def _decoded(self, name: str, encoding: Encoding) -> Tensor:
-        codes_key, scales_key = (array.key for array in encoding)
-        plain = torch.empty(self.param.shape, dtype=torch.float32, device=self.location.device)
-        codes = layouts.conform(self.source[codes_key], plain, torch.uint8)
-        scales = self.source[scales_key].to(plain.device).contiguous()
-        _C.decode_state(plain, codes, scales, self._is_signed(name), thread_count())
-        return plain
+    def _values(self, name: str, found: Encoding) -> Tensor:
+        """This rank's part of the source's buffer, as floats."""
+        stored, *scales = (self.source[array.key] for array in found)
+        if not scales:
+            return shards.own_part(stored, self.param)
+        local, blocks, device = shards.local_part(stored), found[0].blocks, self.location.device
+        strides = geometry.strides_for_blocks(local.shape, blocks)
+        plain = torch.empty_strided(local.shape, strides, dtype=torch.float32, device=device)
+        codes = layouts.conform(local, plain, torch.uint8)
+        grid = _own_scales(scales[0], stored, blocks).to(device, torch.int16).contiguous()
+        _C.decode_state(plain, codes, grid, name in self.schema.signed_buffers, thread_count())
+        return plain if shards.is_sharded(stored) else shards.own_part(plain, self.param)
 
     def _filled(self, dtype: torch.dtype, values: Tensor | None) -> Tensor:
-        """A new tensor like the parameter. None gives zeros."""
-        tensor = self.location.new_like(self.param, dtype, zeroed=values is None)
-        if values is not None:
-            shards.local_part(tensor).copy_(shards.local_part(values).detach())
-        return tensor
+        """A new tensor like this rank's part of the parameter. None gives zeros."""
+        return self.location.new(self._local.shape, self._strides, dtype, values)
 
     def _like_param(self, key: str, dtype: torch.dtype) -> Tensor:
         """The source's tensor if the kernels can take it as it is; otherwise a copy, or zeros."""
         given: Tensor | None = self.source.get(key)
-        is_alike = given is not None and shards.is_sharded(given) == shards.is_sharded(self.param)
-        if given is not None and is_alike and self._may_keep(key, shards.local_part(given), dtype):
-            dense = self._local
-            if not layouts.is_direct(dense):  # then it is updated through a copy of this layout
-                dense = torch.empty_like(dense.detach(), dtype=torch.uint8)
-            if layouts.has_order_of(shards.local_part(given), dense):
-                return given
-        return self._filled(dtype, given)
+        if given is not None and self._may_keep(key, given, dtype, self._strides):
+            return shards.as_base_class(given)
+        values = None if given is None else shards.own_part(given, self.param)
+        return shards.spread_like(self.param, self._filled(dtype, values))
 
-    def _scales(self, array: _C.StateArray) -> Tensor:
-        given: Tensor | None = self.source.get(array.key)
-        count, dtype = formats.size_of(array, self.param), formats.dtype_of(array, self.param)
-        if given is None:
-            return self.location.zeros(count, dtype)
-        if given.stride() == (1,) and self._may_keep(array.key, given, dtype):
-            return given
-        return self.location.zeros(count, dtype).copy_(given.reshape(count))
+    def _scales(self, key: str, blocks: geometry.BlockOrder) -> Tensor:
+        """As _like_param, for the scales of 8-bit codes."""
+        given: Tensor | None = self.source.get(key)
+        whole = shape = geometry.scales_shape(self.param, blocks) or ()
+        if shards.is_sharded(self.param):
+            shape = tuple(map(len, shards.own_indices(self.param, whole)))
+        strides = layouts.strides_in_order(shape, range(len(shape)))
+        is_alike = given is not None and given.shape == whole
+        if given is not None and is_alike and self._may_keep(key, given, torch.int16, strides):
+            return shards.as_base_class(given)
+        values = None if given is None else _own_scales(given, self.param, blocks).reshape(shape)
+        local = self.location.new(shape, strides, torch.int16, values)
+        return shards.spread_like(self.param, local, whole)
 
-    def _may_keep(self, key: str, array: Tensor, dtype: torch.dtype) -> bool:
-        return array.dtype == dtype and self.location.holds(array) and self.may_share(key)
+    def _may_keep(
+        self, key: str, given: Tensor, dtype: torch.dtype, strides: tuple[int, ...]
+    ) -> bool:
+        local = shards.local_part(given)
+        return (
+            shards.is_sharded(given) == shards.is_sharded(self.param)
+            and local.dtype == dtype
+            and layouts.has_strides(local, strides)
+            and self.location.holds(local)
+            and self.may_share(key)
+        )
 
     def _counter(self, key: str, value: Tensor | float, dtype: torch.dtype) -> Tensor:
         device = self.location.device
@@ -138,3 +140,10 @@ class Builder:
             return value
         values = shards.local_part(value).detach().reshape(())
         return torch.empty((), dtype=dtype, device=device).copy_(values)
+
+
+def _own_scales(scales: Tensor, tensor: Tensor, blocks: geometry.BlockOrder) -> Tensor:
+    """The scales of this rank's part of `tensor`. Whole scales may come in any shape."""
+    if not shards.is_sharded(scales):
+        scales = scales.reshape(geometry.scales_shape(tensor, blocks) or ())
+    return shards.own_part(scales, tensor)

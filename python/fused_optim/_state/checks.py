@@ -1,5 +1,6 @@
 """Whether a parameter's state, once moved and converted, can serve it."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .. import _C
 from .._tensors import layouts, shards
-from . import formats
+from . import formats, geometry
 
 
 def check_entry(
@@ -62,24 +63,23 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
         raise ValueError(
             f"the state of {what} has {name!r} in two formats; delete one: {list(entry)}"
         )
-    for array in encodings[0] if encodings else ():
-        if array.dtype and param.is_complex():
-            raise TypeError(f"{array.key!r} of {what} is real, but the parameter has {param.dtype}")
-        _check_array(entry, array, param, what)
-
-
-def _check_array(entry: Mapping[str, Any], array: _C.StateArray, param: Tensor, of: str) -> None:
-    value: Any = entry.get(array.key)
-    what, has_its_shape = f"{array.key!r} of {of}", array.extent == _C.Extent.EACH_ELEMENT
-    layouts.check_readable(
-        shards.local_part(value) if has_its_shape else value, what, anywhere=True
-    )
-    _check_dtype(value, formats.dtype_of(array, param), what)
-    if not has_its_shape:
-        if value.numel() != (size := formats.size_of(array, param)):
-            raise ValueError(f"{what} has {value.numel()} elements; expected {size}")
+    if not encodings:
         return
-    for given, expected in ((value, param), (shards.local_part(value), shards.local_part(param))):
+    values, *scales = encodings[0]
+    if values.dtype and param.is_complex():
+        raise TypeError(f"{values.key!r} of {what} is real, but the parameter has {param.dtype}")
+    _check_array(entry, values, param, what)
+    for array in scales:
+        _check_scales(entry, array, values, param, what)
+
+
+def check_like_param(value: Any, param: Tensor, what: str) -> None:
+    """Raises unless `value` has the parameter's shape, and is whole or is spread as that is."""
+    layouts.check_readable(shards.local_part(value), what, anywhere=True)
+    pairs = [(value, param)]
+    if shards.is_sharded(value):
+        pairs.append((shards.local_part(value), shards.local_part(param)))
+    for given, expected in pairs:
         if given.shape != expected.shape:
             raise ValueError(
                 f"{what} has shape {tuple(given.shape)}, but the parameter has "
@@ -87,10 +87,44 @@ def _check_array(entry: Mapping[str, Any], array: _C.StateArray, param: Tensor, 
             )
 
 
-def _check_dtype(value: Tensor, dtype: torch.dtype, what: str) -> None:
-    """Floats of another width can be cast. Codes that were cast have lost their meaning."""
+def _check_array(entry: Mapping[str, Any], array: _C.StateArray, param: Tensor, of: str) -> None:
+    value: Any = entry.get(array.key)
+    what = f"{array.key!r} of {of}"
+    if array.extent == _C.Extent.EACH_ELEMENT:
+        check_like_param(value, param, what)
+    else:
+        layouts.check_readable(shards.local_part(value), what, anywhere=True)
+    check_dtype(value, formats.dtype_of(array, param), what)
+    if array.extent == _C.Extent.ONE and value.numel() != 1:
+        raise ValueError(f"{what} has {value.numel()} elements; expected 1")
+
+
+def _check_scales(
+    entry: Mapping[str, Any], array: _C.StateArray, codes: _C.StateArray, param: Tensor, of: str
+) -> None:
+    _check_array(entry, array, param, of)
+    scales, what = entry[array.key], f"{array.key!r} of {of}"
+    shape = geometry.scales_shape(entry[codes.key], codes.blocks)
+    if shape is None:
+        raise ValueError(f"{codes.key!r} of {of} cannot be 8-bit with its shape and placements")
+    if scales.numel() != math.prod(shape):
+        raise ValueError(f"{what} has {scales.numel()} elements; expected {math.prod(shape)}")
+    if shards.is_sharded(scales) and scales.shape != shape:
+        raise ValueError(
+            f"{what} is a DTensor of shape {tuple(scales.shape)}; expected {shape}. Give a "
+            "checkpoint of unsharded 8-bit state, whole, to each rank's load_state_dict"
+        )
+
+
+def check_dtype(value: Tensor, dtype: torch.dtype, what: str) -> None:
+    """Floats of another width can be cast. Codes that were cast have lost their meaning.
+
+    But int16 travels between ranks as float32, which holds the same values.
+    """
     both_real = value.is_floating_point() and dtype.is_floating_point
-    if not (value.dtype == dtype or both_real or (value.is_complex() and dtype.is_complex)):
+    both_complex = value.is_complex() and dtype.is_complex
+    is_widened = (value.dtype, dtype) == (torch.float32, torch.int16)
+    if not (value.dtype == dtype or both_real or both_complex or is_widened):
         raise TypeError(f"{what} has dtype {value.dtype}; expected {dtype}")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _C
 from .._tensors import shards
+from . import geometry
 
 RANDOM_ID = _C.RANDOM_ID.key
 # By the parameter's dtype.
@@ -33,13 +34,10 @@ def format_for(
 ) -> Format:
     """With the group's buffers, or with `buffers`. Raises if the parameter cannot have it."""
     dtype = "float64" if param.is_complex() else str(param.dtype).removeprefix("torch.")
-    # A parameter with gaps is updated through a dense copy, so that copy's order is what counts.
-    is_row_major = param.is_contiguous() or (
-        param.layout == torch.strided and torch.empty_like(param, device="meta").is_contiguous()
-    )
-    geometry = (dtype, param.numel(), is_row_major, shards.is_sharded(param))
+    size = _C.UNKNOWN_SIZE if shards.is_under_fsdp1(param) else param.numel()
+    blocks = geometry.block_order_of(param) if precision.may_be_random else _C.BlockOrder.NONE
     names = precision.buffers if buffers is None else buffers
-    return Format(*precision.describe_state(*geometry, what, names))
+    return Format(*precision.describe_state(dtype, size, blocks, what, names))
 
 
 def dtype_of(array: _C.StateArray, param: Tensor) -> torch.dtype:
@@ -66,7 +64,13 @@ def encodings_of(name: str) -> list[Encoding]:
 
 def encodings_in(entry: Mapping[str, Any], name: str) -> list[Encoding]:
     """One at most, once `without_replaced` has seen the entry."""
-    return [e for e in encodings_of(name) if any(entry.get(a.key) is not None for a in e)]
+    found = {at for key, at in _encodings_by_key(name) if entry.get(key) is not None}
+    return [encodings_of(name)[at] for at in sorted(found)]
+
+
+@functools.cache
+def _encodings_by_key(name: str) -> list[tuple[str, int]]:
+    return [(array.key, at) for at, arrays in enumerate(encodings_of(name)) for array in arrays]
 
 
 def without_replaced(entry: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

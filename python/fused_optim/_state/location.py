@@ -1,5 +1,7 @@
 """Where one parameter's state lives, and making tensors there."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,18 +25,18 @@ class Location(NamedTuple):
     def holds(self, array: Tensor) -> bool:
         return array.device == self.device and (self.arena is None or self.arena.holds(array))
 
-    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+    def new(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: torch.dtype,
+        values: Tensor | None,
+    ) -> Tensor:
+        """A dense tensor that holds `values`, or zeros."""
         if self.arena is None:
-            return torch.zeros(count, dtype=dtype, device=self.device)
-        return self.arena.zeros(count, dtype)
-
-    def new_like(self, param: Tensor, dtype: torch.dtype, zeroed: bool) -> Tensor:
-        """A dense tensor in the parameter's layout, sharded as it is."""
-        make = torch.zeros_like if zeroed and self.arena is None else torch.empty_like
-        tensor = make(param.detach(), dtype=dtype, device=self.device)
-        if self.arena is None:
-            return tensor
-        # `tensor` only shows the layout. It is never touched, so it takes no memory.
-        model = shards.local_part(tensor)
-        array = self.arena.zeros(model.numel(), dtype).as_strided_(model.shape, model.stride())
-        return shards.with_local_part(tensor, array)
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        else:
+            tensor = self.arena.zeros(math.prod(shape), dtype).as_strided_(shape, strides)
+        if values is not None:
+            return tensor.copy_(values.detach())
+        return tensor if self.arena else tensor.zero_()

@@ -12,9 +12,10 @@ from .. import _C
 from .._options.groups import Group
 from .._options.tables import Tables
 from .._runtime import cuda_graphs
+from .._tensors import shards
 from . import checks, formats
 from .builder import Builder, Entry
-from .counts import StepCounts
+from .counts import StepCounts, count_on_cpu
 from .location import Location
 from .placement import Placement
 from .random_ids import RandomIds
@@ -67,13 +68,16 @@ class StateStore:
         count = self._counts.current(entry, group)
         if not isinstance(count, Tensor) or count.is_cpu:
             checks.check_count(count, what)
-        format = self.format_for(param, self.precision_of(group, tables), what)
+        precision = self.precision_of(group, tables)
+        format = self.format_for(param, precision, what)
         location = self.locate(param, group, tables)
         if location.route != _C.Route.RESIDENT:
             cuda_graphs.refuse(f"the update of {what}, whose state is on the host")
 
         initial = self._spec.initial_values(group, tables.defaults)
-        builder = Builder(param, entry, schema, lambda _: True, location, initial)
+        builder = Builder(
+            param, entry, schema, lambda _: True, location, precision.may_be_random, initial
+        )
         built, keys = builder.build(format, count, random_ids), formats.keys_of((*format.buffers,))
         if all(built.get(key) is live.get(key) for key in keys):
             self._placement.record(param, location, built)
@@ -97,7 +101,7 @@ class StateStore:
         """Of those of the group's parameters that have one."""
         for param in group["params"]:
             if "step" in tables.state.get(param, ()):
-                tables.state[param]["step"] = count
+                tables.state[param]["step"] = count_on_cpu(count)
 
     def load(
         self,
@@ -111,8 +115,13 @@ class StateStore:
         """Makes a checked entry of a checkpoint the parameter's, in place of `old`."""
         schema, location = self._spec.schema.for_group(group), self.locate(param, group, tables)
         names = formats.buffers_in(saved, schema.buffers)
-        format = formats.format_for(param, self.precision_of(group, tables), "a parameter", names)
-        builder = Builder(param, saved, schema, lambda key: saved[key] is old.get(key), location)
+        precision = self.precision_of(group, tables)
+        format = formats.format_for(param, precision, "a parameter", names)
+
+        def is_old(key: str) -> bool:
+            return shards.local_part(saved[key]) is shards.local_part(old.get(key))
+
+        builder = Builder(param, saved, schema, is_old, location, precision.may_be_random)
         built = builder.build(format, self._counts.loaded(saved, group), random_ids)
         self._placement.record(param, location, built)
         ours = formats.keys_of(schema.buffers)
@@ -122,10 +131,10 @@ class StateStore:
         """What a checkpoint's state has under keys that are no parameter's."""
         tables.state.update(entries)
 
-    def master_weight(self, param: Tensor, group: Group, tables: Tables) -> Tensor:
-        entry, location = tables.state.get(param, {}), Location.beside(param)
-        builder = Builder(param, entry, self._spec.schema, lambda _: True, location)
-        return builder.master_weight(self.precision_of(group, tables).has_master)
+    def master_key(self, param: Tensor, group: Group, tables: Tables) -> str | None:
+        """The key of the parameter's master, if its group and its dtype give it one."""
+        array = formats.MASTERS.get(param.dtype)
+        return array.key if array and self.precision_of(group, tables).has_master else None
 
     def _bytes(self, tables: Tables, param: Tensor, group: Group) -> int:
         arrays = formats.format_for(param, self.precision_of(group, tables), "a parameter").arrays

@@ -1,10 +1,12 @@
 """All that an optimizer has besides torch.optim's own attributes."""
 
+from .. import _C
 from .._offload.placement import Offloaded
 from .._options import offload, settings
 from .._options.groups import DECAY_ALIASES, Group, describe, normalize
 from .._options.param_index import ParamIndex
 from .._options.tables import Tables
+from .._state import geometry
 from .._state.counts import StepCounts
 from .._state.placement import Placement, Resident
 from .._state.store import StateStore
@@ -29,6 +31,7 @@ class Core:
         self.store = StateStore(name, counts, self.placement)
         self.status = StepStatus()
         self.index = ParamIndex()
+        self.geometries = _C.ShardGeometries(geometry.describe_shard)
         #: The constructor's groups may agree on a setting. Later ones must repeat it.
         self.is_constructed = False
 
@@ -72,7 +75,7 @@ class Core:
 
         precision = self.store.precision_of(group, tables, at)
         for index, param in enumerate(group["params"]):
-            self.spec.check_param(param, group, what := describe(group, at, index))
+            self.spec.check_param(param, group, tables.defaults, what := describe(group, at, index))
             if param.requires_grad:
                 self.store.format_for(param, precision, what)
 

@@ -1,13 +1,12 @@
 """The slow path of a step, for parameters that the kernels cannot take as they stand."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .. import _C
 from .._options.groups import describe
 from .._options.tables import Tables
-from .._state import formats
+from .._sharding import gradients
+from .._state import formats, geometry
 from .._state.builder import Entry
 from .._state.random_ids import RandomIds
 from .._state.store import Staged
@@ -28,21 +27,22 @@ class Resolver:
     def __init__(self, core: Core, tables: Tables, request: StepRequest) -> None:
         self._core, self._tables, self._request = core, tables, request
         selection = request.selection
-        self._random_ids = selection.random_ids if selection else RandomIds(tables.state.values())
+        self._random_ids = selection.random_ids if selection else RandomIds.of_tables(tables)
         self._staged: list[Staged] = []
         self._stand_ins = layouts.StandIns()
+        self._reached: set[int] = set()
 
     def __call__(self, group_index: int, index: int) -> Resolved:
         core, group = self._core, self._tables.groups[group_index]
         param, what = group["params"][index], describe(group, group_index, index)
-        core.spec.check_param(param, group, what)
+        core.spec.check_param(param, group, self._tables.defaults, what)
 
         local = shards.local_part(param)
         layouts.check_writable(local, what, core.placement.takes_any_device)
-        given: Any = self._request.gradient_of(param)
-        grad = _local_gradient(param, given, what) if shards.is_sharded(param) else given
+        grad = gradients.local_gradient(param, self._gradient_of(param), what)
         _check_gradient(local, grad, f"the gradient of {what}")
-        weights = self._stand_ins.of(local)
+        may_be_random = core.store.precision_of(group, self._tables).may_be_random
+        weights = self._stand_ins.of(local, geometry.kernel_strides(param, may_be_random))
         grad = _conformed(grad, weights)
         staged = core.store.stage(param, group, self._tables, self._random_ids, what)
         if staged.replaces is not None:
@@ -50,6 +50,12 @@ class Resolver:
         state = {key: layouts.as_real(shards.local_part(v)) for key, v in staged.built.items()}
         weights, grad = layouts.as_real(weights), layouts.as_real(grad)
         return weights, grad, state, param.is_complex(), staged.location.route
+
+    def join_remaining_collectives(self) -> None:
+        """After an error, since the other ranks go on to redistribute the later gradients."""
+        for param in self._tables.params():
+            if id(param) not in self._reached:
+                self._gradient_of(param)
 
     @property
     def has_stand_ins(self) -> bool:
@@ -64,17 +70,10 @@ class Resolver:
         for staged in self._staged:
             self._core.store.commit(staged, self._tables)
 
-
-def _local_gradient(param: Any, grad: Any, what: str) -> Tensor:
-    """Tensor parallelism leaves some gradients as partial sums, or cut otherwise."""
-    if any(placement.is_partial() for placement in param.placements):
-        raise ValueError(f"{what} has placements {param.placements}; a weight cannot be partial")
-    if getattr(grad, "device_mesh", None) != param.device_mesh:
-        raise ValueError(f"{what} is a DTensor, but its gradient is not one on the same mesh")
-    if grad.placements != param.placements:
-        grad = grad.detach().redistribute(placements=param.placements)
-    local: Tensor = shards.local_part(grad)
-    return local
+    def _gradient_of(self, param: Tensor) -> Tensor | None:
+        self._reached.add(id(param))
+        grad: Tensor | None = gradients.redistributed(param, self._request.gradient_of(param))
+        return grad
 
 
 def _check_gradient(weights: Tensor, grad: Tensor, what: str) -> None:

@@ -12,9 +12,10 @@ from .._options.groups import shared_memory_error
 from .._options.tables import Tables
 from .._runtime import cuda_graphs, interrupts
 from .._runtime.threads import thread_count
-from .._sharding.ranks import Ranks
+from .._sharding.ranks import REFUSAL, Ranks
 from .._tensors import overlap, results, shards
 from .core import KEYS_TO_ADOPT, Core
+from .delegation import Delegation
 from .request import StepRequest
 from .resolver import Resolved, Resolver
 from .status import Outcome
@@ -22,8 +23,13 @@ from .status import Outcome
 
 def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
     """Takes a whole step, or else notes in the status that only some of it was taken."""
-    core.begin_step(tables)
-    step = Step(core, tables, request)
+    resolver = Resolver(core, tables, request)
+    try:
+        core.begin_step(tables)
+        step = Step(core, tables, request, resolver)
+    except Exception:
+        _refuse_to_other_ranks(core, tables, request, resolver)
+        raise
     with contextlib.nullcontext() if step.is_one_call else interrupts.deferred():
         try:
             step.launch()
@@ -45,16 +51,17 @@ class Step:
     Then come `launch`, `offload` and `finish`. Only `offload` may run on another thread.
     """
 
-    def __init__(self, core: Core, tables: Tables, request: StepRequest) -> None:
-        self._core, self._request = core, request
-        self._resolver = Resolver(core, tables, request)
-        self._plan = plan = _plan(core, tables, request, self._resolver)
+    def __init__(
+        self, core: Core, tables: Tables, request: StepRequest, resolver: Resolver
+    ) -> None:
+        self._core, self._request, self._resolver = core, request, resolver
+        self._plan = plan = _plan(core, tables, request, resolver)
         self._devices = results.devices_of(plan)
 
         settings, scaling = core.settings, request.scaling  # planning may have changed the settings
         self._max_norm = settings.max_grad_norm if request.clips else None
         self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
-        self._takes_norm = bool(self._max_norm) or self._skip_nonfinite
+        self._takes_norm = _takes_norm(core, request)
         self.may_skip = self._skip_nonfinite or scaling.overflow is not None
 
         # For each part of the plan, the device of its state and so of its results.
@@ -71,14 +78,15 @@ class Step:
         has_shards = plan.has_shards()
         self._has_ratios = core.spec.schema.exchanges_sums
         self._exchanges = self._has_ratios and has_shards
-        self._ranks = None
-        needs_sums = self._takes_norm or self._has_ratios or scaling.overflow is not None
-        if needs_sums and (has_shards or settings.norm_group is not None):
-            self._ranks = Ranks(tables.groups, plan.params(), settings.norm_group)
+        self._delegation = _delegation(core, tables, has_shards or bool(plan.inseparable()))
+        if self._delegation:
+            self._delegation.attach(plan)
+        self._ranks = _ranks(core, tables, request, plan.params(), has_shards, self._delegation)
 
         #: Whether `launch` does it all, with no Python in between for Ctrl-C to land in.
+        has_later_turns = self._exchanges or self._delegation
         self.is_one_call = not (
-            self.offloads or self._exchanges or self._resolver.has_changes or plan.calls_back()
+            self.offloads or has_later_turns or self._resolver.has_changes or plan.calls_back()
         )
 
     def has_started(self) -> bool:
@@ -86,7 +94,7 @@ class Step:
 
     def launch(self) -> None:
         """Takes the norm, advances the counts, and updates the parameters with resident state."""
-        norm, overflow = self._norm(), self._overflow()
+        norm, overflow = self._norm_and_overflow()
         self._ratios = self._for_each_tensor((), torch.float32) if self._has_ratios else []
         self._sums = self._for_each_tensor((_C.MAX_SUMS,), torch.float64) if self._exchanges else []
         if self._devices:
@@ -109,7 +117,7 @@ class Step:
 
     def offload(self) -> None:
         """Takes the other parameters through the pipeline."""
-        self._plan.update_offloaded()
+        self._plan.update_offloaded(0)
 
     def finish(self) -> None:
         """Runs what had to wait for other ranks, waits for the copies, and commits new state."""
@@ -117,11 +125,16 @@ class Step:
             none = torch.empty((0, _C.MAX_SUMS), dtype=torch.float64, device=results.CPU)
             rows = results.in_callers_order(self._plan, self._sums or [none])
             results.deal_out(self._plan, self._ranks.add_up(rows), self._sums)
-            self._plan.update_resident()
-            self._plan.update_offloaded()
+            self._take_turn(1)
+        if self._delegation:
+            self._delegation.run(self._take_turn)
         self._plan.wait()
         self._resolver.commit()
         self._report()
+
+    def _take_turn(self, turn: int) -> None:
+        self._plan.update_resident(turn)
+        self._plan.update_offloaded(turn)
 
     def _report(self) -> None:
         outcome = self._outcome
@@ -130,19 +143,24 @@ class Step:
             outcome = outcome._replace(ratios=(self._plan.params(), ratios))
         self._core.status.report(outcome)
 
-    def _norm(self) -> Tensor | float:
+    def _norm_and_overflow(self) -> tuple[Tensor | float, Tensor | float]:
         arguments = (self._plan, self._devices, 2.0, torch.float64)
-        if not self._takes_norm:
-            return 0.0
-        if self._ranks is None:
-            return results.total_norm(*arguments)
-        return self._ranks.norm(results.norm_of_each(*arguments))
-
-    def _overflow(self) -> Tensor | float:
         overflow = self._request.scaling.overflow
-        if overflow is None or self._ranks is None:
-            return 0.0 if overflow is None else overflow
-        return self._ranks.over_norm_group(torch.as_tensor(overflow).reshape(()).float().clone())
+        overflow = 0.0 if overflow is None else overflow
+        if self._ranks is None:
+            return results.total_norm(*arguments) if self._takes_norm else 0.0, overflow
+
+        norms = results.norm_of_each(*arguments) if self._takes_norm else None
+        device = self._devices[0] if self._devices else results.CPU
+        flag = torch.empty(1, dtype=torch.float64, device=device)
+        flag = flag.copy_(overflow) if isinstance(overflow, Tensor) else flag.fill_(overflow)
+        norm, overflow = self._ranks.agree(norms, flag)
+        # On a GPU, reading the flag would wait. There the flag makes the kernels skip the step.
+        if overflow.is_cpu and overflow == REFUSAL:
+            # The ranks that cannot read the flag go on to the later collectives.
+            _join_later_collectives(self._ranks, self._exchanges, self._delegation)
+            raise RuntimeError("another rank refused this step, and its error gives the cause")
+        return 0.0 if norm is None else norm, overflow
 
     def _for_each_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
         return [
@@ -158,6 +176,58 @@ class Step:
         scale = torch.as_tensor(self._request.loss_scale).to(skipped.device)
         norm = norm.to(skipped.device) / scale
         return Outcome(skipped | (~norm.isfinite() & self._skip_nonfinite), norm.float())
+
+
+def _takes_norm(core: Core, request: StepRequest) -> bool:
+    settings = core.settings
+    clips = settings.max_grad_norm and request.clips
+    return bool(clips or settings.skip_nonfinite or request.scaling.find_overflow)
+
+
+def _delegation(core: Core, tables: Tables, has_candidates: bool) -> Delegation | None:
+    may_delegate = has_candidates or core.settings.replica_group is not None
+    return Delegation(core, tables) if may_delegate and core.spec.schema.iterates else None
+
+
+def _ranks(
+    core: Core,
+    tables: Tables,
+    request: StepRequest,
+    updated: list[Tensor],
+    has_shards: bool,
+    delegation: Delegation | None,
+) -> Ranks | None:
+    """None unless the step needs other ranks. No gradient and no state has a say in that."""
+    norm_group = core.settings.norm_group
+    if delegation and delegation.is_shared:
+        return Ranks(tables.groups, updated, norm_group, delegation.replica_groups())
+    if not has_shards and norm_group is None:
+        return None
+    has_flag = request.scaling.overflow is not None
+    is_shared = has_flag or _takes_norm(core, request) or core.spec.schema.exchanges_sums
+    return Ranks(tables.groups, updated, norm_group) if is_shared else None
+
+
+def _join_later_collectives(ranks: Ranks, has_sums: bool, delegation: Delegation | None) -> None:
+    if has_sums:
+        ranks.add_up_nothing()
+    if delegation:
+        delegation.join_with_nothing()
+
+
+def _refuse_to_other_ranks(
+    core: Core, tables: Tables, request: StepRequest, resolver: Resolver
+) -> None:
+    """Joins the collectives that the other ranks would wait in, so that they do not step either."""
+    with contextlib.suppress(Exception):  # the error that brought us here is the one to report
+        if has_shards := any(map(shards.is_sharded, tables.params())):
+            resolver.join_remaining_collectives()
+        delegation = _delegation(core, tables, has_shards)
+        if ranks := _ranks(core, tables, request, [], has_shards, delegation):
+            flag = torch.tensor([REFUSAL], dtype=torch.float64, device=results.CPU)
+            ranks.agree(flag.new_empty(0) if _takes_norm(core, request) else None, flag)
+            has_sums = has_shards and core.spec.schema.exchanges_sums
+            _join_later_collectives(ranks, has_sums, delegation)
 
 
 def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) -> _C.Step:
@@ -186,6 +256,7 @@ def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) 
             core.placement.offload is not None,
             core.placement.locations,
             shards.sharded_type(),
+            core.geometries,
             resolver if selection is None else resolve_selected,
             KEYS_TO_ADOPT,
             functools.partial(core.adopt_group_keys, tables),

@@ -1,5 +1,7 @@
 """Why the kernels cannot take a tensor, or the stand-in that they can."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -72,15 +74,30 @@ def is_direct(tensor: Tensor) -> bool:
 
 
 def is_laid_out_like(tensor: Tensor, model: Tensor) -> bool:
-    return tensor.device == model.device and has_order_of(tensor, model)
+    is_alike = tensor.device == model.device and tensor.shape == model.shape
+    return is_alike and has_strides(tensor, model.stride())
 
 
-def has_order_of(tensor: Tensor, model: Tensor) -> bool:
-    """Whether both tensors hold each index at the same offset, even on different devices."""
-    if tensor.shape != model.shape:
-        return False
-    same_order = tensor.numel() == 0 or _dimensions(tensor) == _dimensions(model)
-    return same_order and not _is_lazy(tensor)
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Whether the tensor's memory holds each value at the offset that those strides give."""
+    triples = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    is_same = tensor.numel() == 0 or all(size == 1 or own == other for size, own, other in triples)
+    return is_same and not _is_lazy(tensor)
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those of a copy without gaps, whose dimensions keep their order."""
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor.detach(), device="meta").stride()
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Of a dense tensor whose dimensions lie in that order, from the outermost."""
+    strides, run = [1] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], run = run, run * max(shape[dim], 1)
+    return tuple(strides)
 
 
 def readable_dtype(tensor: Tensor) -> torch.dtype:
@@ -113,11 +130,16 @@ class StandIns:
     def __bool__(self) -> bool:
         return bool(self._pairs)
 
-    def of(self, tensor: Tensor) -> Tensor:
-        """The tensor itself if the kernels can write it in place, and otherwise its stand-in."""
-        if is_direct(tensor) and is_native(tensor):
+    def of(self, tensor: Tensor, strides: Sequence[int] | None = None) -> Tensor:
+        """The tensor itself if the kernels can write it in place, and otherwise its stand-in.
+
+        Either has `strides`, if those are given.
+        """
+        strides = dense_strides(tensor) if strides is None else strides
+        if has_strides(tensor, strides) and is_native(tensor):
             return tensor
-        stand_in = torch.empty_like(tensor.detach(), device=kernel_device(tensor))
+        device = kernel_device(tensor)
+        stand_in = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
         self._pairs.append((tensor, stand_in.copy_(tensor.detach())))
         return self._pairs[-1][1]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _C
 from .._runtime import interrupts
 from .._runtime.threads import thread_count
+from .._runtime.torch_internals import awaited
 from . import layouts, overlap, results
 
 # Names the tensor at an index, for an error.
@@ -23,7 +24,7 @@ def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.List
     """An op that reads the tensors, or copies of those that the kernels cannot read."""
 
     def resolve(index: int) -> tuple[Tensor, Tensor]:
-        tensor = tensors[index]
+        tensor = awaited(tensors[index])
         layouts.check_readable(tensor, describe(index))
         layouts.check_floating(tensor, describe(index))
         if tensor.is_complex() and order != 2:
@@ -50,7 +51,7 @@ class Rewrite:
         stand_ins = layouts.StandIns()
 
         def resolve(index: int) -> tuple[Tensor, Tensor]:
-            source, target = inputs[index], outputs[index]
+            source, target = awaited(inputs[index]), awaited(outputs[index])
             layouts.check_readable(source, describe_input(index))
             layouts.check_floating(source, describe_input(index))
             layouts.check_writable(target, describe_output(index))

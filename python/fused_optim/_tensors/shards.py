@@ -1,11 +1,16 @@
 """DTensors, and this rank's part of them."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from .._runtime import torch_internals
 from .._runtime.torch_internals import LOCAL_TENSOR, SPEC
+
+_Indices = TypeVar("_Indices", range, Sequence[int])
 
 
 def sharded_type() -> type | None:
@@ -15,6 +20,11 @@ def sharded_type() -> type | None:
 
 def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, sharded_type() or ())
+
+
+def is_under_fsdp1(param: Tensor) -> bool:
+    """Whether it is one of FSDP1's flat shards, which are plain tensors, or a view of one."""
+    return any(hasattr(param, mark) for mark in torch_internals.FSDP1_MARKS)
 
 
 def spec_of(tensor: Tensor) -> Any:
@@ -27,9 +37,58 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, LOCAL_TENSOR) if is_sharded(tensor) else tensor
 
 
-def with_local_part(tensor: Tensor, local: Tensor) -> Tensor:
-    """`local` in the place of a new tensor, or of its shard."""
-    if not is_sharded(tensor):
+def spread_like(param: Tensor, local: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """`local` as this rank's part of a tensor with the parameter's placements, on any device.
+
+    The whole has the parameter's shape and order, or else is a row-major tensor of `shape`.
+    """
+    if not is_sharded(param):
         return local
-    setattr(tensor, LOCAL_TENSOR, local)
-    return tensor
+    whole = param if shape is None else torch.empty(tuple(shape), device="meta")
+    return torch_internals.make_dtensor(local, spec_of(param), whole.shape, whole.stride())
+
+
+def as_base_class(tensor: Tensor) -> Tensor:
+    """An instance of a subclass of DTensor as a DTensor. Anything else is returned as it is."""
+    if not is_sharded(tensor) or type(tensor) is sharded_type():
+        return tensor
+    return torch_internals.alias_dtensor(tensor, sharded_type())
+
+
+def own_indices(param: Tensor, shape: Sequence[int]) -> list[Sequence[int]]:
+    """In each dimension, the indices that this rank has of `shape` when cut as the DTensor is."""
+    spec = spec_of(param)
+    if (coordinate := spec.mesh.get_coordinate()) is None:  # this rank has no part in it
+        return [range(0)]
+    indices: list[Sequence[int]] = [range(size) for size in shape]
+    for placement, ranks, rank in zip(spec.placements, spec.mesh.shape, coordinate, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            chunks = chunks_of(indices[dim], getattr(placement, "split_factor", 1), ranks, rank)
+            indices[dim] = chunks[0] if len(chunks) == 1 else [i for each in chunks for i in each]
+    return indices
+
+
+def chunks_of(indices: _Indices, stretches: int, ranks: int, rank: int) -> list[_Indices]:
+    """A strided shard takes its chunk from each of several equal stretches. Others have one."""
+    return [_chunk(_chunk(indices, stretches, at), ranks, rank) for at in range(stretches)]
+
+
+def own_part(value: Tensor, param: Tensor) -> Tensor:
+    """This rank's part of a tensor that is spread as the parameter is, or that it has whole."""
+    if is_sharded(value) or not is_sharded(param):
+        local: Tensor = local_part(value)
+        return local
+    if spec_of(param).mesh.get_coordinate() is None:
+        return value.new_empty(0)
+    for dim, indices in enumerate(own_indices(param, value.shape)):
+        if isinstance(indices, range):
+            value = value.narrow(dim, indices.start, len(indices))
+        else:
+            value = value.index_select(dim, value.new_tensor(indices, dtype=torch.int64))
+    return value
+
+
+def _chunk(indices: _Indices, count: int, at: int) -> _Indices:
+    """As torch.chunk cuts them, with empty chunks at the end if need be."""
+    size = -(-len(indices) // count)
+    return indices[at * size : (at + 1) * size]

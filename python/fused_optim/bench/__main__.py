@@ -1,4 +1,4 @@
-"""Times fused-optim beside torch, and DeepSpeed, apex, flashoptim and torchao if installed."""
+"""Times fused-optim beside torch, and beside the other libraries that are installed."""
 
 import argparse
 import dataclasses
@@ -14,7 +14,7 @@ from .._runtime import machine
 from . import _report, _timing
 from ._cases import CASES, OURS
 from ._run import Runner, WrongResult
-from ._workloads import WORKLOADS
+from ._workloads import USUAL_WORKLOADS, WORKLOADS
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -29,7 +29,7 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="CASE",
         help="any of: %(choices)s",
     )
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=USUAL_WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
     parser.add_argument("--threads", type=int, help="CPU threads; default: torch's")
     parser.add_argument("--seconds", type=float, default=0.5, help="to time each contender for")
@@ -48,7 +48,9 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _is_installed(peer: str) -> bool:
-    return peer == "built-in" or importlib.util.find_spec(peer.split()[0]) is not None
+    return (
+        peer in ("built-in", "unsharded") or importlib.util.find_spec(peer.split()[0]) is not None
+    )
 
 
 def main() -> None:
@@ -76,6 +78,8 @@ def main() -> None:
         records += map(dataclasses.asdict, rows)
         if arguments.json:
             arguments.json.write_text(json.dumps({**results, "rows": records}, indent=2) + "\n")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from torch import Tensor
 
 import fused_optim
 
+from .. import _C
 from . import _expected, _peers
-from ._data import grads_of
+from ._data import as_dtensors, grads_of
 from ._timing import Call
 from ._workloads import Shapes, hidden_matrices
 
@@ -173,6 +174,25 @@ def _bfloat16_case(
     )
 
 
+def _clipped_8_bit(params: list[Tensor]) -> Call:
+    options = {"master_weights": True, "state_dtype": torch.int8, "max_grad_norm": 1.0}
+    return _our_adamw(params, True, **options).step
+
+
+def _muon_on_cublas(params: list[Tensor]) -> Call:
+    """As on a GPU that is no Hopper."""
+    optimizer = fused_optim.FusedMuon(params, **_MUON)
+
+    def step() -> None:
+        _C.use_symmetric_kernel(_C.SymmetricKernelUse.NEVER)
+        try:
+            optimizer.step()
+        finally:
+            _C.use_symmetric_kernel(_C.SymmetricKernelUse.WHERE_IT_GAINS)
+
+    return step
+
+
 CASES = {
     "adamw": Case("AdamW", 28, _steps(_ADAMW_MAKERS), _adamw_result()),
     "clip-adamw": Case(
@@ -273,6 +293,15 @@ CASES = {
         master_weights=True,
         state_dtype=torch.int8,
     ),
+    "master-int8-sharded": Case(
+        "clip + AdamW, bf16 + master, 8-bit moments, as DTensors on one rank",
+        16.25,
+        {"unsharded": _clipped_8_bit, OURS: lambda params: _clipped_8_bit(as_dtensors(params))},
+        _adamw_result(limit=1.0),
+        dtype=torch.bfloat16,
+        tolerance=5e-3,
+        by_default=False,
+    ),
     "rule": Case(
         "AdamW as a @rule",
         28,
@@ -282,14 +311,22 @@ CASES = {
     "muon": Case(
         "Muon",
         28,
-        _steps(
-            {
-                "torch": lambda params, _: torch.optim.Muon(params, **_MUON),
-                OURS: lambda params, _: fused_optim.FusedMuon(params, **_MUON),
-            }
-        ),
+        {
+            "torch": lambda params: torch.optim.Muon(params, **_MUON).step,
+            "gram_newton_schulz": lambda params: _peers.gram_muon(params, **_MUON).step,
+            OURS: lambda params: fused_optim.FusedMuon(params, **_MUON).step,
+        },
         lambda params: _expected.muon(params, **_MUON),
         # A step moves the weights by about their size, along a direction made in bfloat16.
+        tolerance=0.05,
+        by_default=False,
+        select=hidden_matrices,
+    ),
+    "muon-cublas": Case(
+        "Muon without our symmetric kernel",
+        28,
+        {"torch": lambda params: torch.optim.Muon(params, **_MUON).step, OURS: _muon_on_cublas},
+        lambda params: _expected.muon(params, **_MUON),
         tolerance=0.05,
         by_default=False,
         select=hidden_matrices,

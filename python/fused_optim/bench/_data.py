@@ -35,3 +35,19 @@ class Data:
 
 def grads_of(params: list[Tensor]) -> list[Tensor]:
     return [param.grad for param in params if param.grad is not None]
+
+
+def as_dtensors(params: list[Tensor]) -> list[Tensor]:
+    """The same memory, and that of the gradients, as FSDP2 would hold it on a single rank."""
+    from torch._C._distributed_c10d import HashStore
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(store=HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh(params[0].device.type, (1,))
+    shards: list[Tensor] = []
+    for param, grad in zip(params, grads_of(params), strict=True):
+        shards.append(torch.nn.Parameter(DTensor.from_local(param.detach(), mesh, [Shard(0)])))
+        shards[-1].grad = DTensor.from_local(grad, mesh, [Shard(0)])
+    return shards

@@ -40,6 +40,21 @@ def torchao_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimiz
     return optimizer
 
 
+def gram_muon(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """With quack's kernels, and with torch's coefficients and gain so that it passes the check."""
+    from gram_newton_schulz import Muon
+
+    optimizer: torch.optim.Optimizer = Muon(
+        params,
+        adjust_lr=lambda lr, shape: lr * max(1, shape[-2] / shape[-1]) ** 0.5,
+        ns_coefficients=[(3.4445, -4.775, 2.0315)] * 5,
+        ns_use_kernels=True,
+        gram_newton_schulz_restart_iterations=[2],
+        **options,
+    )
+    return optimizer
+
+
 def torch_adamw_on_copies(params: list[Tensor], **options: Any) -> Callable[[], None]:
     """Master weights as trainers keep them: float32 copies of the weights and the gradients."""
     weights, grads = [param.detach() for param in params], grads_of(params)

@@ -1,0 +1,45 @@
+#include "planner/orthogonalization.h"
+
+#include "engine/executor.h"
+#include "engine/programs.h"
+#include "planner/group_options.h"
+#include "torch/libraries.h"
+
+namespace fo {
+
+void Orthogonalization::add(py::handle direction, py::handle group) {
+  static const Program program = orthogonalizing_program();
+  View view;
+  if (!try_view(direction, view) || view.dtype != DType::kBFloat16 || !is_row_major(view)) {
+    throw py::type_error("a direction must be a contiguous bfloat16 tensor");
+  }
+  const GroupOptions given(muon_, group, defaults_, 0, false);
+  if (!given.matrix_options()) throw py::value_error("the group has opted out of Muon");
+  Options options = given.for_device(view.device, *this);
+  options[kLr] = Number::of(1);
+
+  const Formats formats{view.dtype, view.dtype};
+  Worklist& work = work_on(view.device);
+  Operands& tensor = work.add(&program, formats, 0);
+  tensor.arrays[kInput] = tensor.arrays[kOutput] = view.data;
+  tensor.size = view.size;
+  tensor.options = work.add_options(options);
+  work.matrices.emplace_back(view, formats, given.matrix_options());
+  hold(direction);
+}
+
+void Orthogonalization::run() {
+  StepArgs args{};
+  args.scaling.loss_scale = Number::of(1);
+  std::deque<Executor> executors;
+  for (Worklist& work : parts_) {
+    executors.emplace_back(work, std::make_unique<OneWindow>(*work.backend), args,
+                           multiplier_for(work.device));
+  }
+  run_parts([&](std::size_t part) {
+    executors[part].prepare();
+    executors[part].update(0);
+  });
+}
+
+}  // namespace fo

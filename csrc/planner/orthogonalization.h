@@ -1,0 +1,25 @@
+// The middle of a delegated Muon step: what the owner of whole directions does to them.
+#pragma once
+
+#include "planner/call.h"
+#include "planner/schemas.h"
+
+namespace fo {
+
+class Orthogonalization : public Call {
+ public:
+  Orthogonalization(const Schema& muon, py::dict defaults, int threads)
+      : Call(threads), muon_(muon), defaults_(std::move(defaults)) {}
+
+  // Takes a contiguous bfloat16 tensor, whose matrices and options are as in that group.
+  void add(py::handle direction, py::handle group);
+
+  // Normalises each matrix in place, iterates on it, and multiplies it by the gain of its shape.
+  void run();
+
+ private:
+  const Schema& muon_;
+  py::dict defaults_;
+};
+
+}  // namespace fo

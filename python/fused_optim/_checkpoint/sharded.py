@@ -1,0 +1,171 @@
+"""Presenting the optimizer in a distributed checkpoint as a state dict with deferred arrays."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._options.groups import Group, describe
+from .._runtime.torch_internals import checkpoint_names
+from .._state import formats, geometry
+from .._tensors import shards
+from . import peers
+from .deferred import Deferred
+from .folder import Folder
+
+# For each owner, which is a parameter or a group, the names in the folder of its items by key.
+_Items = dict[str, dict[str, str]]
+
+
+def state_dict_of(
+    folder: Folder, key: str, model: torch.nn.Module, groups: list[Group], buffers: tuple[str, ...]
+) -> dict[str, Any]:
+    """Has the order of `groups`, and each parameter's position as its key. Raises if they misfit.
+
+    It takes what get_optimizer_state_dict gave, flattened or not, and what state_dict() gave.
+    """
+    names = [name for name in folder.names() if name.startswith(f"{key}.")]
+    if not any(name.startswith(f"{key}.param_groups.") for name in names):
+        suffix = ".param_groups."
+        others = sorted({name.partition(suffix)[0] for name in folder.names() if suffix in name})
+        raise ValueError(f"{folder.path} has no optimizer under key={key!r}; it has {others}")
+    folder.check_files(set(names))
+
+    aliases = _aliases(model, groups)
+    if f"{key}.param_groups.0.params" in names:
+        saved_groups = _nested_groups(folder, f"{key}.param_groups.", names, aliases)
+    else:
+        saved_groups = _flattened_groups(folder, f"{key}.param_groups.", names, aliases, groups)
+
+    owners = [str(name) for group in saved_groups for name in group["params"]]
+    items = _by_owner(names, f"{key}.state.", set(owners))
+    params = [param for group in groups for param in group["params"]]
+    entries = _entries(folder, [items.get(owner, {}) for owner in owners], params, buffers)
+    positions = iter(range(len(params)))
+    for group in saved_groups:
+        group["params"] = [next(positions) for _ in group["params"]]
+    return {"state": dict(enumerate(entries)), "param_groups": saved_groups}
+
+
+def _aliases(model: torch.nn.Module, groups: list[Group]) -> list[list[list[str]]]:
+    """For each parameter of each group, its names. A tied weight has several."""
+    names: dict[int, list[str]] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(param), []).extend(checkpoint_names(model, name))
+    for at, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            if id(param) not in names:
+                raise ValueError(f"{describe(group, at, index)} is not a parameter of the model")
+    return [[names[id(param)] for param in group["params"]] for group in groups]
+
+
+def _by_owner(names: list[str], prefix: str, owners: set[str]) -> _Items:
+    """Names hold dots, and so may keys. The longest owner that fits is the right one."""
+    items: _Items = {}
+    for name in (name for name in names if name.startswith(prefix)):
+        owner, _, key = name.removeprefix(prefix).rpartition(".")
+        while owner and owner not in owners:
+            owner, _, outer = owner.rpartition(".")
+            key = f"{outer}.{key}"
+        items.setdefault(owner, {})[key] = name
+    return items
+
+
+def _values(names: Mapping[str, str], read: Mapping[str, Any]) -> dict[str, Any]:
+    """A key with dots was an item of an inner dict."""
+    values: dict[str, Any] = {}
+    for key, name in names.items():
+        *outer, last = key.split(".")
+        functools.reduce(lambda inner, part: inner.setdefault(part, {}), outer, values)[last] = (
+            read[name]
+        )
+    return values
+
+
+def _nested_groups(
+    folder: Folder, prefix: str, names: list[str], aliases: list[list[list[str]]]
+) -> list[Group]:
+    names = [name for name in names if name.startswith(prefix)]
+    count = len({name.removeprefix(prefix).partition(".")[0] for name in names})
+    items, read = _by_owner(names, prefix, set(map(str, range(count)))), folder.read_whole(names)
+    saved = [_values(items[str(index)], read) for index in range(count)]
+    if count != len(aliases):
+        raise ValueError(f"the checkpoint has {count} parameter groups, not {len(aliases)}")
+    is_by_position = any(isinstance(name, int) for group in saved for name in group["params"])
+    for index, (group, own) in enumerate(zip(saved, aliases, strict=True)):
+        theirs, what = set(group["params"]), f"the checkpoint's group {index}"
+        if not is_by_position:
+            group["params"] = list(_names_among(own, theirs, what))
+            if extra := theirs.difference(group["params"]):
+                raise ValueError(f"{what} has {min(extra)!r}, which the optimizer's group lacks")
+        elif len(theirs) != len(own):
+            raise ValueError(f"{what} has {len(theirs)} parameters, not {len(own)}")
+    return saved
+
+
+def _flattened_groups(
+    folder: Folder, prefix: str, names: list[str], aliases: list[list[list[str]]], live: list[Group]
+) -> list[Group]:
+    """Each parameter has its group's options. Other parameters may be another pipeline stage's."""
+    items = _by_owner(names, prefix, {name for own in aliases for each in own for name in each})
+    owners = [list(_names_among(own, set(items), "the checkpoint")) for own in aliases]
+    read = folder.read_whole([name for own in owners for o in own for name in items[o].values()])
+    saved = []
+    for index, (own, group) in enumerate(zip(owners, live, strict=True)):
+        first, *others = [_values(items[owner], read) for owner in own] or [dict(group)]
+        if any(repr(other) != repr(first) for other in others):
+            raise ValueError(f"the parameters of group {index} were saved with different options")
+        saved.append({**first, "params": own})
+    return saved
+
+
+def _names_among(aliases: list[list[str]], saved: set[str], what: str) -> Iterator[str]:
+    for names in aliases:
+        if saved.isdisjoint(names):
+            raise ValueError(f"{what} has no parameter {names[0]!r}")
+        yield next(name for name in names if name in saved)
+
+
+def _entries(
+    folder: Folder, items: list[dict[str, str]], params: list[Tensor], buffers: tuple[str, ...]
+) -> list[dict[str, Any]]:
+    """Counts, random ids and whatever else is no array of the state are read at once."""
+    read: dict[str, Any] = {}
+    arrays = formats.keys_of(buffers) - {"step", formats.RANDOM_ID} | {peers.KEY}
+    for names, param in zip(items, params, strict=True):
+        for key, name in names.items():
+            if (found := folder.describe(name)) and found[0] and key in arrays:
+                shape = _sharded_shape(key, found[0], param, buffers)
+                read[name] = Deferred(
+                    *found, functools.partial(_read, folder, name, found[1], param, shape)
+                )
+    read |= folder.read_whole([n for names in items for n in names.values() if n not in read])
+    return [_values(names, read) for names in items]
+
+
+def _sharded_shape(
+    key: str, saved: torch.Size, param: Tensor, buffers: tuple[str, ...]
+) -> torch.Size | None:
+    """`saved` if this rank needs only its own part of the array, and None if it needs all."""
+    if not shards.is_sharded(param):
+        return None
+    encodings = (encoding for name in buffers for encoding in formats.encodings_of(name))
+    for codes, *scales in encodings:
+        if codes.blocks != _C.BlockOrder.NONE and key in (codes.key, scales[0].key):
+            shape = geometry.scales_shape(param, codes.blocks)
+            return saved if shape and (key == codes.key or saved == shape) else None
+    return saved if saved == param.shape else None
+
+
+def _read(
+    folder: Folder, name: str, dtype: torch.dtype, param: Tensor, shape: torch.Size | None
+) -> Tensor:
+    if shape is None:
+        whole: Tensor = folder.read_whole([name])[name]
+        return whole
+    own = [len(indices) for indices in shards.own_indices(param, shape)]
+    local = torch.empty(own, dtype=dtype, device="cpu")
+    return folder.read_into(name, shards.spread_like(param, local, shape))

@@ -1,0 +1,34 @@
+"""Keeping torch's GradScalers in agreement on all ranks.
+
+Such a scaler looks only at its own rank's gradients, tells the optimizer what it found through an
+attribute, and never asks what the step did. So the step must find the scaler that is calling it.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._sharding.ranks import add_over
+
+
+def calling_scaler() -> torch.amp.GradScaler | None:
+    """The scaler in whose `step` this thread is, if it may have peers on other ranks."""
+    frame = inspect.currentframe() if dist.is_available() and dist.is_initialized() else None
+    while frame is not None:
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(owner, torch.amp.GradScaler):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def is_sharded(scaler: object) -> bool:
+    """Whether it is FSDP1's ShardedGradScaler, whose ranks have different gradients."""
+    return hasattr(scaler, "process_group")
+
+
+def overflow_of_all_ranks(scaler: Any, overflow: Any) -> torch.Tensor:
+    """A sharded scaler adds up the flags itself only when it unscales the gradients itself."""
+    return add_over(scaler.process_group, torch.as_tensor(overflow).float().reshape(1).clone())

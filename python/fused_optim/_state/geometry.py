@@ -1,0 +1,116 @@
+"""Where a parameter's elements lie, in memory and among ranks, as far as its state depends on it.
+
+Random words follow each element's place in the memory of the whole tensor, and so do the blocks of
+8-bit state. A shard therefore gets the very bits that its elements would have without sharding.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._tensors import layouts, shards
+
+BlockOrder = _C.BlockOrder
+
+
+def block_order_of(param: Tensor) -> BlockOrder:
+    """NONE if the parameter cannot have 8-bit state. All ranks get the same answer."""
+    if param.layout != torch.strided or shards.is_under_fsdp1(param):
+        return BlockOrder.NONE
+    order = _memory_order(param)
+    for blocks in (BlockOrder.ROW_MAJOR, BlockOrder.CHANNELS_LAST):
+        if order == [dim for dim in _dimensions(blocks, param.ndim) if param.shape[dim] > 1]:
+            return blocks if scales_shape(param, blocks) else BlockOrder.NONE
+    return BlockOrder.NONE
+
+
+def scales_shape(tensor: Tensor, blocks: BlockOrder) -> tuple[int, ...] | None:
+    """The shape of all the scales of a tensor's blocks; None if a block could lie on two ranks.
+
+    A DTensor's scales have its leading dimensions, so that its own placements cut them rightly.
+    Their last dimension stands for the fewest trailing dimensions that hold whole blocks.
+    """
+    if blocks == BlockOrder.CHANNELS_LAST and tensor.ndim not in (4, 5):
+        return None
+    flat = (-(-tensor.numel() // _C.SCALE_BLOCK),)
+    if not shards.is_sharded(tensor):
+        return flat
+    shape = [tensor.shape[dim] for dim in _dimensions(blocks, tensor.ndim)]
+    parts = _parts_of_dimensions(tensor)
+    # A cut of dimension 0 through blocks is refused even where it happens to fall between them,
+    # because the format would then change with the number of data-parallel ranks.
+    last = max((d for d in range(1, len(shape)) if _holds_blocks(shape[d:])), default=None)
+    if last is None:
+        return None if parts else flat
+    if max(parts, default=0) > (last if blocks == BlockOrder.ROW_MAJOR else 0):
+        return None
+    each, rest = divmod(shape[last], parts.get(last, 1))
+    if rest or not _holds_blocks([each, *shape[last + 1 :]]):
+        return None
+    return (*shape[:last], math.prod(shape[last:]) // _C.SCALE_BLOCK)
+
+
+def strides_for_blocks(shape: Sequence[int], blocks: BlockOrder) -> tuple[int, ...]:
+    return layouts.strides_in_order(shape, _dimensions(blocks, len(shape)))
+
+
+def kernel_strides(param: Tensor, may_be_random: bool) -> tuple[int, ...]:
+    """The dense layout in which the kernels take this rank's part of a parameter and its state."""
+    local = shards.local_part(param)
+    if may_be_random and shards.is_sharded(param) and local.numel() > 0:
+        return layouts.strides_in_order(local.shape, _memory_order(param))
+    return layouts.dense_strides(local)
+
+
+def describe_shard(param: Tensor) -> _C.ShardGeometry:
+    """What the planner needs to know of a DTensor. csrc/core/shard.h explains the levels."""
+    local, order = shards.local_part(param), _memory_order(param)
+    strides = layouts.strides_in_order(param.shape, order)
+    indices = shards.own_indices(param, param.shape)
+    first, run, span, levels = 0, 1, 1, []
+    for dim in reversed(order) if all(indices) else ():
+        first += indices[dim][0] * strides[dim]
+        for count, step in _as_nested_loops(indices[dim]):
+            if skip := step * strides[dim] - span:
+                levels.append((run, skip % 2**64))
+            run, span = run * count, count * step * strides[dim]
+    levels = [*levels, *[(0, 0)] * _C.MAP_LEVELS][: _C.MAP_LEVELS]
+    is_in_order = layouts.has_strides(local, kernel_strides(param, may_be_random=True))
+    return _C.ShardGeometry(param.numel(), block_order_of(param), is_in_order, first, levels)
+
+
+def _memory_order(param: Tensor) -> list[int]:
+    """The dimensions of more than one element, from the outermost. Gaps are left out of account."""
+    strides = param.stride() if shards.is_sharded(param) else layouts.dense_strides(param)
+    return sorted((d for d, size in enumerate(param.shape) if size > 1), key=lambda d: -strides[d])
+
+
+def _dimensions(blocks: BlockOrder, ndim: int) -> list[int]:
+    is_moved = blocks == BlockOrder.CHANNELS_LAST and ndim > 1
+    return [0, *range(2, ndim), 1] if is_moved else list(range(ndim))
+
+
+def _holds_blocks(shape: Sequence[int]) -> bool:
+    return math.prod(shape) % _C.SCALE_BLOCK == 0
+
+
+def _parts_of_dimensions(tensor: Tensor) -> dict[int, int]:
+    """For each dimension of a DTensor that is cut, into how many stretches."""
+    spec, parts = shards.spec_of(tensor), dict[int, int]()
+    for placement, ranks in zip(spec.placements, spec.mesh.shape, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            parts[dim] = parts.get(dim, 1) * ranks * getattr(placement, "split_factor", 1)
+    return parts
+
+
+def _as_nested_loops(indices: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The count and the step of each loop that goes through the indices, from the innermost."""
+    while len(indices) > 1:
+        step, count = indices[1] - indices[0], len(indices)
+        if not isinstance(indices, range):
+            count = next((i for i in range(count) if indices[i] != indices[0] + i * step), count)
+        yield count, step
+        indices = indices[::count]

@@ -1,0 +1,72 @@
+"""What a user may do to the state between steps: make it, and read or set a master."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .._options.groups import Group, describe
+from .._options.tables import Tables
+from .._runtime import interrupts
+from .._state import checks, formats, masters
+from .._state.random_ids import RandomIds
+from .._tensors import layouts, shards
+from .core import Core
+
+
+def init_state(core: Core, tables: Tables) -> None:
+    _make_state(core, tables, "init_state", lambda param: param.requires_grad)
+
+
+def master_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
+    group = core.index.group_of(param, tables.groups)
+    entry = tables.state.get(param, {})
+    if group is None and not entry:
+        raise ValueError("master_weight was given a tensor that this optimizer does not have")
+    layouts.check_readable(shards.local_part(param), "the parameter", anywhere=True)
+    key = core.store.master_key(param, group or tables.groups[0], tables)
+    return masters.read(param, entry.get(key))
+
+
+def set_master_weight(core: Core, tables: Tables, param: Tensor, value: Tensor) -> None:
+    core.status.refuse_in_backward("set_master_weight cannot be called inside step_in_backward")
+    core.placement.check_process()
+    group = core.index.group_of(param, tables.groups)
+    if group is None:
+        raise ValueError("set_master_weight was given a tensor that this optimizer does not have")
+    layouts.check_writable(shards.local_part(param), "the parameter", anywhere=True)
+    checks.check_like_param(value, param, what := "the value given to set_master_weight")
+    checks.check_dtype(value, formats.plain_dtype(param), what)
+
+    key = core.store.master_key(param, group, tables)
+    if key and key not in tables.state.get(param, ()):
+        _make_state(core, tables, "set_master_weight", lambda p: p.requires_grad or p is param)
+    elif key:  # the master may have been replaced by one that does not fit
+        _make_entry(core, tables, param, group, RandomIds.of_tables(tables), "the parameter")
+    with interrupts.deferred():
+        masters.write(param, tables.state[param][key] if key else None, value)
+
+
+def _make_state(core: Core, tables: Tables, caller: str, wanted: Callable[[Tensor], bool]) -> None:
+    core.status.refuse_in_backward(f"{caller} cannot be called inside step_in_backward")
+    core.placement.check_process()
+    core.adopt_group_keys(tables)
+    chosen = [
+        (param, group, describe(group, at, index))
+        for at, group in enumerate(tables.groups)
+        for index, param in enumerate(group["params"])
+        if wanted(param)
+    ]
+    for param, group, what in chosen:
+        core.spec.check_param(param, group, tables.defaults, what)
+        layouts.check_writable(shards.local_part(param), what, core.placement.takes_any_device)
+    random_ids = RandomIds.of_tables(tables)
+    for param, group, what in chosen:
+        _make_entry(core, tables, param, group, random_ids, what)
+
+
+def _make_entry(
+    core: Core, tables: Tables, param: Tensor, group: Group, random_ids: RandomIds, what: str
+) -> None:
+    staged = core.store.stage(param, group, tables, random_ids, what)
+    with interrupts.deferred():
+        core.store.commit(staged, tables)
