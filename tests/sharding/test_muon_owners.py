@@ -5,7 +5,8 @@ import math
 
 import pytest
 
-from fused_optim._sharding.owners import WAVE_BYTES, Cut, Spread, plan_waves
+from fused_optim._sharding.owners import WAVE_BYTES, Spread, plan_waves
+from fused_optim._tensors.shards import Cut
 from fused_optim.bench._workloads import hidden_matrices, llama1b
 
 

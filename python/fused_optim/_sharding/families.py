@@ -10,8 +10,9 @@ from .._options.groups import Group, may_get_gradient
 from .._options.settings import RankGroup
 from .._options.tables import Tables
 from .._tensors import shards
+from .._tensors.shards import Cut
 from .exchange import Axis
-from .owners import Cut, Spread, Wave, plan_waves
+from .owners import Spread, Wave, plan_waves
 from .ranks import device_type_for, process_group
 
 
@@ -53,9 +54,8 @@ def families_of(tables: Tables, schema: _C.Schema, replica_group: RankGroup) -> 
         for index, param in enumerate(group["params"]):
             if not may_get_gradient(param):
                 continue
-            stacked = (
-                max(param.ndim - 2, 0) if is_batch else 0
-            )  # how many dimensions count matrices
+            # How many leading dimensions count the matrices of a stack.
+            stacked = max(param.ndim - 2, 0) if is_batch else 0
             axes, cuts, shape = of_replicas, (Cut(),) * len(of_replicas), tuple(param.shape)
             if spec := shards.spec_of(param):
                 if spec.mesh.get_coordinate() is None:  # this rank has no part in it
@@ -72,11 +72,9 @@ def families_of(tables: Tables, schema: _C.Schema, replica_group: RankGroup) -> 
 def _axes_and_cuts(spec: Any, stacked: int) -> tuple[tuple[Axis, ...], tuple[Cut, ...]]:
     """A dimension of the mesh that only deals out whole matrices is no axis."""
     mesh, pairs = spec.mesh, []
-    for at, (placement, size) in enumerate(zip(spec.placements, mesh.shape, strict=True)):
-        dim = getattr(placement, "dim", None)
-        if size > 1 and (dim is None or dim >= stacked):
+    for at, (cut, size) in enumerate(zip(shards.cuts_of(spec), mesh.shape, strict=True)):
+        if size > 1 and (cut.dim is None or cut.dim >= stacked):
             group, rank = mesh.get_group(at), mesh.get_coordinate()[at]
-            axis = Axis(group, mesh.device_type, size, rank, dim is None)
-            pairs.append((axis, Cut(dim, int(getattr(placement, "split_factor", 1)))))
+            pairs.append((Axis(group, mesh.device_type, size, rank, cut.dim is None), cut))
     pairs.sort(key=lambda pair: pair[0].has_replicas)
     return tuple(axis for axis, _ in pairs), tuple(cut for _, cut in pairs)

@@ -18,18 +18,11 @@ from .._tensors import shards
 WAVE_BYTES = 128 << 20
 
 
-class Cut(NamedTuple):
-    """How an axis divides a tensor."""
-
-    dim: int | None = None  # None: its ranks are replicas
-    stretches: int = 1  # a strided shard takes a chunk from each
-
-
 class Spread(NamedTuple):
     """A parameter's matrices, and how they are divided."""
 
     shape: tuple[int, ...]  # when the pieces on all the axes are joined
-    cuts: tuple[Cut, ...]  # one for each axis, in the order in which the axes divide it
+    cuts: tuple[shards.Cut, ...]  # one for each axis, in the order in which the axes divide it
     is_stack: bool
     split_sizes: tuple[int, ...]
 

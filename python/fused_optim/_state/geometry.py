@@ -100,9 +100,9 @@ def _holds_blocks(shape: Sequence[int]) -> bool:
 def _parts_of_dimensions(tensor: Tensor) -> dict[int, int]:
     """For each dimension of a DTensor that is cut, into how many stretches."""
     spec, parts = shards.spec_of(tensor), dict[int, int]()
-    for placement, ranks in zip(spec.placements, spec.mesh.shape, strict=True):
-        if (dim := getattr(placement, "dim", None)) is not None:
-            parts[dim] = parts.get(dim, 1) * ranks * getattr(placement, "split_factor", 1)
+    for cut, ranks in zip(shards.cuts_of(spec), spec.mesh.shape, strict=True):
+        if cut.dim is not None:
+            parts[cut.dim] = parts.get(cut.dim, 1) * ranks * cut.stretches
     return parts
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,13 @@ from .._runtime import torch_internals
 from .._runtime.torch_internals import LOCAL_TENSOR, SPEC
 
 _Indices = TypeVar("_Indices", range, Sequence[int])
+
+
+class Cut(NamedTuple):
+    """How one dimension of a mesh divides a tensor."""
+
+    dim: int | None = None  # None: its ranks are replicas
+    stretches: int = 1  # a strided shard takes a chunk from each
 
 
 def sharded_type() -> type | None:
@@ -30,6 +37,14 @@ def is_under_fsdp1(param: Tensor) -> bool:
 def spec_of(tensor: Tensor) -> Any:
     """A DTensor's mesh and placements; None for any other tensor."""
     return getattr(tensor, SPEC, None)
+
+
+def cuts_of(spec: Any) -> list[Cut]:
+    """One for each dimension of the mesh."""
+    return [
+        Cut(getattr(placement, "dim", None), int(getattr(placement, "split_factor", 1)))
+        for placement in spec.placements
+    ]
 
 
 def local_part(tensor: Any) -> Any:
@@ -61,9 +76,9 @@ def own_indices(param: Tensor, shape: Sequence[int]) -> list[Sequence[int]]:
     if (coordinate := spec.mesh.get_coordinate()) is None:  # this rank has no part in it
         return [range(0)]
     indices: list[Sequence[int]] = [range(size) for size in shape]
-    for placement, ranks, rank in zip(spec.placements, spec.mesh.shape, coordinate, strict=True):
-        if (dim := getattr(placement, "dim", None)) is not None:
-            chunks = chunks_of(indices[dim], getattr(placement, "split_factor", 1), ranks, rank)
+    for cut, ranks, rank in zip(cuts_of(spec), spec.mesh.shape, coordinate, strict=True):
+        if (dim := cut.dim) is not None:
+            chunks = chunks_of(indices[dim], cut.stretches, ranks, rank)
             indices[dim] = chunks[0] if len(chunks) == 1 else [i for each in chunks for i in each]
     return indices
 
