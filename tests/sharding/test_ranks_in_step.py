@@ -196,7 +196,6 @@ def fsdp1_saves_and_resumes(use_orig_params):
         an_error_on_one_rank,
         zero_with_a_process_group,
     ],
-    ids=lambda scenario: scenario.__name__,
 )
 def test_on_two_ranks(ranks, device, scenario):
     ranks.run(device, 2, scenario)

@@ -213,7 +213,6 @@ def test_in_each_format(ranks, device, count, name):
         in_backward,
         more_shards_than_one_launch_places,
     ],
-    ids=lambda scenario: scenario.__name__,
 )
 def test_on_three_ranks(ranks, device, scenario):
     ranks.run(device, 3, scenario)

@@ -377,7 +377,6 @@ def a_checkpoint_before_the_first_step_counts_none(folder):
         a_folder_that_does_not_fit_changes_nothing,
         a_checkpoint_before_the_first_step_counts_none,
     ],
-    ids=lambda scenario: scenario.__name__,
 )
 def test_on_two_ranks(ranks, device, scenario, tmp_path):
     ranks.run(device, 2, scenario, tmp_path)

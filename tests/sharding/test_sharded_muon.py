@@ -114,23 +114,22 @@ def assert_same_on_all_ranks(optimizer):
     assert_same(everyones, everyones[:1] * len(everyones))
 
 
-def dtensors(mode):
-    mesh, layouts = (grid()[0], ON_A_GRID) if dist.get_world_size() == 4 else (row()[0], ON_A_ROW)
+def assert_alike_in_format(mode, layouts, mesh, **extra):
     dtype, options = MODES.get(mode, (torch.float32, {}))
     with offloading_here(), small_waves():
-        shared, alone = both(layouts, mesh, dtype, **options)
+        shared, alone = both(layouts, mesh, dtype, **options, **extra)
         assert_step_alike(shared, alone, 2**-8 if "stochastic_rounding" in options else 0.0)
     assert_same(momenta_of(shared), momenta_of(alone))
     assert_same_on_all_ranks(shared)
+
+
+def dtensors(mode):
+    mesh, layouts = (grid()[0], ON_A_GRID) if dist.get_world_size() == 4 else (row()[0], ON_A_ROW)
+    assert_alike_in_format(mode, layouts, mesh)
 
 
 def replicas(mode):
-    dtype, options = MODES.get(mode, (torch.float32, {}))
-    with offloading_here(), small_waves():
-        shared, alone = both(ON_A_ROW, None, dtype, "world", max_grad_norm=1.0, **options)
-        assert_step_alike(shared, alone, 2**-8 if "stochastic_rounding" in options else 0.0)
-    assert_same(momenta_of(shared), momenta_of(alone))
-    assert_same_on_all_ranks(shared)
+    assert_alike_in_format(mode, ON_A_ROW, None, replica_group="world", max_grad_norm=1.0)
 
 
 def count_collectives(optimizer):
@@ -344,7 +343,6 @@ def test_replicas(ranks, device, name):
         a_process_group_is_not_saved,
         under_fsdp2_and_ddp,
     ],
-    ids=lambda scenario: scenario.__name__,
 )
 def test_on_three_ranks(ranks, device, scenario):
     ranks.run(device, 3, scenario)

@@ -13,11 +13,7 @@ with warnings.catch_warnings():
 pytestmark = pytest.mark.slow
 
 
-def name_of(scenario):
-    return scenario.__name__
-
-
-@pytest.mark.parametrize("scenario", scenarios.ON_A_ROW, ids=name_of)
+@pytest.mark.parametrize("scenario", scenarios.ON_A_ROW)
 @pytest.mark.parametrize("count", [2, 3])
 def test_on_a_row_of_ranks(ranks, device, count, scenario):
     ranks.run(device, count, scenario)
@@ -28,7 +24,7 @@ def test_the_released_folder_resumes_on_three_ranks(ranks, by_load_optimizer):
     ranks.run("cpu", 3, scenarios.resume_the_released_folder, by_load_optimizer)
 
 
-@pytest.mark.parametrize("scenario", scenarios.ON_A_GRID, ids=name_of)
+@pytest.mark.parametrize("scenario", scenarios.ON_A_GRID)
 def test_on_a_grid_of_ranks(ranks, device, scenario):
     ranks.run(device, 4, scenario)
 

@@ -179,6 +179,19 @@ def _clipped_8_bit(params: list[Tensor]) -> Call:
     return _our_adamw(params, True, **options).step
 
 
+def _muon_case(title: str, beside_torch: dict[str, Contender]) -> Case:
+    return Case(
+        title,
+        28,
+        {"torch": lambda params: torch.optim.Muon(params, **_MUON).step, **beside_torch},
+        lambda params: _expected.muon(params, **_MUON),
+        # A step moves the weights by about their size, along a direction made in bfloat16.
+        tolerance=0.05,
+        by_default=False,
+        select=hidden_matrices,
+    )
+
+
 def _muon_on_cublas(params: list[Tensor]) -> Call:
     """As on a GPU that is no Hopper."""
     optimizer = fused_optim.FusedMuon(params, **_MUON)
@@ -308,29 +321,14 @@ CASES = {
         _steps({"built-in": _our_adamw, OURS: lambda params, _: _AdamWRule(params, **_ADAMW)}),
         _adamw_result(),
     ),
-    "muon": Case(
+    "muon": _muon_case(
         "Muon",
-        28,
         {
-            "torch": lambda params: torch.optim.Muon(params, **_MUON).step,
             "gram_newton_schulz": lambda params: _peers.gram_muon(params, **_MUON).step,
             OURS: lambda params: fused_optim.FusedMuon(params, **_MUON).step,
         },
-        lambda params: _expected.muon(params, **_MUON),
-        # A step moves the weights by about their size, along a direction made in bfloat16.
-        tolerance=0.05,
-        by_default=False,
-        select=hidden_matrices,
     ),
-    "muon-cublas": Case(
-        "Muon without our symmetric kernel",
-        28,
-        {"torch": lambda params: torch.optim.Muon(params, **_MUON).step, OURS: _muon_on_cublas},
-        lambda params: _expected.muon(params, **_MUON),
-        tolerance=0.05,
-        by_default=False,
-        select=hidden_matrices,
-    ),
+    "muon-cublas": _muon_case("Muon without our symmetric kernel", {OURS: _muon_on_cublas}),
     "adamw-misaligned": Case(
         "AdamW, gradients 4-byte aligned",
         28,
