@@ -10,6 +10,7 @@ import torch
 from .. import _C
 from .._runtime import links
 from .._runtime.host_memory import Arena
+from .staging import CHUNK_BYTES
 
 
 class Rates(NamedTuple):
@@ -68,17 +69,20 @@ def faster_route(traffic: Traffic, rates: Rates) -> _C.Route:
 
 
 def _link_rate(gpu: torch.device) -> float:
-    size, link = _LINK_PROBE_BYTES, links.Link(gpu)
-    on_host = Arena(gpu=gpu.index).zeros(2 * size, torch.uint8).view(2, size)
-    on_gpu = torch.empty_like(on_host, device=gpu)
+    """The GPU may be nearly full, so the bytes pass through one of offload's chunks each way."""
+    chunk, link = CHUNK_BYTES[_C.Route.HOST_STATE_GPU_UPDATE], links.Link(gpu)
+    on_host = Arena(gpu=gpu.index).zeros(2 * _LINK_PROBE_BYTES, torch.uint8).view(-1, 2, chunk)
+    inward, outward = torch.empty_like(on_host[0], device=gpu)
     links.wait_for(links.callers_queue(gpu).run(None))  # for the last user of that memory
 
     def both_ways() -> None:
-        arrived = link.inward.run(lambda: on_gpu[0].copy_(on_host[0], non_blocking=True))
-        links.wait_for(link.outward.run(lambda: on_host[1].copy_(on_gpu[1], non_blocking=True)))
+        for source, target in on_host:
+            arrived = link.inward.run(functools.partial(inward.copy_, source, non_blocking=True))
+            sent = link.outward.run(functools.partial(target.copy_, outward, non_blocking=True))
+        links.wait_for(sent)
         links.wait_for(arrived)
 
-    return size / _shortest_time(both_ways)
+    return _LINK_PROBE_BYTES / _shortest_time(both_ways)
 
 
 def _memory_rate(threads: int) -> float:

@@ -49,7 +49,7 @@ class _StreamQueue(Queue):
         for mark in filter(None, after):
             self._stream.wait_event(mark)
         if work:
-            with torch.cuda.stream(self._stream):
+            with self._stream:
                 work()
         return self._stream.record_event()
 
