@@ -88,8 +88,10 @@ $(VENV)/.created:
 	$(INSTALL) "pip>=26.3"
 	touch $@
 
+# The constraint keeps the newest torchvision, which timm needs, from replacing torch.
 $(VENV)/.extras-%: $(VENV)/.created pyproject.toml
-	$(INSTALL) --only-deps ".[$*]"
+	$(BIN)/python -m pip freeze | grep '^torch==' > $(VENV)/torch.txt
+	$(INSTALL) --only-deps ".[$*]" --constraint $(VENV)/torch.txt
 	touch $@
 
 $(VENV)/.builders: $(VENV)/.created pyproject.toml

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from fused_optim.bench._cases import OURS
+from fused_optim.bench._case import OURS
 from fused_optim.bench._report import markdown
 
 

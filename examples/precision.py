@@ -16,6 +16,8 @@ import fused_optim
 
 BF16, INT8 = torch.bfloat16, torch.int8
 MASTER, STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True}
+# In this form Adafactor takes AdamW's learning rates.
+ADAFACTOR = {"scale_parameter": False, "relative_step": False}
 MODES: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "fp32": (torch.float32, {}),
     "fp32, int8 state": (torch.float32, {"state_dtype": INT8}),
@@ -27,6 +29,9 @@ MODES: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bf16 stochastic, bf16 state": (BF16, {**STOCHASTIC, "state_dtype": BF16}),
     "bf16 stochastic, int8 state": (BF16, {**STOCHASTIC, "state_dtype": INT8}),
     "fp16 + master": (torch.float16, MASTER),
+    "Adafactor, fp32": (torch.float32, ADAFACTOR),
+    "Adafactor, plain bf16": (BF16, {**ADAFACTOR, "master_weights": False}),
+    "Adafactor, bf16 stochastic": (BF16, {**ADAFACTOR, **STOCHASTIC}),
 }
 LAYERS, WIDTH, CONTEXT, BATCH, PEAK_LR, POINTS = 6, 384, 128, 32, 6e-4, 10
 
@@ -45,7 +50,8 @@ def train(mode: str, seed: int, steps: int, corpus: Corpus) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(seed)
     model = GPT(LAYERS, WIDTH, CONTEXT).to("cuda", dtype)
     lr, batches = torch.zeros((), device="cuda"), corpus.sample(BATCH * steps, generator)
-    optimizer = fused_optim.FusedAdamW(
+    cls = fused_optim.FusedAdafactor if "Adafactor" in mode else fused_optim.FusedAdamW
+    optimizer = cls(
         model.parameters(), lr, weight_decay=0.1, max_grad_norm=1.0, seed=seed, **options
     )
     scaler = fused_optim.GradScaler(enabled=dtype == torch.float16)

@@ -2,29 +2,42 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <vector>
 
 #include "core/device.h"
+#include "passes/pass.h"
 #include "passes/prepare.h"
+#include "rules/sweeps.h"
 
 namespace fo {
+
+// What the host needs to know of a sweep: see rules/sweeps.h.
+struct SweepKind {
+  Space space;
+  bool is_on_grid;
+  std::vector<Slot> sums;  // among its outputs
+  Outline outline;
+};
 
 // The code of one pass or one preparation, for one device and one variant of formats. It is the
 // same kind of handle whether the code was built into the module or compiled from a traced rule.
 struct Kernel {
   const void* entry = nullptr;
-  int sums = 0;                // how many sums the pass takes of each tensor
-  const void* fold = nullptr;  // the code that combines the tiles' sums
+  int sums = 0;                      // how many sums the pass takes of each tensor
+  const void* fold = nullptr;        // the code that combines the tiles' sums
+  const SweepKind* sweep = nullptr;  // set by the caller, and then the two above are not used
   // The rest is for GPUs.
   u32 arrays = 0;          // a bit for each of Operands::arrays that its launch table holds
   int tile = 0;            // elements for each block
   bool is_loaded = false;  // loaded at run time, so only the driver API can launch it
 };
 
-// One variant of a traced rule, loaded for one device.
+// The entry points of one variant of a traced rule, loaded for one device.
 struct Compiled {
-  Kernel prepare, update;
+  const void* prepare;
+  std::vector<const void*> sweeps;
 };
 
 // Tensors that one kernel can serve.
@@ -51,6 +64,9 @@ class Backend {
   virtual Kernel prepare_kernel(int rule) = 0;
   virtual Kernel pass_kernel(int pass, Formats formats) = 0;
 
+  // For an entry point of a Compiled. `sweep` is null for the one that prepares.
+  virtual Kernel loaded_kernel(const void* entry, const SweepKind*, Formats) { return {entry}; }
+
   // Device memory that lives as long as the backend.
   virtual void* workspace(std::size_t bytes) = 0;
 
@@ -62,6 +78,15 @@ class Backend {
 
   // Calls place_shard() for each.
   virtual void place_shards(const StepArgs& args, const std::vector<ShardPlace>& shards) = 0;
+
+  // Copies each into its tensor's record.
+  virtual void place_frames(const StepArgs& args, const std::deque<Frame>& frames) = 0;
+
+  // Runs a sweep, and folds its sums into their slots.
+  virtual void sweep(const Job& job, const StepArgs& args) = 0;
+
+  // Allocates what sweep(job) needs.
+  virtual void reserve_sweep(const Job& job) = 0;
 
   // Runs passes that have no sums.
   virtual void run(const Jobs& jobs, const void* args) = 0;

@@ -60,13 +60,15 @@ void define_step(py::module_& module) {
       .def(py::init<py::object, py::object, py::object, double, bool>(), "norm"_a, "loss_scale"_a,
            "overflow"_a, "max_norm"_a, "skip_nonfinite"_a);
   py::class_<StepOutputs>(module, "StepOutputs", py::module_local())
-      .def(py::init<py::object, py::object, py::list, py::list>(), "grad_norm"_a, "skipped"_a,
-           "ratios"_a, "sums"_a);
+      .def(py::init<py::object, py::object, py::list, py::list, py::list>(), "grad_norm"_a,
+           "skipped"_a, "ratios"_a, "sums"_a, "side_sums"_a);
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const PlanInputs&>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
       .def("host_gradients", &Step::host_gradients)
+      .def("side_sum_count", &Step::side_sum_count)
+      .def("side_sums", &Step::side_sums)
       .def("has_shards", &Step::has_shards)
       .def("inseparable", &Step::inseparable)
       .def("delegate", &Step::delegate)

@@ -5,6 +5,7 @@
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
 #include "cuda/backend.h"
+#include "engine/programs.h"
 #include "planner/schemas.h"
 #include "rules/rule.h"
 
@@ -27,6 +28,15 @@ py::bytes compile_for_gpu(const std::string& source, const std::vector<std::stri
   return image;
 }
 
+// compile(gpu, index among StepVariants) returns a Compiled.
+Program make_program(u32 scalars_bytes, u8 buffers, py::object compile) {
+  Program program = traced_program(scalars_bytes, [compile](Device device, int variant) {
+    return compile(device.gpu, variant).cast<Compiled>();
+  });
+  program.buffers = buffers;
+  return program;
+}
+
 }  // namespace
 
 void define_jit(py::module_& module) {
@@ -34,6 +44,9 @@ void define_jit(py::module_& module) {
   module.attr("MAX_STATES") = kMaxStates;
   module.attr("MAX_OWN_OPTIONS") = kMaxOptions - kFirstOwnOption;
   module.attr("SCALARS_HEAD_BYTES") = sizeof(ScalarsHead);
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program", py::module_local())
+      .def(py::init(&make_program))
+      .def("add_sweep", &Program::add_sweep);
   module.def("traced_schema", traced_schema);
   module.def("headers", headers);
   module.def("isa_flags", [] { return cpu::active_isa().flags; });

@@ -34,9 +34,18 @@ struct Formats {
   DType state = DType::kFloat32;
   Rounding rounding = Rounding::kNearest;
   bool is_scattered = false;  // a shard whose random words are found through an IndexMap
+  // A bit for each array of state that is never narrow, and for each of those that belongs to a
+  // side space. Both follow from the rule, so kernels and comparisons leave them out.
+  u8 exact_states = 0, side_states = 0;
 
   FO_INLINE constexpr bool is_double() const {
     return input == DType::kFloat64 || output == DType::kFloat64;
+  }
+  FO_INLINE constexpr DType plain() const {
+    return is_double() ? DType::kFloat64 : DType::kFloat32;
+  }
+  FO_INLINE constexpr DType state_at(int k) const {
+    return exact_states >> k & 1 ? plain() : state;
   }
   FO_INLINE constexpr bool has_scales() const { return state == DType::kUInt8; }
   FO_INLINE constexpr bool has_master() const { return rounding == Rounding::kWithMaster; }

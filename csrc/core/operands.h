@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "core/frame.h"
 
 namespace fo {
 
@@ -20,7 +21,7 @@ struct Number {
   }
 };
 
-inline constexpr int kMaxOptions = 19;
+inline constexpr int kMaxOptions = 20;
 
 // One group's hyperparameters, in the order of its rule's Option enum. Flags are 0 or 1.
 using Options = Pack<Number, kMaxOptions>;
@@ -29,10 +30,17 @@ using Options = Pack<Number, kMaxOptions>;
 inline constexpr int kInput = 0;
 inline constexpr int kOutput = 1;
 inline constexpr int kMaster = 2;
+inline constexpr int kAverage = 3;
 inline constexpr int kMaxStates = 6;
-inline constexpr int kFirstState = 3;
+inline constexpr int kFirstState = 4;
 inline constexpr int kFirstScales = kFirstState + kMaxStates;
 inline constexpr int kMaxArrays = kFirstScales + kMaxStates;
+
+// What an array is for. The scratch is a 16-bit matrix that Muon's iteration works on.
+enum Role : u16 { kGradient = 1, kWeights = 2, kScratch = 4, kAverages = 8, kBuffers = 63 << 4 };
+
+// The one bit of kBuffers that stands for array `k` of the state.
+FO_INLINE constexpr u16 buffer_role(int k) { return 16 << k; }
 
 // One tensor's dense arrays, which hold their elements in the same order.
 struct Operands {
@@ -41,13 +49,15 @@ struct Operands {
   u32 tensor_index;  // where this tensor's scalars and results stand, among those of its device
   u32 options;       // index of its group's Options
   float* step;
-  const u32* id;  // of its stream of random numbers; null if it needs none
+  const u32* id;                 // of its stream of random numbers; null if it needs none
+  const Frame* frame = nullptr;  // in host memory; only if its program has side spaces
 };
 
 // What `size` elements take in one of Operands::arrays.
 FO_INLINE i64 bytes_of(int array, Formats formats, i64 size) {
   if (array >= kFirstScales) return size_of(DType::kInt16) * blocks_in(size);
-  if (array >= kFirstState) return size * size_of(formats.state);
+  if (array >= kFirstState) return size * size_of(formats.state_at(array - kFirstState));
+  if (array == kAverage) return size * size_of(formats.plain());
   if (array == kMaster) return size * size_of(formats.master());
   return size * size_of(array == kInput ? formats.input : formats.output);
 }

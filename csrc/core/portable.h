@@ -17,6 +17,13 @@
 #define FO_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// For a loop over a GPU thread's registers that is too long to unroll on a CPU.
+#if defined(__CUDA_ARCH__)
+#define FO_UNROLL_ON_GPU FO_UNROLL
+#else
+#define FO_UNROLL_ON_GPU
+#endif
+
 namespace fo {
 
 using u8 = unsigned char;
@@ -50,6 +57,17 @@ template <class A, class B>
 inline constexpr bool kSame = false;
 template <class A>
 inline constexpr bool kSame<A, A> = true;
+
+template <bool kCondition, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool kCondition, class A, class B>
+using Choose = typename Choice<kCondition, A, B>::Type;
 
 template <class T, int N>
 struct Pack {

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "backend/sweeps.h"
 #include "backend/tiles.h"
 #include "cpu/dispatch.h"
 #include "cpu/float_mode.h"
@@ -16,16 +17,16 @@
 namespace fo::cpu {
 namespace {
 
-using Fold = void (*)(const void* args, u32 tensor_index, const double* partials, i64 tiles);
+using Finish = void (*)(const void* args, u32 tensor_index, const double* partials, i64 tiles);
 
 template <class Pass>
 void fold(const void* erased_args, u32 tensor_index, const double* partials, i64 tiles) {
   const auto& args = *static_cast<const typename Pass::Args*>(erased_args);
   double sums[Pass::kSums];
   for (int sum = 0; sum < Pass::kSums; ++sum) {
-    sums[sum] = Pass::identity(args);
+    sums[sum] = Pass::identity(args, sum);
     for (i64 tile = 0; tile < tiles; ++tile) {
-      sums[sum] = Pass::combine(args, sums[sum], partials[tile * Pass::kSums + sum]);
+      sums[sum] = Pass::combine(args, sum, sums[sum], partials[tile * Pass::kSums + sum]);
     }
   }
   Pass::finish(args, tensor_index, sums);
@@ -33,7 +34,7 @@ void fold(const void* erased_args, u32 tensor_index, const double* partials, i64
 
 template <class Pass>
 Kernel sums_of() {
-  if constexpr (Pass::kSums > 0) {
+  if constexpr (Pass::kSums > 0 && !kIsSweep<Pass>) {
     return {nullptr, Pass::kSums, reinterpret_cast<const void*>(fold<Pass>)};
   } else {
     return {};
@@ -59,42 +60,76 @@ Function as(const void* address) {
 }
 
 // The tiles of some jobs, numbered in order.
-struct Tiling {
-  struct Entry {
+struct Tiles {
+  struct Span {
     const Operands* tensor;
-    TileKernel kernel;
+    const Entry* kernel;
     Formats formats;
+    const Tiling* tiling;  // only in a sweep
     i64 first_tile;
     i64 end_tile;
   };
 
-  std::vector<Entry> entries;
-  i64 tiles = 0;
+  std::vector<Span> spans;
+  i64 count = 0;
   i64 elements = 0;
 
-  explicit Tiling(const Jobs& jobs) {
-    for (const auto& [handle, batch] : jobs) {
-      const auto kernel = as<TileKernel>(handle.entry);
-      for (const Operands& tensor : batch->tensors) {
-        const i64 first = tiles;
-        tiles += tiles_in(tensor.size, kTile);
-        elements += tensor.size;
-        entries.push_back({&tensor, kernel, batch->formats, first, tiles});
+  explicit Tiles(const Jobs& jobs = {}) {
+    for (const Job& job : jobs) {
+      for (const Operands& tensor : job.batch->tensors) {
+        add(job, tensor, tiles_in(tensor.size, kTile), nullptr);
       }
     }
   }
 
+  void add(const Job& job, const Operands& tensor, i64 tiles, const Tiling* tiling) {
+    const auto* kernel = static_cast<const Entry*>(job.kernel.entry);
+    spans.push_back({&tensor, kernel, job.batch->formats, tiling, count, count + tiles});
+    count += tiles;
+    const bool is_of_side = job.kernel.sweep && job.kernel.sweep->space != Space::kElements;
+    elements += is_of_side ? tensor.frame->count(job.kernel.sweep->space) : tensor.size;
+  }
+
   void run(i64 first, i64 end, const void* args, double* partials, int sums) const {
-    auto entry = std::partition_point(entries.begin(), entries.end(),
-                                      [&](const Entry& e) { return e.end_tile <= first; });
+    auto span = std::partition_point(spans.begin(), spans.end(),
+                                     [&](const Span& each) { return each.end_tile <= first; });
     for (i64 tile = first; tile < end; ++tile) {
-      if (tile == entry->end_tile) ++entry;
-      const i64 begin = (tile - entry->first_tile) * kTile;
-      const i64 stop = std::min(begin + kTile, entry->tensor->size);
-      entry->kernel(args, {entry->tensor, entry->formats, begin, stop, partials + tile * sums});
+      if (tile == span->end_tile) ++span;
+      const i64 own = tile - span->first_tile;
+      if (span->kernel->on_grid) {
+        span->kernel->on_grid(*static_cast<const StepArgs*>(args),
+                              {span->tensor, span->formats, span->tiling, own, partials});
+      } else {
+        const i64 stop = std::min((own + 1) * kTile, span->tensor->size);
+        span->kernel->in_order(
+            args, {span->tensor, span->formats, own * kTile, stop, partials + tile * sums});
+      }
     }
   }
 };
+
+Tiling cut_grid(const Box& box) {
+  Tiling tiling{};
+  tiling.strip = static_cast<int>(std::clamp<i64>(box.columns, 1, kStrip));
+  const i64 band = std::max<i64>(kBand, kTile / tiling.strip);
+  tiling.band = static_cast<int>(std::clamp<i64>(box.rows, 1, band));
+  tiling.strips = Divisor::of(divide_up(box.columns, tiling.strip));
+  tiling.bands = Divisor::of(divide_up(box.rows, tiling.band));
+  tiling.interleave = 1;
+  tiling.units_in_tile = static_cast<int>(divide_up(kTile, tiling.strip * tiling.band));
+  return tiling;
+}
+
+constexpr SweepLimits kSweepLimits{kTile, ~std::size_t{0}, cut_grid};
+
+void fold_sums(const FoldJob& job, const double* partials, const Sides& sides) {
+  double* results = sides.sums + job.first_result;
+  if (!sides.adds_up) std::fill_n(results, job.count, identity_of(job.fold));
+  for (i64 part = 0; part < job.parts; ++part) {
+    const double* own = partials + job.first_partial + part * job.stride;
+    for (i64 i = 0; i < job.count; ++i) results[i] = combine_by(job.fold, results[i], own[i]);
+  }
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -108,8 +143,7 @@ class CpuBackend final : public Backend {
 
   Kernel pass_kernel(int pass, Formats formats) override {
     Kernel kernel = sums_of(pass, Passes{});
-    kernel.entry =
-        reinterpret_cast<const void*>(kernels_[pass][variant_for(pass, formats, Passes{})]);
+    kernel.entry = &kernels_[pass][variant_for(pass, formats, Passes{})];
     return kernel;
   }
 
@@ -125,7 +159,7 @@ class CpuBackend final : public Backend {
         sums += tiles_in(tensor.size, kTile) * kernel.sums;
       }
     }
-    if (sums > partials_.size()) partials_.resize(sums);
+    reserve_partials(sums);
   }
 
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
@@ -143,38 +177,72 @@ class CpuBackend final : public Backend {
     for (const ShardPlace& shard : shards) place_shard(args, shard);
   }
 
-  void run(const Jobs& jobs, const void* args) override { run_tiles(Tiling(jobs), args, 0); }
+  void place_frames(const StepArgs& args, const std::deque<Frame>& frames) override {
+    for (const Frame& frame : frames) frame_at(args, frame.tensor_index) = frame;
+  }
+
+  void sweep(const Job& job, const StepArgs& args) override {
+    const SweepKind& kind = *job.kernel.sweep;
+    for (const SweepLaunch& launch : plan_sweep(job, kSweepLimits)) {
+      reserve_partials(launch.partials);
+      Tiles tiles;
+      for (std::size_t at = 0; at < launch.tilings.size(); ++at) {
+        const Operands& tensor = job.batch->tensors[launch.first + at];
+        tiles.add(job, tensor, launch.tilings[at].tiles, &launch.tilings[at]);
+      }
+      run_tiles(tiles, &args, static_cast<int>(kind.sums.size()));
+      share_out(launch.folds.size(), 1, launch.partials,
+                [&](i64 at, i64) { fold_sums(launch.folds[at], partials_.data(), args.sides); });
+    }
+  }
+
+  void reserve_sweep(const Job& job) override {
+    reserve_partials(most_partials(plan_sweep(job, kSweepLimits)));
+  }
+
+  void run(const Jobs& jobs, const void* args) override { run_tiles(Tiles(jobs), args, 0); }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {
     reserve(jobs);
     const int sums = jobs.front().kernel.sums;
-    const auto fold = as<Fold>(jobs.front().kernel.fold);
-    const Tiling tiling(jobs);
-    run_tiles(tiling, args, sums);
+    const auto fold = as<Finish>(jobs.front().kernel.fold);
+    const Tiles tiles(jobs);
+    run_tiles(tiles, args, sums);
 
     const FloatMode mode;
-    if (scope == Scope::kAllTensors) return fold(args, 0, partials_.data(), tiling.tiles);
-    for (const Tiling::Entry& entry : tiling.entries) {
-      fold(args, entry.tensor->tensor_index, partials_.data() + entry.first_tile * sums,
-           entry.end_tile - entry.first_tile);
+    if (scope == Scope::kAllTensors) return fold(args, 0, partials_.data(), tiles.count);
+    for (const Tiles::Span& span : tiles.spans) {
+      fold(args, span.tensor->tensor_index, partials_.data() + span.first_tile * sums,
+           span.end_tile - span.first_tile);
     }
   }
 
   void in_quick_succession(const std::function<void()>& calls) override { pool_.stand_by(calls); }
 
  private:
-  // Threads claim runs of tiles as they go, so a core that is shared or slow holds nobody up.
-  void run_tiles(const Tiling& tiling, const void* args, int sums) {
-    const i64 claim = std::clamp<i64>(tiling.tiles / (8 * pool_.size()), 1, kMaxTilesPerClaim);
+  void reserve_partials(std::size_t count) {
+    if (count > partials_.size()) partials_.resize(count);
+  }
+
+  void run_tiles(const Tiles& tiles, const void* args, int sums) {
+    const i64 claim = std::clamp<i64>(tiles.count / (8 * pool_.size()), 1, kMaxTilesPerClaim);
+    share_out(tiles.count, claim, tiles.elements,
+              [&](i64 first, i64 end) { tiles.run(first, end, args, partials_.data(), sums); });
+  }
+
+  // Calls run(first, end) on runs of `claim` items. Threads claim those as they go, so a core that
+  // is shared or slow holds nobody up.
+  template <class Run>
+  void share_out(i64 items, i64 claim, i64 elements, Run run) {
     std::atomic<i64> next{0};
     const auto work = [&] {
       const FloatMode mode;
-      for (i64 first; (first = next.fetch_add(claim, std::memory_order_relaxed)) < tiling.tiles;) {
-        tiling.run(first, std::min(first + claim, tiling.tiles), args, partials_.data(), sums);
+      for (i64 first; (first = next.fetch_add(claim, std::memory_order_relaxed)) < items;) {
+        run(first, std::min(first + claim, items));
       }
     };
     // All threads or one: libgomp ends the threads that a smaller team leaves out.
-    if (pool_.size() == 1 || tiling.elements < kParallelElements) return work();
+    if (pool_.size() == 1 || elements < kParallelElements) return work();
     pool_.share(work);
   }
 
@@ -188,13 +256,16 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(int threads) { return std::make_unique<CpuBackend>(threads); }
 
-Compiled load(const std::string& path) {
+Compiled load(const std::string& path, int sweeps) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* prepare = library ? dlsym(library, "fo_prepare") : nullptr;
-  void* update = prepare ? dlsym(library, "fo_update") : nullptr;
-  if (!update)
+  const auto find = [&](const std::string& name) {
+    if (const void* entry = library ? dlsym(library, name.c_str()) : nullptr) return entry;
     throw std::runtime_error(std::string("fused-optim could not load a rule: ") + dlerror());
-  return {{prepare}, {update}};
+  };
+  Compiled compiled{find("fo_prepare"), {}};
+  for (int at = 0; at < sweeps; ++at)
+    compiled.sweeps.push_back(find("fo_sweep" + std::to_string(at)));
+  return compiled;
 }
 
 }  // namespace fo::cpu

@@ -4,14 +4,26 @@
 // that runs on an older CPU. So no containers, exceptions or dynamic initialisers here.
 #include "cpu/kernels.h"
 
-#include "cpu/run_tile.h"
+#include "cpu/run_grid.h"
 
 namespace fo::cpu {
 namespace {
 
+// Scalar code gains little from a kernel for each format, and takes the longest to compile. So
+// there a pass uses the kernel that takes any format, if it has one.
+template <class Variant, class... All>
+constexpr auto built_as(List<All...>) {
+#if defined(FO_ISA_scalar)
+  using Any = AnyFormats<typename Variant::Real, true>;
+  return Choose<(kSame<Any, All> || ...), Any, Variant>{};
+#else
+  return Variant{};
+#endif
+}
+
 template <class Pass, class... Variant>
-constexpr Pack<TileKernel, kMaxVariants> variants_of(List<Variant...>) {
-  return {{run_tile<Pass, Variant>...}};
+constexpr Pack<Entry, kMaxVariants> variants_of(List<Variant...>) {
+  return {{entry_of<Pass, decltype(built_as<Variant>(List<Variant...>{}))>()...}};
 }
 
 template <class... Pass>

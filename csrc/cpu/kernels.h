@@ -7,7 +7,7 @@
 namespace fo::cpu {
 
 // Indexed by pass, then by variant.
-using KernelTable = Pack<Pack<TileKernel, kMaxVariants>, kPasses>;
+using KernelTable = Pack<Pack<Entry, kMaxVariants>, kPasses>;
 
 extern const KernelTable kernels_scalar, kernels_avx2, kernels_avx512, kernels_neon;
 

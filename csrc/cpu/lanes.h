@@ -29,9 +29,13 @@ struct Lanes {
   static constexpr int kTallies = kLine / Math<Wide>::kLanes;
   static constexpr int kScales = blocks_in(kBlock);
   static constexpr int kValuesPerScale = kValues / kScales;
+  static constexpr int kRuns = 1, kRunAlignment = 1;
 
   i64 first;
   int count;  // less than kBlock only if not kWhole
+
+  FO_INLINE i64 first_of_run(int) const { return first; }
+  FO_INLINE int length_of_run(int) const { return kWhole ? kBlock : count; }
 
   template <class T>
   FO_INLINE Pack<T, kValues> read(const void* array) const {

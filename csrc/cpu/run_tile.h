@@ -3,19 +3,30 @@
 
 #include "cpu/lanes.h"
 #include "cpu/tile.h"
+#include "passes/average.h"
 #include "passes/pass.h"
 
 namespace fo::cpu {
 namespace {
 
 template <class Real>
-struct ValueOf {
-  using Type = Real;
-};
-template <>
-struct ValueOf<float> {
-  using Type = Floats;
-};
+using ValueOf = Choose<kSame<Real, float>, Floats, Real>;
+
+// All passes share one copy of this loop, which finds the tile's weights in the cache.
+template <class Variant, bool kStarts>
+__attribute__((noinline)) void average_tile(const Tile& tile, typename Variant::Real share,
+                                            bool average_is_nearer) {
+  const Formats formats = Variant::formats(tile.formats);
+  const Operands tensor = *tile.tensor;
+  const auto take = [&](const auto& lanes) {
+    if (kStarts) return start_average<Variant>(lanes, formats, tensor.arrays);
+    advance_average<Variant>(lanes, formats, tensor.arrays, share, average_is_nearer);
+  };
+  using Value = ValueOf<typename Variant::Real>;
+  i64 first = tile.begin;
+  for (; first + kLine <= tile.end; first += kLine) take(Lanes<Value, kLine, true>{first, kLine});
+  if (first < tile.end) take(Lanes<Value, kLine, false>{first, static_cast<int>(tile.end - first)});
+}
 
 template <class Pass, class Variant>
 void run_tile(const void* erased_args, const Tile& tile) {
@@ -23,8 +34,8 @@ void run_tile(const void* erased_args, const Tile& tile) {
   constexpr int kTail = Variant::kMayHaveScales ? kScaleBlock : kLine;
   constexpr int kWide = kVectorsForNarrowState * Math<Floats>::kLanes;
   constexpr int kBlock = Variant::kStateBytes < 4 && kWide > kTail ? kWide : kTail;
-  using Whole = Lanes<typename ValueOf<Real>::Type, kBlock, true>;
-  using Tail = Lanes<typename ValueOf<Real>::Type, kTail, false>;
+  using Whole = Lanes<ValueOf<Real>, kBlock, true>;
+  using Tail = Lanes<ValueOf<Real>, kTail, false>;
 
   // Local copies, which the compiler knows that no store to an array can change.
   const auto& args = *static_cast<const typename Pass::Args*>(erased_args);
@@ -35,6 +46,10 @@ void run_tile(const void* erased_args, const Tile& tile) {
 
   Tallies<Pass, Whole> tallies(args);
   if (!constants.idle) {
+    if constexpr (kAveraged<Pass>) {
+      if (tensor.arrays[kAverage] && constants.is_first_step)
+        average_tile<Variant, true>(tile, 0, false);
+    }
     i64 first = tile.begin;
     for (; first + kBlock <= end; first += kBlock) {
       Pass::template run<Variant>(Whole{first, kBlock}, constants, formats, tensor.arrays,
@@ -43,6 +58,11 @@ void run_tile(const void* erased_args, const Tile& tile) {
     for (; first < end; first += kTail) {
       const Tail tail{first, static_cast<int>(end - first < kTail ? end - first : kTail)};
       Pass::template run<Variant>(tail, constants, formats, tensor.arrays, tallies.of);
+    }
+    if constexpr (kAveraged<Pass>) {
+      if (tensor.arrays[kAverage]) {
+        average_tile<Variant, false>(tile, constants.average_share, constants.average_is_nearer);
+      }
     }
   }
   if constexpr (Pass::kSums > 0) {

@@ -1,7 +1,7 @@
 // What the driver calls.
 #pragma once
 
-#include "passes/prepare.h"
+#include "passes/grid.h"
 
 namespace fo::cpu {
 
@@ -13,7 +13,21 @@ struct Tile {
   double* sums;  // where the tile's own sums go
 };
 
-using TileKernel = void (*)(const void* args, const Tile& tile);
+// For a sweep on the grid.
+struct GridTile {
+  const Operands* tensor;
+  Formats formats;
+  const Tiling* tiling;
+  i64 index;         // among the tensor's tiles
+  double* partials;  // of the launch
+};
+
+// A pass has one of the two.
+struct Entry {
+  void (*in_order)(const void* args, const Tile& tile);
+  void (*on_grid)(const StepArgs& args, const GridTile& tile);
+};
+
 using Prepare = void (*)(const StepArgs&, const Options&, Formats, const Counters&);
 
 }  // namespace fo::cpu

@@ -1,8 +1,7 @@
 // The entry points of a traced rule's shared library. fo::Traced and fo::TracedVariant come first.
 #pragma once
 
-#include "cpu/run_tile.h"
-#include "passes/update.h"
+#include "cpu/run_grid.h"
 
 #define FO_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -11,6 +10,6 @@ FO_EXPORT void fo_prepare(const fo::StepArgs& args, const fo::Options& options, 
   fo::prepare<fo::Traced>(args, options, formats, tensor);
 }
 
-FO_EXPORT void fo_update(const void* args, const fo::cpu::Tile& tile) {
-  fo::cpu::run_tile<fo::Update<fo::Traced>, fo::TracedVariant>(args, tile);
-}
+#define FO_EXPORT_SWEEP(name, Body)     \
+  FO_EXPORT const fo::cpu::Entry name = \
+      fo::cpu::entry_of<fo::Sweep<fo::Traced, Body, fo::StepVariants>, fo::TracedVariant>();

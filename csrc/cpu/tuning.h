@@ -16,6 +16,10 @@ inline constexpr int kVectorsForNarrowState = 4;
 // Elements in a tile, the unit of partial sums. Fixed, so that no sum depends on the thread count.
 inline constexpr i64 kTile = 16384;
 
+// On the grid, a unit has at most this many columns, so that their sums stay in a cache. It has
+// this many rows, or more if those would not fill a tile.
+inline constexpr int kStrip = 4096, kBand = 64;
+
 // The most tiles that a thread claims at once.
 inline constexpr i64 kMaxTilesPerClaim = 16;
 

@@ -2,7 +2,9 @@
 #include "cuda/backend.h"
 
 #include <algorithm>
+#include <cstring>
 
+#include "backend/sweeps.h"
 #include "backend/tiles.h"
 #include "cuda/kernels.h"
 #include "cuda/launcher.h"
@@ -36,6 +38,33 @@ Likeness find_like(const Options& own, const Options* sets, u16 count) {
   return {count, 0};
 }
 
+int power_of_two_from(i64 least, int most) {
+  int power = 1;
+  while (power < least && power < most) power *= 2;
+  return power;
+}
+
+// Narrow rows leave a warp room for several units, which then take turns at consecutive rows.
+Tiling cut_grid(const Box& box) {
+  const int width = power_of_two_from(divide_up(box.columns, kGridColumns), kWarp);
+  const i64 bands = std::max<i64>(divide_up(box.rows, kGridBand), 1);
+  Tiling tiling{};
+  tiling.strip = width * kGridColumns;
+  tiling.strips = Divisor::of(divide_up(box.columns, tiling.strip));
+  tiling.interleave = power_of_two_from(bands, kWarp / width);
+  tiling.bands = Divisor::of(divide_up(bands, tiling.interleave) * tiling.interleave);
+  tiling.band = static_cast<int>(divide_up(box.rows, tiling.bands.value));
+  tiling.units_in_tile = kThreads / width;
+  return tiling;
+}
+
+template <class... Variant>
+Kernel traced_kernel(const void* entry, Outline outline, int variant, List<Variant...>) {
+  const u32 arrays[] = {arrays_used<Variant>(outline)...};
+  const int tiles[] = {tile_of<Variant>(outline)...};
+  return {entry, 0, nullptr, nullptr, arrays[variant], tiles[variant], true};
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int gpu, void* stream) : gpu_(gpu), launcher_(gpu, stream) {}
@@ -48,7 +77,13 @@ class CudaBackend final : public Backend {
     return pass_kernels(pass)[variant_for(pass, formats, Passes{})];
   }
 
+  Kernel loaded_kernel(const void* entry, const SweepKind* sweep, Formats formats) override {
+    return traced_kernel(entry, sweep ? sweep->outline : Outline{},
+                         variant_of(formats, StepVariants{}), StepVariants{});
+  }
+
   void* workspace(std::size_t bytes) override {
+    bytes = std::max<std::size_t>(bytes, 1);  // an empty tensor of torch's has no address
     return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
   }
 
@@ -80,12 +115,30 @@ class CudaBackend final : public Backend {
   }
 
   void place_shards(const StepArgs& args, const std::vector<ShardPlace>& shards) override {
+    place(place_shards_kernel(), args, shards);
+  }
+
+  void place_frames(const StepArgs& args, const std::deque<Frame>& frames) override {
+    place(place_frames_kernel(), args, frames);
+  }
+
+  void reserve_sweep(const Job& job) override {
+    if (job.kernel.sweep->sums.empty()) return;
+    scratch_of(most_partials(launches_of(job)) * sizeof(double));
+  }
+
+  void sweep(const Job& job, const StepArgs& args) override {
     const Context::OnDevice on_device(gpu_);
-    ShardTable table;
-    for (std::size_t done = 0; done < shards.size(); done += table.count) {
-      table.count = static_cast<int>(std::min<std::size_t>(shards.size() - done, table.kCapacity));
-      std::copy_n(&shards[done], table.count, table.shards);
-      launch({place_shards_kernel()}, (table.count + kWarp - 1) / kWarp, kWarp, &args, &table);
+    TensorTable table;
+    table.formats = job.batch->formats;
+    table.first_tile = 0;
+    table.spans = nullptr;
+    for (const SweepLaunch& part : launches_of(job)) {
+      table.partials = static_cast<double*>(scratch_of(part.partials * sizeof(double)));
+      fill(table, &job.batch->tensors[part.first], static_cast<int>(part.tilings.size()),
+           job.kernel, job.kernel.sweep->is_on_grid ? part.tilings.data() : nullptr);
+      launch(job.kernel, part.tiles, kThreads, &args, &table);
+      fold(part.folds, args.sides, table.partials);
     }
   }
 
@@ -111,6 +164,44 @@ class CudaBackend final : public Backend {
     double* partials = nullptr;
   };
 
+  void* scratch_of(std::size_t bytes) {
+    if (bytes > scratch_bytes_) {
+      scratch_ = workspace(bytes);
+      scratch_bytes_ = bytes;
+    }
+    return scratch_;
+  }
+
+  static std::vector<SweepLaunch> launches_of(const Job& job) {
+    const int words = TensorTable::words_for(job.kernel.arrays, job.kernel.sweep->is_on_grid);
+    const std::size_t capacity = TensorTable::capacity(words);
+    return plan_sweep(job, {job.kernel.tile, capacity, cut_grid});
+  }
+
+  template <class Items>
+  void place(const void* kernel, const StepArgs& args, const Items& items) {
+    const Context::OnDevice on_device(gpu_);
+    ItemTable<typename Items::value_type> table;
+    for (std::size_t done = 0; done < items.size(); done += table.count) {
+      table.count = static_cast<int>(std::min<std::size_t>(items.size() - done, table.kCapacity));
+      std::copy_n(items.begin() + done, table.count, table.items);
+      launch({kernel}, divide_up(table.count, kWarp), kWarp, &args, &table);
+    }
+  }
+
+  void fold(const std::vector<FoldJob>& jobs, const Sides& sides, const double* partials) {
+    ItemTable<FoldItem> table;
+    for (auto job = jobs.begin(); job != jobs.end();) {
+      i64 blocks = 0;
+      for (table.count = 0; job != jobs.end() && table.count < table.kCapacity; ++job) {
+        const int slices = power_of_two_from(job->parts / kFoldShare, kThreads);
+        table.items[table.count++] = {*job, static_cast<u32>(blocks), slices};
+        blocks += divide_up(job->count, kThreads / slices);
+      }
+      launch({fold_sums_kernel()}, blocks, kThreads, &sides, &partials, &table);
+    }
+  }
+
   Scratch scratch_for(const Jobs& jobs) {
     Scratch scratch;
     for (const Job& job : jobs) {
@@ -121,11 +212,7 @@ class CudaBackend final : public Backend {
     }
     const std::size_t bytes =
         scratch.tensors * sizeof(Span) + scratch.tiles * jobs.front().kernel.sums * sizeof(double);
-    if (bytes > scratch_bytes_) {
-      scratch_ = workspace(bytes);
-      scratch_bytes_ = bytes;
-    }
-    scratch.spans = static_cast<Span*>(scratch_);
+    scratch.spans = static_cast<Span*>(scratch_of(bytes));
     scratch.partials = reinterpret_cast<double*>(scratch.spans + scratch.tensors);
     return scratch;
   }
@@ -141,7 +228,7 @@ class CudaBackend final : public Backend {
       const std::size_t capacity = TensorTable::capacity(count_bits(kernel.arrays));
       table.formats = job.batch->formats;
       for (const Launch& part : plan_launches(tensors, {kernel.tile, capacity, kMaxBlocks})) {
-        fill(table, &tensors[part.first], static_cast<int>(part.count), kernel);
+        fill(table, &tensors[part.first], static_cast<int>(part.count), kernel, nullptr);
         launch(kernel, part.tiles, kThreads, args, &table);
         table.first_tile += part.tiles;
         if (table.spans) table.spans += part.count;
@@ -149,18 +236,23 @@ class CudaBackend final : public Backend {
     }
   }
 
-  static void fill(TensorTable& table, const Operands* tensors, int count, const Kernel& kernel) {
+  // `tilings` is null unless the kernel goes over the grid.
+  static void fill(TensorTable& table, const Operands* tensors, int count, const Kernel& kernel,
+                   const Tiling* tilings) {
     table.count = count;
-    TensorTable::Word* word = &table.words[table.record(0, count_bits(kernel.arrays))];
+    TensorTable::Word* word = &table.words[count];
     u32 tile = 0;
     for (int index = 0; index < count; ++index) {
       const Operands& tensor = tensors[index];
       table.words[index].head = {tile, tensor.tensor_index};
-      tile += static_cast<u32>(tiles_in(tensor.size, kernel.tile));
+      tile += static_cast<u32>(tilings ? tilings[index].tiles : tiles_in(tensor.size, kernel.tile));
       (word++)->size = tensor.size;
       for (u32 rest = kernel.arrays; rest != 0; rest &= rest - 1) {
         (word++)->array = tensor.arrays[__builtin_ctz(rest)];
       }
+      if (!tilings) continue;
+      std::memcpy(word, &tilings[index], sizeof(Tiling));
+      word += TensorTable::kTilingWords;
     }
   }
 

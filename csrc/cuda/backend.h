@@ -44,7 +44,7 @@ std::vector<int> nvrtc_architectures();
 std::string compile(const std::string& source, const std::map<std::string, std::string>& headers,
                     const std::vector<std::string>& options);
 
-// What compile() made of cuda/traced.cuh. It stays loaded. `variant` is among StepVariants.
-Compiled load(int gpu, const std::string& image, int states, int variant);
+// What compile() made of cuda/traced.cuh. It stays loaded.
+Compiled load(int gpu, const std::string& image, int sweeps);
 
 }  // namespace fo::cuda

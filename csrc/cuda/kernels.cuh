@@ -1,9 +1,11 @@
-// The three kernels: a pass over tiles, the fold of its sums, and a step's per-tensor preparation.
+// A pass over tiles in the order of memory, the fold of its sums, and a step's per-tensor
+// preparation.
 #pragma once
 
 #include "cuda/lanes.cuh"
 #include "cuda/stream_order.cuh"
 #include "cuda/tables.h"
+#include "passes/average.h"
 #include "passes/pass.h"
 #include "passes/prepare.h"
 
@@ -14,16 +16,16 @@ template <class Pass, int kBlockThreads>
 __device__ __forceinline__ void combine_block(const typename Pass::Args& args, double* sums) {
   constexpr int kWarps = kBlockThreads / 32;
   __shared__ double of_warp[Pass::kSums][kWarps];
-  const auto combine_lanes = [&](double& sum, int lanes) {
+  const auto combine_lanes = [&](int k, int lanes) {
     FO_UNROLL
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      sum = Pass::combine(args, sum, __shfl_xor_sync(0xffffffff, sum, distance));
+      sums[k] = Pass::combine(args, k, sums[k], __shfl_xor_sync(0xffffffff, sums[k], distance));
     }
   };
 
   FO_UNROLL
   for (int k = 0; k < Pass::kSums; ++k) {
-    combine_lanes(sums[k], 32);
+    combine_lanes(k, 32);
     if (threadIdx.x % 32 == 0) of_warp[k][threadIdx.x / 32] = sums[k];
   }
   __syncthreads();
@@ -31,7 +33,7 @@ __device__ __forceinline__ void combine_block(const typename Pass::Args& args, d
   FO_UNROLL
   for (int k = 0; k < Pass::kSums; ++k) {
     sums[k] = of_warp[k][threadIdx.x % kWarps];
-    combine_lanes(sums[k], kWarps);
+    combine_lanes(k, kWarps);
   }
 }
 
@@ -44,29 +46,69 @@ __device__ __forceinline__ int find_tensor(const TensorTable& table, u32 tile) {
   return low;
 }
 
+// What the table has for this block's tensor.
+template <u32 kUsed, bool kHasTiling>
+struct TableEntry {
+  int index, next_word;
+  TensorTable::Head head;
+  i64 size;
+  void* arrays[kMaxArrays] = {};
+  bool is_aligned;
+
+  explicit __device__ __forceinline__ TableEntry(const TensorTable& table) {
+    index = find_tensor(table, blockIdx.x);
+    head = table.words[index].head;
+    next_word = table.record(index, TensorTable::words_for(kUsed, kHasTiling));
+    size = table.words[next_word++].size;
+    u64 address_bits = 0;
+    FO_UNROLL
+    for (int k = 0; k < kMaxArrays; ++k) {
+      if (kUsed >> k & 1) arrays[k] = table.words[next_word++].array;
+      address_bits |= reinterpret_cast<u64>(arrays[k]);
+    }
+    is_aligned = address_bits % 16 == 0;
+  }
+
+  __device__ __forceinline__ Tiling tiling(const TensorTable& table) const {
+    Pack<i64, TensorTable::kTilingWords> words;
+    FO_UNROLL
+    for (int i = 0; i < TensorTable::kTilingWords; ++i) words[i] = table.words[next_word + i].size;
+    return bit_cast<Tiling>(words);
+  }
+};
+
+template <class Pass, class Variant, class Lanes, class Constants>
+__device__ __forceinline__ void run_lanes(const Lanes& lanes, const Constants& tensor,
+                                          Formats formats, void* const* arrays,
+                                          Tally<Lanes>* tallies) {
+  if constexpr (kAveraged<Pass>) {
+    if (arrays[kAverage]) {
+      lanes.template prefetch<typename Variant::Real>(arrays[kAverage]);
+      if (tensor.is_first_step) start_average<Variant>(lanes, formats, arrays);
+    }
+  }
+  Pass::template run<Variant>(lanes, tensor, formats, arrays, tallies);
+  if constexpr (kAveraged<Pass>) {
+    if (!arrays[kAverage]) return;
+    advance_average<Variant>(lanes, formats, arrays, tensor.average_share,
+                             tensor.average_is_nearer);
+  }
+}
+
 template <class Pass, class Variant>
 __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
                                          const TensorTable& table) {
   using Real = typename Variant::Real;
-  constexpr u32 kUsed = arrays_used<Pass, Variant>();
-  constexpr int kSize = kTile<Pass, Variant>;
-  constexpr int kChunk = share_of<Pass, Variant>().chunk,
-                kChunks = share_of<Pass, Variant>().chunks;
-  using Plain = Lanes<Real, kChunk, kChunks, true>;
-  using Ragged = Lanes<Real, kChunk, kChunks, false>;
+  constexpr Outline kOutline = outline_of<Pass>();
+  constexpr int kSize = tile_of<Variant>(kOutline);
+  constexpr int kChunk = share_of<Variant>(kOutline).chunk;
+  using Plain = Lanes<Real, kChunk, share_of<Variant>(kOutline).chunks, true>;
+  using Ragged = Lanes<Real, kChunk, share_of<Variant>(kOutline).chunks, false>;
 
-  const int tensor = find_tensor(table, blockIdx.x);
-  const TensorTable::Head head = table.words[tensor].head;
-  int record = table.record(tensor, count_bits(kUsed));
-  const i64 size = table.words[record].size;
-  void* arrays[kMaxArrays] = {};
-  u64 address_bits = 0;
-  FO_UNROLL
-  for (int k = 0; k < kMaxArrays; ++k) {
-    if (kUsed >> k & 1) arrays[k] = table.words[++record].array;
-    address_bits |= reinterpret_cast<u64>(arrays[k]);
-  }
-
+  const TableEntry<arrays_used<Variant>(kOutline), false> entry(table);
+  const TensorTable::Head head = entry.head;
+  const i64 size = entry.size;
+  void* const* arrays = entry.arrays;
   const i64 begin = i64{blockIdx.x - head.first_tile} * kSize;
   const int count = size - begin < kSize ? static_cast<int>(size - begin) : kSize;
   const int mine = threadIdx.x * kChunk;
@@ -74,12 +116,12 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
   const auto constants = Pass::template begin<Real>(args, head.tensor_index);
   Tallies<Pass, Plain> tallies(args);
   if (!constants.idle) {
-    if (count == kSize && address_bits % 16 == 0) {
-      Pass::template run<Variant>(Plain{begin + mine, count - mine}, constants, formats, arrays,
-                                  tallies.of);
+    if (count == kSize && entry.is_aligned) {
+      run_lanes<Pass, Variant>(Plain{begin + mine, count - mine}, constants, formats, arrays,
+                               tallies.of);
     } else if (mine - mine % (32 * kChunk) < count) {  // whole warps, for block_max
-      Pass::template run<Variant>(Ragged{begin + mine, count - mine}, constants, formats, arrays,
-                                  tallies.of);
+      run_lanes<Pass, Variant>(Ragged{begin + mine, count - mine}, constants, formats, arrays,
+                               tallies.of);
     }
   }
 
@@ -92,20 +134,11 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
     const i64 tile = table.first_tile + blockIdx.x;
     FO_UNROLL
     for (int k = 0; k < Pass::kSums; ++k) table.partials[tile * Pass::kSums + k] = sums[k];
-    if (begin + count == size) {
+    if (!kIsSweep<Pass> && begin + count == size) {
       const i64 earlier = blockIdx.x - head.first_tile;
-      table.spans[tensor] = {tile - earlier, earlier + 1, head.tensor_index};
+      table.spans[entry.index] = {tile - earlier, earlier + 1, head.tensor_index};
     }
   }
-}
-
-// One block per tile.
-template <class Pass, class Variant>
-__global__ void __launch_bounds__(kThreads, kMinBlocks<Variant>)
-    pass_kernel(const __grid_constant__ typename Pass::Args args,
-                const __grid_constant__ TensorTable table) {
-  await_previous_kernel();
-  run_tile<Pass, Variant>(args, table);
 }
 
 // One block per span, or with no spans one block for all `tiles`.
@@ -118,12 +151,13 @@ __global__ void __launch_bounds__(kFoldThreads)
   const Span span = spans ? spans[blockIdx.x] : Span{0, tiles, 0};
   double sums[Pass::kSums];
   FO_UNROLL
-  for (int k = 0; k < Pass::kSums; ++k) sums[k] = Pass::identity(args);
+  for (int k = 0; k < Pass::kSums; ++k) sums[k] = Pass::identity(args, k);
 #pragma unroll 8
   for (i64 tile = threadIdx.x; tile < span.tiles; tile += kFoldThreads) {
     FO_UNROLL
     for (int k = 0; k < Pass::kSums; ++k) {
-      sums[k] = Pass::combine(args, sums[k], partials[(span.first_tile + tile) * Pass::kSums + k]);
+      sums[k] =
+          Pass::combine(args, k, sums[k], partials[(span.first_tile + tile) * Pass::kSums + k]);
     }
   }
   combine_block<Pass, kFoldThreads>(args, sums);

@@ -19,6 +19,7 @@ struct Lanes {
   static constexpr int kTallies = 1;
   static constexpr int kScales = kChunkCount;
   static constexpr int kValuesPerScale = kChunk;
+  static constexpr int kRuns = kChunkCount, kRunAlignment = 4;
 
   template <class T>
   struct alignas(sizeof(T) * kChunk > 16 ? 16 : sizeof(T) * kChunk) Chunk {
@@ -31,6 +32,22 @@ struct Lanes {
 
   i64 first;
   int count;  // elements from `first` to the end of the tile; may be negative
+
+  FO_INLINE i64 first_of_run(int run) const { return first + offset(run * kChunk); }
+  FO_INLINE int length_of_run(int run) const {
+    return has((run + 1) * kChunk - 1) ? kChunk : count - offset(run * kChunk);
+  }
+
+  template <class T>
+  FO_INLINE void prefetch([[maybe_unused]] const void* array) const {
+#if defined(__CUDA_ARCH__)
+    FO_UNROLL
+    for (int i = 0; i < kValues; i += kChunk) {
+      if (has(i))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(global<T>(array) + first + offset(i)));
+    }
+#endif
+  }
 
   template <class T>
   FO_INLINE Pack<T, kValues> read(const void* array) const {

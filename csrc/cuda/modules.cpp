@@ -2,8 +2,6 @@
 
 #include "cuda/context.h"
 #include "cuda/library.h"
-#include "cuda/tuning.h"
-#include "passes/pass.h"
 
 namespace fo::cuda {
 namespace {
@@ -16,35 +14,22 @@ void check_driver(int status, const char* action) {
                            (reason ? reason : "unknown error"));
 }
 
-// All that the arrays and the tile of an Update pass depend on.
-template <int kCount>
-struct UpdateShape {
-  static constexpr int kStates = kCount, kSums = 0;
-  static constexpr bool kWrites = true;
-};
-
-template <int kStates = 0, class... Variant>
-Kernel update_kernel(const void* entry, int states, int variant, List<Variant...> variants) {
-  if constexpr (kStates < kMaxStates) {
-    if (states > kStates) return update_kernel<kStates + 1>(entry, states, variant, variants);
-  }
-  using Shape = UpdateShape<kStates>;
-  const Kernel kernels[] = {
-      {entry, 0, nullptr, arrays_used<Shape, Variant>(), kTile<Shape, Variant>, true}...};
-  return kernels[variant];
-}
-
 }  // namespace
 
-Compiled load(int gpu, const std::string& image, int states, int variant) {
+Compiled load(int gpu, const std::string& image, int sweeps) {
   const DriverApi& api = opened<DriverApi>();
   const Context::OnDevice on_device(gpu);
-  void *module, *prepare, *update;
+  void* module;
   check_driver(api.cuModuleLoadData(&module, image.c_str()), "load a compiled rule");
-  check_driver(api.cuModuleGetFunction(&prepare, module, "fo_prepare"), "find a kernel");
-  check_driver(api.cuModuleGetFunction(&update, module, "fo_update"), "find a kernel");
-  return {{prepare, 0, nullptr, 0, 0, true},
-          update_kernel(update, states, variant, StepVariants{})};
+  const auto find = [&](const std::string& name) {
+    void* function;
+    check_driver(api.cuModuleGetFunction(&function, module, name.c_str()), "find a kernel");
+    return function;
+  };
+  Compiled compiled{find("fo_prepare"), {}};
+  for (int at = 0; at < sweeps; ++at)
+    compiled.sweeps.push_back(find("fo_sweep" + std::to_string(at)));
+  return compiled;
 }
 
 void launch_compiled(const void* function, u32 blocks, u32 threads, void* stream,

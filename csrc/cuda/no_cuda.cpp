@@ -27,6 +27,6 @@ std::string compile(const std::string&, const std::map<std::string, std::string>
                     const std::vector<std::string>&) {
   refuse();
 }
-Compiled load(int, const std::string&, int, int) { refuse(); }
+Compiled load(int, const std::string&, int) { refuse(); }
 
 }  // namespace fo::cuda

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/tuning.h"
-#include "passes/prepare.h"
+#include "passes/grid.h"
 
 namespace fo::cuda {
 
@@ -20,7 +20,8 @@ struct TensorTable {
     u32 tensor_index;
   };
 
-  // A head for each tensor, kept together for the search; then its size and its arrays.
+  // A head for each tensor, kept together for the search; then its size, its arrays, and on
+  // the grid its Tiling.
   union Word {
     Head head;
     i64 size;
@@ -28,15 +29,20 @@ struct TensorTable {
   };
 
   static constexpr int kWords = kTableBytes / sizeof(Word);
+  static constexpr int kTilingWords = sizeof(Tiling) / sizeof(Word);
 
-  static constexpr int capacity(int arrays) { return kWords / (2 + arrays); }
-  FO_INLINE int record(int tensor, int arrays) const { return count + tensor * (1 + arrays); }
+  // The words of a record after its size.
+  static FO_INLINE constexpr int words_for(u32 arrays, bool is_on_grid) {
+    return count_bits(arrays) + (is_on_grid ? kTilingWords : 0);
+  }
+  static constexpr int capacity(int words) { return kWords / (2 + words); }
+  FO_INLINE int record(int tensor, int words) const { return count + tensor * (1 + words); }
 
   int count;
   Formats formats;
   i64 first_tile;    // among the tiles of all launches of the pass
   double* partials;  // for all those tiles
-  Span* spans;       // for this launch's tensors
+  Span* spans;       // for this launch's tensors; null in a sweep
   Word words[kWords];
 };
 
@@ -58,11 +64,19 @@ struct PrepareTable {
   Options options[kPrepareOptions];
 };
 
-struct ShardTable {
-  static constexpr int kCapacity = kTableBytes / sizeof(ShardPlace);
+template <class Item>
+struct ItemTable {
+  static constexpr int kCapacity = kTableBytes / sizeof(Item);
 
   int count;
-  ShardPlace shards[kCapacity];
+  Item items[kCapacity];
+};
+
+// A FoldJob, as the blocks of a launch share it. Each result has `slices` threads.
+struct FoldItem {
+  FoldJob job;
+  u32 first_block;
+  int slices;
 };
 
 }  // namespace fo::cuda

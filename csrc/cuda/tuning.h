@@ -1,7 +1,7 @@
 // The CUDA backend's constants, measured on an H100 80 GB.
 #pragma once
 
-#include "core/portable.h"
+#include "passes/pass.h"
 
 namespace fo::cuda {
 
@@ -17,23 +17,44 @@ struct Share {
 // A pass needs a larger share to keep memory busy if it has few arrays or narrow ones, and to pay
 // for its block's reduction if it has sums. With sums, all variants have the same, so that a
 // bfloat16 parameter's master adds up exactly as a float32 parameter does.
-template <class Pass, class Variant>
-FO_INLINE constexpr Share share_of() {
-  if (!Pass::kWrites) return {4, 8};
-  if (Pass::kSums > 0) return {4, 2};
-  if (Pass::kStates == 0) return {4, 2};
+template <class Variant>
+FO_INLINE constexpr Share share_of(Outline pass) {
+  if (!pass.stores) return {4, pass.loads <= 1 ? 8 : pass.loads == 2 ? 4 : 2};
+  if (pass.sums > 0 || pass.loads <= 2) return {4, 2};
   if (Variant::kParamBytes == 2 && Variant::kStateBytes <= 2) return {8, 1};
   return {4, Variant::kParamBytes == 2 || Variant::kStateBytes <= 2 ? 2 : 1};
 }
 
-template <class Pass, class Variant>
-inline constexpr int kTile =
-    kThreads * share_of<Pass, Variant>().chunk * share_of<Pass, Variant>().chunks;
+template <class Variant>
+FO_INLINE constexpr int tile_of(Outline pass) {
+  return kThreads * share_of<Variant>(pass).chunk * share_of<Variant>(pass).chunks;
+}
+
+// On the grid, a thread has this many columns, and walks down at most this many rows.
+inline constexpr int kGridColumns = 8, kGridBand = 128;
+
+// How many of those rows it loads before it computes: about 128 bytes.
+FO_INLINE constexpr int grid_rows_at_once(Outline pass, int element_bytes) {
+  const int bytes = kGridColumns * element_bytes * pass.loads;
+  return bytes <= 32 ? 4 : bytes <= 64 ? 2 : 1;
+}
 
 // Blocks that a multiprocessor must fit; 0 leaves it to the compiler. Left alone, the 8-bit kernels
-// take registers for three and run 6% slower; with five they spill.
-template <class Variant>
-inline constexpr int kMinBlocks = Variant::kStateBytes == 1 ? 4 : 0;
+// take registers for three and run 6% slower; with five they spill. With bfloat16 moments, Adam is
+// just over the registers for four.
+template <class Pass, class Variant>
+FO_INLINE constexpr int min_blocks() {
+  constexpr Outline kPass = outline_of<Pass>();
+  if (kIsOnGrid<Pass>) return 2;
+  const bool is_like_adam = kPass.loads <= 4 && kPass.sums == 0;
+  return Variant::kStateBytes == 1 || (Variant::kStateBytes == 2 && is_like_adam) ? 4 : 0;
+}
+
+template <class Pass, class Variant>
+inline constexpr int kMinBlocks = min_blocks<Pass, Variant>();
+
+// A fold gives each thread about this many partial sums.
+inline constexpr int kFoldShare = 16;
 
 // Tables travel as kernel arguments, which hold at most 32,764 bytes. A full-sized one costs no
 // more to launch than one of 8 KB.

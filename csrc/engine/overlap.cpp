@@ -26,8 +26,11 @@ void for_each_region(const Worklist& work, bool with_inputs, Visit visit) {
       const bool in_place = tensor.arrays[kInput] == tensor.arrays[kOutput] &&
                             size_of(formats.input) == size_of(formats.output);
       for (int k = with_inputs && !in_place ? kInput : kOutput; k < kMaxArrays; ++k) {
-        if (tensor.arrays[k])
-          region(tensor.arrays[k], bytes_of(k, formats, tensor.size), k != kInput);
+        if (!tensor.arrays[k]) continue;
+        // Of a side space's state only the start is compared, which shows a tensor that is shared.
+        const bool is_of_side = formats.side_states << kFirstState >> k & 1;
+        const i64 size = is_of_side ? std::min<i64>(tensor.size, 1) : tensor.size;
+        region(tensor.arrays[k], bytes_of(k, formats, size), k != kInput);
       }
       region(tensor.step, sizeof(float), true);
     }

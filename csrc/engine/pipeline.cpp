@@ -3,6 +3,8 @@
 #include <cstring>
 #include <deque>
 
+#include "engine/frames.h"
+
 namespace fo {
 namespace {
 
@@ -101,13 +103,29 @@ void Pipeline::cut(const Task& task, Schedule& schedule) {
   Backend& computing = backend_for(task);
   schedule.on_host = args_on(*cpu_);
   schedule.where_computed = &computing == cpu_.get() ? schedule.on_host : args_on(computing);
-  if (!has_sums) return;
+  if (task.program->has_sides) schedule.where_computed.sides = sides_on(computing);
+  if (!has_sums && task.stage->sweep.sums.empty()) return;
   for (const Chunk& chunk : schedule.chunks) {
     Batch sized{task.batch->formats, {}};
-    for (const Piece& piece : chunk)
-      sized.tensors.push_back({{}, piece.size, 0, 0, nullptr, nullptr});
-    computing.reserve({{task.kernel, &sized}});
+    std::deque<Frame> frames;
+    for (const Piece& piece : chunk) {
+      const Frame* frame = schedule.tensors[piece.tensor]->frame;
+      if (frame) frame = &frames.emplace_back(piece_of(*frame, piece.begin, piece.size));
+      sized.tensors.push_back({{}, piece.size, 0, 0, nullptr, nullptr, frame});
+    }
+    task.reserve_on(computing, sized);
   }
+}
+
+Sides Pipeline::sides_on(Backend& computing) {
+  if (&computing == cpu_.get()) return args_->sides;
+  if (!sides_on_gpu_) {
+    sides_on_gpu_ = args_->sides;
+    sides_on_gpu_->sums =
+        static_cast<double*>(computing.workspace(work_.side_sums * sizeof(double)));
+    sides_on_gpu_->kept = static_cast<u8*>(computing.workspace(work_.kept_bytes));
+  }
+  return *sides_on_gpu_;
 }
 
 void Pipeline::run(const Task& task) {
@@ -129,6 +147,9 @@ void Pipeline::run(const Task& task) {
         ScalarsHead::at(*args_, schedule.tensors[piece.tensor]->tensor_index);
     std::memcpy(static_cast<void*>(&own), &whole, args_->scalars_bytes);
     own.stream.first_quad += static_cast<u64>(piece.begin) / 4;
+    if (const Frame* frame = schedule.tensors[piece.tensor]->frame) {
+      frame_at(schedule.on_host, position) = piece_of(*frame, piece.begin, piece.size);
+    }
   });
   stream(task, schedule);
   if (task.program->stages.size() > 1) queue(schedule.route).wait();
@@ -174,6 +195,7 @@ Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, con
   for (const Piece& piece : chunk) {
     const Operands& whole = *schedule.tensors[piece.tensor];
     Operands part{{}, piece.size, position++, 0, nullptr, nullptr};
+    if (whole.frame) part.frame = &frame_at(schedule.on_host, part.tensor_index);
     i64 offset = window.buffer * (ring_.bytes / kRingBuffers) + piece.offset;
     for (int array = 0; array < kMaxArrays; ++array) {
       if (!is_used(task, whole, array)) continue;
@@ -182,7 +204,7 @@ Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, con
       if (!travels(task, array, schedule.route)) continue;
       void* staged = part.arrays[array] = ring_.memory + offset;
       const std::size_t bytes = bytes_of(task, array, piece.size);
-      const Role role = task.stage->role_of(array);
+      const u16 role = task.stage->role_of(array);
       if (task.stage->reads & role) arrivals.push_back({staged, own, bytes});
       if (task.stage->writes & role) window.returns.push_back({own, staged, bytes});
       offset += granules_in(piece.size) * bytes_of(task, array, kGranule);
@@ -198,6 +220,17 @@ Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, con
   }
   if (position == schedule.pieces && computed.sums != host.sums) {
     window.returns.push_back({host.sums, computed.sums, schedule.pieces * kSumsBytes});
+  }
+  // So do the side spaces of the whole worklist, which are small.
+  if (computed.sides.kept != host.sides.kept) {
+    const std::size_t bytes = task.stage->sweep.sums.empty() ? 0 : work_.side_sums * sizeof(double);
+    if (first_piece == 0) {
+      arrivals.push_back({computed.sides.kept, host.sides.kept, std::size_t(work_.kept_bytes)});
+      arrivals.push_back({computed.sides.sums, host.sides.sums, bytes});
+    }
+    if (position == schedule.pieces) {
+      window.returns.push_back({host.sides.sums, computed.sides.sums, bytes});
+    }
   }
   copies.fetch(window.buffer, arrivals);
   return window;

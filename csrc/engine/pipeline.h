@@ -58,6 +58,7 @@ class Pipeline final : public Windows {
   bool travels(const Task& task, int array, Route route) const;
   Route route_of(const Task& task) const;
   TransferQueue& queue(Route route);
+  Sides sides_on(Backend& computing);
   void cut(const Task& task, Schedule& schedule);
   void stream(const Task& task, const Schedule& schedule);
   Window fetch(const Task& task, const Schedule& schedule, const Chunk& chunk, u32 first_piece);
@@ -67,6 +68,7 @@ class Pipeline final : public Windows {
   Suppliers suppliers_;
   const StepArgs* args_ = nullptr;
   Ring ring_{};
+  std::optional<Sides> sides_on_gpu_;  // a copy, for the sweeps that run there
   std::map<const Task*, Schedule> schedules_;
   std::map<Route, std::unique_ptr<TransferQueue>> queues_;  // last, since destroying one waits
 };

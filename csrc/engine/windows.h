@@ -16,13 +16,21 @@ struct Task {
   const NewtonSchulz* iteration = nullptr;
   Kernel kernel = {};
 
-  // Runs a stage that goes over elements.
+  // Runs a pass, a sum or a sweep.
   void run_on(Backend& backend, const Batch& window, const StepArgs& args) const {
-    if (stage->action == Stage::kSum) {
+    if (stage->action == Stage::kSweep) {
+      backend.sweep({kernel, &window}, args);
+    } else if (stage->action == Stage::kSum) {
       backend.reduce({{kernel, &window}}, &args, Scope::kEachTensor);
     } else {
       backend.run({{kernel, &window}}, &args);
     }
+  }
+
+  // Allocates what run_on will need.
+  void reserve_on(Backend& backend, const Batch& window) const {
+    if (stage->action == Stage::kSweep) backend.reserve_sweep({kernel, &window});
+    if (stage->action == Stage::kSum) backend.reserve({{kernel, &window}});
   }
 };
 
@@ -63,7 +71,7 @@ class OneWindow final : public Windows {
   void plan(const std::vector<Task>& tasks, const StepArgs& args) override {
     args_ = &args;
     for (const Task& task : tasks) {
-      if (task.stage->action == Stage::kSum) backend_.reserve({{task.kernel, task.batch}});
+      if (task.stage->goes_over_elements()) task.reserve_on(backend_, *task.batch);
     }
   }
 

@@ -2,6 +2,7 @@
 // the kernels that serve them.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -31,6 +32,9 @@ struct Worklist {
   std::vector<Entry> entries;
   std::vector<Options> options;
   std::vector<ShardPlace> shards;
+  // Of the tensors whose programs have side spaces. A deque, since their Operands point into it.
+  std::deque<Frame> frames;
+  i64 side_sums = 0, kept_bytes = 0;  // what Sides must hold for them
   // These three are indexed by Operands::tensor_index.
   std::vector<u32> origins;        // each tensor's position in the caller's order
   std::vector<Matrices> matrices;  // as far as the last tensor whose program has an iteration
@@ -54,6 +58,19 @@ struct Worklist {
     tensor.tensor_index = static_cast<u32>(origins.size());
     origins.push_back(origin);
     return tensor;
+  }
+
+  // Gives the tensor that was added last its frame, and room for its program's slots.
+  void add_frame(const Program& program, Formats formats, Frame frame, Operands& tensor) {
+    frame.tensor_index = tensor.tensor_index;
+    for (int space = 0; space < kSideSpaces; ++space) {
+      const i64 pitch = frame.pitch(static_cast<Space>(space));
+      frame.sums_at[space] = side_sums;
+      frame.kept_at[space] = kept_bytes;
+      side_sums += program.sums[space] * pitch;
+      kept_bytes += program.kept[space] * pitch * size_of(formats.plain());
+    }
+    tensor.frame = &frames.emplace_back(frame);
   }
 
   // Returns the tensor_index of a section of a tensor. All the whole ones must have been added.

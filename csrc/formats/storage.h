@@ -13,6 +13,9 @@
 //   kScales, kValuesPerScale  how the values fall into the blocks of 8-bit state
 //   block_max(bits)           the unsigned maximum of each block, across threads if it spans them
 //   read_scales(array), write_scales(array, scales)   one u16 for each block
+//   kRuns, first_of_run(run), length_of_run(run)      the elements, as equal runs of consecutive
+//                             ones; a run's length leaves out what is past the tensor's end
+//   kRunAlignment             to how many elements a run of another array must be aligned
 //   raise(flag)               sets a flag that other threads may be setting too
 #pragma once
 
@@ -33,17 +36,11 @@ using Tally = Pack<typename Lanes::Wide, Lanes::kTallies>;
 
 // float for a kernel that computes in double; otherwise the kernel's own value type.
 template <class V>
-struct SingleOf {
-  using Type = V;
-};
-template <>
-struct SingleOf<double> {
-  using Type = float;
-};
+using SingleOf = Choose<kSame<V, double>, float, V>;
 
 template <class Lanes>
 FO_INLINE Values<Lanes> load(const Lanes& lanes, DType dtype, const void* array) {
-  using Single = typename SingleOf<typename Lanes::Value>::Type;
+  using Single = SingleOf<typename Lanes::Value>;
   if constexpr (kSame<typename Lanes::Value, double>) {
     if (dtype == DType::kFloat64) return lanes.template read<double>(array);
   }
@@ -62,7 +59,7 @@ FO_INLINE Values<Lanes> load(const Lanes& lanes, DType dtype, const void* array)
 
 template <class Lanes>
 FO_INLINE void store(const Lanes& lanes, DType dtype, void* array, const Values<Lanes>& values) {
-  using Single = typename SingleOf<typename Lanes::Value>::Type;
+  using Single = SingleOf<typename Lanes::Value>;
   if constexpr (kSame<typename Lanes::Value, double>) {
     if (dtype == DType::kFloat64) return lanes.write(array, values);
   }

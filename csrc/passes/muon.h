@@ -75,6 +75,7 @@ struct MuonNormalize : RulePass<Muon> {
 struct MuonMove : RulePass<Muon> {
   using Variants = MuonVariants;
   static constexpr int kStates = 0, kSums = 0;
+  static constexpr bool kMovesWeights = true;
 
   template <class Variant, class Lanes, class Real>
   static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Muon, Real>& tensor,

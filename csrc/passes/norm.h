@@ -51,12 +51,12 @@ struct L2Norm : NormPass, PlainSums {
 
 // The orders of torch.linalg.vector_norm: ±inf takes an extreme, and 0 counts what is not zero.
 struct AnyNorm : NormPass {
-  static FO_INLINE double identity(const Args& args) {
+  static FO_INLINE double identity(const Args& args, int) {
     return args.order == -infinity() ? infinity() : 0;
   }
 
   template <class W>
-  static FO_INLINE W combine(const Args& args, W a, W b) {
+  static FO_INLINE W combine(const Args& args, int, W a, W b) {
     if (args.order == infinity()) return maximum(a, b);
     return args.order == -infinity() ? minimum(a, b) : a + b;
   }
@@ -70,7 +70,7 @@ struct AnyNorm : NormPass {
     FO_UNROLL
     for (int i = 0; i < Lanes::kWides; ++i) {
       auto& tally = tallies[0][i % Lanes::kTallies];
-      tally = combine(constants.args, tally, term(order, abs(wide[i])));
+      tally = combine(constants.args, 0, tally, term(order, abs(wide[i])));
     }
   }
 

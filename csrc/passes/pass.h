@@ -3,14 +3,15 @@
 //   Args                           plain data, the same for all tensors
 //   Variants                       see passes/variants.h
 //   kWrites, kStates               whether it has an output, and how many arrays of state
+//   kMovesWeights                  true if it ends a step's update; others may leave it out
 //   kSums                          how many doubles it sums over each tensor
-//   begin<Real>(args, tensor_index)        a tensor's constants; if their `idle` is set, nothing is
-//   run run<Variant>(lanes, constants, formats, arrays, tallies)   see formats/storage.h for lanes
+//   begin<Real>(args, tensor_index)   a tensor's constants; nothing is run if their `idle` is set
+//   run<Variant>(lanes, constants, formats, arrays, tallies)   see formats/storage.h for lanes
 //
 // and, if it has sums:
 //
-//   identity(args), combine(args, a, b)   what "sum" means
-//   finish(args, tensor_index, sums)              takes the result
+//   identity(args, k), combine(args, k, a, b)   what "sum" means, for sum number k
+//   finish(args, tensor_index, sums)            takes the result
 #pragma once
 
 #include "formats/storage.h"
@@ -21,13 +22,53 @@ namespace fo {
 // A length for an array that may have no use: C++ has no empty ones.
 FO_INLINE constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 
+// What a backend shapes a pass's kernels by.
+struct Outline {
+  u32 arrays;  // a bit for each of Operands::arrays that it may touch in some format
+  int loads;   // how many arrays it reads, without masters and scales
+  bool stores;
+  int sums;  // that it takes tile by tile
+};
+
+FO_INLINE constexpr u32 arrays_of(int states, bool has_output, bool moves_weights) {
+  const u32 of_states = ((1u << states) - 1) * (1u << kFirstState | 1u << kFirstScales);
+  return 1u << kInput | u32{has_output} << kOutput | 1u << kMaster |
+         u32{moves_weights} << kAverage | of_states;
+}
+
+// Whether a pass has kMovesWeights, and has it set. See passes/average.h.
+template <class Pass, class = void>
+inline constexpr bool kAveraged = false;
+template <class Pass>
+inline constexpr bool kAveraged<Pass, decltype(void(Pass::kMovesWeights))> = Pass::kMovesWeights;
+
+// See passes/sweep.h.
+template <class Pass>
+inline constexpr bool kIsSweep = false;
+
+template <class Pass>
+FO_INLINE constexpr bool is_on_grid() {
+  if constexpr (kIsSweep<Pass>) return Pass::kOnGrid;
+  return false;
+}
+template <class Pass>
+inline constexpr bool kIsOnGrid = is_on_grid<Pass>();
+
+template <class Pass>
+FO_INLINE constexpr Outline outline_of() {
+  if constexpr (kIsSweep<Pass>) {
+    return Pass::outline();
+  } else {
+    return {arrays_of(Pass::kStates, Pass::kWrites, kAveraged<Pass>),
+            1 + Pass::kWrites + Pass::kStates, Pass::kWrites, Pass::kSums};
+  }
+}
+
 // A bit for each of Operands::arrays that a kernel may touch.
-template <class Pass, class Variant>
-FO_INLINE constexpr u32 arrays_used() {
-  const u32 states = (1u << Pass::kStates) - 1;
-  return 1u << kInput | (Pass::kWrites ? 1u << kOutput : 0) |
-         (Variant::kMayHaveMaster ? 1u << kMaster : 0) | states << kFirstState |
-         (Variant::kMayHaveScales ? states << kFirstScales : 0);
+template <class Variant>
+FO_INLINE constexpr u32 arrays_used(Outline pass) {
+  return pass.arrays & ~(Variant::kMayHaveMaster ? 0 : 1u << kMaster) &
+         (Variant::kMayHaveScales ? ~0u : (1u << kFirstScales) - 1);
 }
 
 FO_INLINE constexpr int count_bits(u32 bits) {
@@ -38,12 +79,12 @@ FO_INLINE constexpr int count_bits(u32 bits) {
 
 struct PlainSums {
   template <class Args>
-  static FO_INLINE double identity(const Args&) {
+  static FO_INLINE double identity(const Args&, int) {
     return 0;
   }
 
   template <class Args, class W>
-  static FO_INLINE W combine(const Args&, W a, W b) {
+  static FO_INLINE W combine(const Args&, int, W a, W b) {
     return a + b;
   }
 };
@@ -58,7 +99,7 @@ struct Tallies {
       FO_UNROLL
       for (int i = 0; i < Pass::kSums * Lanes::kTallies; ++i) {
         of[i / Lanes::kTallies][i % Lanes::kTallies] =
-            splat<typename Lanes::Wide>(Pass::identity(args));
+            splat<typename Lanes::Wide>(Pass::identity(args, i / Lanes::kTallies));
       }
     }
   }
@@ -69,7 +110,7 @@ struct Tallies {
     FO_UNROLL
     for (int i = 1; i < Lanes::kTallies * WideMath::kLanes; ++i) {
       const double next = WideMath::lane(of[sum][i / WideMath::kLanes], i % WideMath::kLanes);
-      result = Pass::combine(args, result, next);
+      result = Pass::combine(args, sum, result, next);
     }
     return result;
   }

@@ -30,6 +30,7 @@ struct StepArgs {
   u32 whole_tensors;  // any later records are of sections of tensors, and count no step
   float* ratios;      // what adapt() returned, if the rule has that
   double* sums;       // null, or where kMaxSums sums wait for those of other pieces or other ranks
+  Sides sides;
 };
 
 // The TensorScalars of built-in rules are at least this far apart, so that each has its cache line.
@@ -41,6 +42,8 @@ struct alignas(16) ScalarsHead {
   bool idle;
   bool moves;  // false at lr = 0, when the weights keep their very bits
   bool is_double;
+  bool is_first_step;
+  bool average_is_nearer;  // than the weights, to the new average
 
   static FO_INLINE ScalarsHead& at(const StepArgs& args, u32 tensor_index) {
     return *reinterpret_cast<ScalarsHead*>(static_cast<u8*>(args.scalars) +
@@ -51,6 +54,7 @@ struct alignas(16) ScalarsHead {
 template <class Rule, class Real>
 struct TensorScalars : ScalarsHead {
   Real grad_factor;
+  Real average_share;  // of the way from the average to the weights, counted from the nearer one
   typename Rule::template Scalars<Real> scalars;
 
   static FO_INLINE TensorScalars& at(const StepArgs& args, u32 tensor_index) {
@@ -61,6 +65,11 @@ struct TensorScalars : ScalarsHead {
 // If any tensor of a step is scattered, each tensor's record has room for its map at the end.
 FO_INLINE IndexMap* index_map_at(const StepArgs& args, u32 tensor_index) {
   return reinterpret_cast<IndexMap*>(&ScalarsHead::at(args, tensor_index + 1)) - 1;
+}
+
+FO_INLINE Frame& frame_at(const StepArgs& args, u32 tensor_index) {
+  u8* record = reinterpret_cast<u8*>(&ScalarsHead::at(args, tensor_index));
+  return *reinterpret_cast<Frame*>(record + args.sides.frame_offset);
 }
 
 // A shard or a section that rounds at random, and is not the start of its tensor.
@@ -86,7 +95,8 @@ struct Counters {
 };
 
 template <class Rule, class Real>
-FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters) {
+FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters,
+                          double resolution) {
   const auto [step, id, index] = counters;
   const GradientScaling& scaling = args.scaling;
   const double unscale = 1 / read(scaling.loss_scale);
@@ -97,10 +107,11 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   if (index == 0 && scaling.norm_out) *scaling.norm_out = static_cast<float>(norm);
   if (index == 0 && scaling.skipped_out) *scaling.skipped_out = skip;
 
-  double option[kMaxOptions];
+  double option[kMaxOptions + 1];
+  option[kResolution] = resolution;
   FO_UNROLL
   for (int i = 0; i < kMaxOptions; ++i) option[i] = read(options[i]);
-  const float count = step ? *step + 1 : 1;
+  const float before = step ? *step : 0, count = before + 1;
   if (step && !skip && index < args.whole_tensors) *step = count;
 
   auto& tensor = TensorScalars<Rule, Real>::at(args, index);
@@ -109,6 +120,9 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   tensor.moves = option[kLr] != 0;
   tensor.is_double = kSame<Real, double>;
   tensor.grad_factor = (option[kMaximize] != 0 ? -unscale : unscale) * clip;
+  tensor.is_first_step = bit_cast<u32>(before) == 0;  // not -0: see _state/counts.py
+  tensor.average_is_nearer = option[kEmaDecay] > 0.5;
+  tensor.average_share = (tensor.average_is_nearer ? 1 : 0) - option[kEmaDecay];
   const u64 seed = options[kSeed].bits;
   tensor.stream = {{static_cast<u32>(seed), static_cast<u32>(seed >> 32)},
                    static_cast<u32>(static_cast<u64>(count)),
@@ -121,9 +135,13 @@ template <class Rule>
 FO_INLINE void prepare(const StepArgs& args, const Options& options, Formats formats,
                        const Counters& tensor) {
   if (formats.is_double()) {
-    prepare_as<Rule, double>(args, options, tensor);
+    prepare_as<Rule, double>(args, options, tensor, 0x1p-52);
   } else {
-    prepare_as<Rule, float>(args, options, tensor);
+    const DType kept = formats.rounding == Rounding::kNearest ? formats.output : DType::kFloat32;
+    prepare_as<Rule, float>(args, options, tensor,
+                            kept == DType::kBFloat16  ? 0x1p-7
+                            : kept == DType::kFloat16 ? 0x1p-10
+                                                      : 0x1p-23);
   }
 }
 

@@ -76,6 +76,7 @@ struct RulePass {
 template <class Rule>
 struct Update : RulePass<Rule> {
   static constexpr int kSums = 0;
+  static constexpr bool kMovesWeights = true;
 
   template <class Variant, class Lanes, class Real>
   static FO_INLINE void run(const Lanes& lanes, const TensorConstants<Rule, Real>& tensor,

@@ -58,6 +58,16 @@ using StepVariants = List<Fixed<DType::kFloat32>,                               
                           Fixed<DType::kBFloat16, DType::kUInt8, Rounding::kStochastic>,     //
                           AnyFormats<float, true>, AnyFormats<double, false>>;
 
+// For a pass that touches the weights and no narrow state.
+using WeightVariants = List<Fixed<DType::kFloat32>,                                           //
+                            Fixed<DType::kBFloat16>,                                          //
+                            Fixed<DType::kBFloat16, DType::kFloat32, Rounding::kWithMaster>,  //
+                            Fixed<DType::kBFloat16, DType::kFloat32, Rounding::kStochastic>,  //
+                            AnyFormats<float, true>, AnyFormats<double, false>>;
+
+// For a pass that has too little to do to be worth more.
+using FewVariants = List<AnyFormats<float, true>, AnyFormats<double, false>>;
+
 inline constexpr int kMaxVariants = count_of(StepVariants{});
 
 template <int kIndex, class First, class... Rest>

@@ -22,6 +22,9 @@ const char* fault_of(double amount, Range range) {
   switch (range) {
     case Range::kAny: return amount == amount ? nullptr : "a number";
     case Range::kBelowOne: return amount >= 0 && amount < 1 ? nullptr : "at least 0 and below 1";
+    case Range::kUpToOne: return amount >= 0 && amount <= 1 ? nullptr : "from 0 to 1";
+    case Range::kFromOne: return amount >= 1 ? nullptr : "at least 1";
+    case Range::kNonPositive: return amount <= 0 ? nullptr : "at most 0";
     default: return amount >= 0 && amount < INFINITY ? nullptr : "at least 0 and finite";
   }
 }
@@ -37,6 +40,11 @@ struct PrecisionKeys {
 const PrecisionKeys& precision_keys() {
   static const PrecisionKeys keys;
   return keys;
+}
+
+const OptionSchema& ema_decay() {
+  static const OptionSchema option{kEmaDecay, intern("ema_decay"), Range::kUpToOne, "ema_decay"};
+  return option;
 }
 
 }  // namespace
@@ -70,7 +78,9 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
   }
   const bool extended = schema.extending_key && is_on(schema.extending_key, false);
   form_ = extended ? &schema.extended : &schema.plain;
-  if (form_->program->iteration) {
+  const py::object decay = schema.takes_ema_decay ? find(ema_decay().key) : py::object();
+  if ((averages_ = decay && !decay.is_none())) read_amount(ema_decay(), may_wait);
+  if (form_->iterates()) {
     matrix_options_ = std::make_shared<MatrixOptions>(
         read_matrix_options([&](py::handle key) { return find(key); }, where()));
   }
@@ -88,12 +98,13 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
   }
   const auto& [master, stochastic, seed, state] = precision_keys();
   return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
-           key.is(schema_->extending_key) || Schema::chooses_fallback(key) || is_matrix_key(key));
+           key.is(ema_decay().key) || key.is(schema_->extending_key) ||
+           Schema::chooses_fallback(key) || is_matrix_key(key));
 }
 
 GroupPrecision GroupOptions::precision(bool master_by_default) const {
-  return {{master_.value_or(master_by_default && !stochastic_), stochastic_, state_},
-          form_->names,
+  return {{master_.value_or(master_by_default && !stochastic_), stochastic_, state_, averages_},
+          form_,
           master_.has_value() || master_by_default || stochastic_};
 }
 
@@ -126,6 +137,10 @@ py::object GroupOptions::value_of(const OptionSchema& option) const {
 
 void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
   py::object value = value_of(option);
+  if (option.if_none && value.is_none()) {
+    options_[option.index] = Number::of(*option.if_none);
+    return;
+  }
   if (!PyFloat_CheckExact(value.ptr()) && is_tensor(value)) {
     if (value.attr("numel")().cast<i64>() != 1) {
       throw py::value_error("Tensor " + name_of(option) + " must be 1-element" + where());

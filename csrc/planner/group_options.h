@@ -12,7 +12,7 @@ const NamedEncoding* encoding_named(py::handle value);
 // What a group asks of its parameters' state.
 struct GroupPrecision {
   Precision precision;
-  py::handle buffers;       // a tuple of their names
+  const Form* form;
   bool is_rounding_chosen;  // false if nobody has said whether to keep small updates
 };
 
@@ -50,7 +50,7 @@ class GroupOptions {
   Options options_{};
   std::shared_ptr<const MatrixOptions> matrix_options_;
   std::optional<bool> master_;
-  bool stochastic_ = false;
+  bool stochastic_ = false, averages_ = false;
   DType state_ = DType::kFloat32;
   std::vector<std::pair<int, py::object>> unread_;
 };

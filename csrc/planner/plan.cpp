@@ -1,5 +1,8 @@
 #include "planner/plan.h"
 
+#include <pybind11/stl.h>
+
+#include "engine/frames.h"
 #include "planner/shards.h"
 #include "torch/tensor_impl_probe.h"
 
@@ -10,6 +13,16 @@ u64 sum_of_state_addresses(const Operands& tensor) {
   u64 sum = 0;
   for (int k = kMaster; k < kMaxArrays; ++k) sum += reinterpret_cast<u64>(tensor.arrays[k]);
   return sum;
+}
+
+// Of a parameter whose part on this rank is `weights`.
+Frame frame_of_shard(py::handle param, const View& weights) {
+  static const py::handle name = intern("shape");
+  const auto shape = param.attr(name).cast<std::vector<std::int64_t>>();
+  Frame frame = frame_of(weights);
+  const auto lengths = lengths_of(shape.data(), static_cast<int>(shape.size()));
+  std::copy(lengths.begin(), lengths.end(), frame.whole_lengths);
+  return frame;
 }
 
 }  // namespace
@@ -46,7 +59,7 @@ void Plan::add_resolved(const Parameter& parameter, Origin origin, py::handle re
   const auto [param, grad, entry, is_complex, route] =
       resolve(parameter.group_index, parameter.index)
           .cast<std::tuple<py::object, py::object, py::dict, bool, Route>>();
-  if (is_complex) origin.precision = {};
+  if (is_complex) origin.precision = {false, false, DType::kFloat32, origin.precision.averages};
   origin.route = route;
   Parameter resolved{&group, parameter.group_index, parameter.index, param, grad, entry, {}};
   resolved.state.read(entry, form.buffers, origin.precision);
@@ -75,7 +88,7 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
     geometry = {weights.dtype, origin.shard->size, origin.shard->blocks};
   } else if (origin.precision.state == DType::kUInt8) {
     // Python gives FSDP1's parameters bfloat16 state, so one that has any other need not be asked.
-    const bool has_bfloat16 = !state.scales[0] && !state.under_plain_keys;
+    const bool has_bfloat16 = state.blocks == BlockOrder::kNone && !state.under_plain_keys;
     if (has_bfloat16 && is_under_fsdp1(origin.param)) {
       geometry.size = kUnknownSize;
     } else {
@@ -83,7 +96,9 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
     }
   }
   if (refusal_of(geometry, origin.precision)) return false;
-  const Program* program = group.options.form().program.get();
+  const Form& form = group.options.form();
+  const Program* program = form.program_for(weights.ndim);
+  if (!program || (origin.precision.averages && !state.average)) return false;
 
   std::optional<StateLocations::Location> location =
       StateLocations::Location{weights.device, origin.route.value_or(Route::kResident)};
@@ -95,11 +110,13 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   if (host_memory && !model.device.is_cpu()) return false;
   const bool is_on_host = host_memory && location->route != Route::kResident;
 
-  Formats formats = formats_for(geometry, gradient.dtype, origin.precision, state.buffer_count);
+  Formats formats =
+      formats_for(geometry, gradient.dtype, origin.precision, form.buffers, program->buffers);
   const IndexMap* map = origin.shard && formats.is_random() ? &origin.shard->map : nullptr;
   formats.is_scattered = map && map->is_scattered();
   Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
-  if (!state.try_bind(model, formats, geometry.blocks, operands)) return false;
+  if (!state.try_bind(model, formats, geometry.blocks, form.buffers, program->buffers, operands))
+    return false;
   if (location->addresses && location->addresses != sum_of_state_addresses(operands)) return false;
 
   if (!group.work || group.work->device != weights.device || group.work->route != location->route ||
@@ -111,6 +128,11 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   operands.tensor_index = added.tensor_index;
   operands.options = group.options_index;
   added = operands;
+  if (program->has_sides) {
+    const Frame frame =
+        origin.is_sharded ? frame_of_shard(origin.param, weights) : frame_of(weights);
+    group.work->add_frame(*program, formats, frame, added);
+  }
   if (map && (map->first || formats.is_scattered)) {
     group.work->shards.push_back({*map, operands.tensor_index});
   }
@@ -133,6 +155,23 @@ std::vector<py::list> Plan::host_gradients() const {
     gradients.push_back(work.has_host_gradients ? host_gradients_.at(&work) : py::list());
   }
   return gradients;
+}
+
+std::vector<std::vector<std::pair<i64, i64>>> Plan::side_sums(std::size_t part, int turn) const {
+  const Worklist& work = parts_.at(part);
+  std::vector<std::vector<std::pair<i64, i64>>> places(work.origins.size());
+  for (const auto& [program, batch] : work.entries) {
+    for (const Stage& stage : program->stages) {
+      for (const Slot& sum : stage.sweep.sums) {
+        for (const Operands& tensor : batch.tensors) {
+          if (stage.turn != turn) break;
+          places[tensor.tensor_index].emplace_back(tensor.frame->first_sum(sum.space, sum.index),
+                                                   tensor.frame->count(sum.space));
+        }
+      }
+    }
+  }
+  return places;
 }
 
 std::vector<Route> Plan::routes() const {

@@ -21,6 +21,12 @@ class Plan : public Call {
   // the host. norm() cannot measure such a part.
   std::vector<py::list> host_gradients() const;
 
+  // How many doubles a part's side sums take.
+  i64 side_sum_count(std::size_t part) const { return parts_.at(part).side_sums; }
+
+  // For each of a part's tensors, the first and the count of each slot that a turn sums into.
+  std::vector<std::vector<std::pair<i64, i64>>> side_sums(std::size_t part, int turn) const;
+
   // Whether any parameter is a DTensor, with a gradient or without.
   bool has_shards() const { return has_shards_; }
 

@@ -6,17 +6,20 @@ namespace fo {
 namespace {
 
 template <class Rule, class... Key>
-Form form(Key... buffers) {
+Form form_with(std::vector<std::shared_ptr<const Program>> programs, Key... keys) {
   static_assert(sizeof...(Key) == Rule::kStates);
-  const py::tuple names = py::make_tuple(intern(buffers)...);
-  py::list signed_names;
+  const std::vector<Buffer> buffers{Buffer(keys)...};
+  py::list names, signed_names;
   for (int k = 0; k < Rule::kStates; ++k) {
-    if (Rule::is_signed(k)) signed_names.append(names[k]);
+    names.append(buffers[k].plain);
+    if (Rule::is_signed(k)) signed_names.append(buffers[k].plain);
   }
-  return {std::make_shared<Program>(program_of<Rule>()),
-          names.inc_ref(),
-          py::tuple(signed_names).release(),
-          {BufferKeys(buffers)...}};
+  return {programs, py::tuple(names).release(), py::tuple(signed_names).release(), buffers};
+}
+
+template <class Rule, class... Key>
+Form form(Key... keys) {
+  return form_with<Rule>({std::make_shared<Program>(program_of<Rule>())}, keys...);
 }
 
 OptionSchema amount(int index, const char* key, const char* label) {
@@ -116,6 +119,33 @@ Schema adagrad_schema() {
           form<Adagrad>("sum")};
 }
 
+// The peers' Adagrads have fewer options, and their own names for the buffer.
+Schema peers_adagrad_schema(const char* buffer) {
+  return {common_options_and({
+              scheduled(Adagrad::kWeightDecay, "weight_decay", "weight_decay value"),
+              amount(Adagrad::kEps, "eps", "epsilon value"),
+              flag(Adagrad::kDecoupled, "adagrad_w_mode", false),
+          }),
+          form<Adagrad>(buffer)};
+}
+
+Schema adafactor_schema() {
+  const auto vector = std::make_shared<Program>(vector_adafactor_program());
+  OptionSchema eps1{Adafactor::kEps1, intern("eps"), Range::kNonNegative, "epsilon1", 0};
+  eps1.if_none = -1;
+  return {common_options_and({
+              {Adafactor::kBeta2Decay, intern("beta2_decay"), Range::kNonPositive, "beta2_decay"},
+              eps1,
+              {Adafactor::kEps2, intern("eps"), Range::kNonNegative, "epsilon2", 1},
+              {Adafactor::kThreshold, intern("d"), Range::kFromOne, "clipping threshold d"},
+              scheduled(Adafactor::kWeightDecay, "weight_decay", "weight_decay value"),
+              flag(Adafactor::kScalesParameter, "scale_parameter", true),
+          }),
+          form_with<Adafactor>(
+              {vector, vector, std::make_shared<Program>(factored_adafactor_program())},
+              Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns), "variance")};
+}
+
 Schema muon_schema() {
   Schema schema{common_options_and({
                     scheduled(Muon::kMomentum, "momentum", "momentum value"),
@@ -146,15 +176,21 @@ const Schema& Schema::for_group(py::handle group) const {
 }
 
 std::vector<std::pair<const char*, Schema>> built_in_schemas() {
-  return {{"ADAM", adam_schema()}, {"SGD", sgd_schema()},
-          {"LAMB", lamb_schema()}, {"DEEPSPEED_LAMB", deepspeed_lamb_schema()},
-          {"LION", lion_schema()}, {"ADAGRAD", adagrad_schema()},
-          {"MUON", muon_schema()}};
+  return {{"ADAM", adam_schema()},
+          {"SGD", sgd_schema()},
+          {"LAMB", lamb_schema()},
+          {"DEEPSPEED_LAMB", deepspeed_lamb_schema()},
+          {"LION", lion_schema()},
+          {"ADAGRAD", adagrad_schema()},
+          {"MUON", muon_schema()},
+          {"ADAFACTOR", adafactor_schema()},
+          {"APEX_ADAGRAD", peers_adagrad_schema("sum")},
+          {"DEEPSPEED_ADAGRAD", peers_adagrad_schema("exp_avg_sq")}};
 }
 
 Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
-                     const std::vector<std::pair<std::string, bool>>& buffers, u32 scalars_bytes,
-                     py::object compile) {
+                     const std::vector<std::tuple<std::string, bool, Space, bool>>& buffers,
+                     const std::vector<std::shared_ptr<Program>>& programs) {
   if (options.size() > kMaxOptions - kFirstOwnOption || buffers.size() > kMaxStates) {
     throw py::value_error("too many options or buffers for a rule");
   }
@@ -162,22 +198,20 @@ Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& optio
   int index = kFirstOwnOption;
   for (const auto& [key, item, items] : options) {
     const bool is_lr = key == "lr";
+    if (key == "ema_decay") schema.takes_ema_decay = false;
     schema.options.push_back({index++, intern(key.c_str()), is_lr ? Range::kScheduled : Range::kAny,
                               is_lr ? "learning rate" : key, item, items});
   }
   py::list names, signed_names;
-  for (const auto& [key, is_signed] : buffers) {
+  for (const auto& [key, is_signed, space, is_exact] : buffers) {
     names.append(intern(key.c_str()));
     if (is_signed) signed_names.append(intern(key.c_str()));
-    schema.plain.buffers.emplace_back(key);
+    schema.plain.buffers.emplace_back(key, space, is_exact);
   }
   schema.plain.names = py::tuple(names).release();
   schema.plain.signed_names = py::tuple(signed_names).release();
   schema.fixed[kLr] = Number::of(1);  // the rule decides for itself whether the weights move
-  const auto load = [compile](Device device, int variant) {
-    return compile(device.gpu, variant).cast<Compiled>();
-  };
-  schema.plain.program = std::make_shared<Program>(traced_program(scalars_bytes, load));
+  schema.plain.programs.assign(programs.begin(), programs.end());
   return schema;
 }
 

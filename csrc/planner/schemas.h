@@ -12,7 +12,17 @@
 namespace fo {
 
 // kScheduled is kNonNegative, except that a rounding error below zero counts as zero.
-enum class Range { kFlag, kChoice, kAny, kNonNegative, kScheduled, kBelowOne };
+enum class Range {
+  kFlag,
+  kChoice,
+  kAny,
+  kNonNegative,
+  kScheduled,
+  kBelowOne,
+  kUpToOne,
+  kFromOne,
+  kNonPositive
+};
 
 struct OptionSchema {
   int index;  // in Options
@@ -23,13 +33,20 @@ struct OptionSchema {
   int items = 2;                          // that tuple's length
   bool if_absent = false;                 // a flag's value in a group that leaves it out
   std::vector<std::string> choices = {};  // None stands for the first
+  std::optional<double> if_none = {};     // if an amount may be None
 };
 
-// A rule's program, with its buffers.
+// A rule's programs, with its buffers.
 struct Form {
-  std::shared_ptr<const Program> program;
+  // By a parameter's number of dimensions, with the last for any more. Null refuses a parameter.
+  std::vector<std::shared_ptr<const Program>> programs;
   py::handle names, signed_names;  // tuples
-  std::vector<BufferKeys> buffers;
+  std::vector<Buffer> buffers;
+
+  const Program* program_for(std::size_t ndim) const {
+    return programs[std::min(ndim, programs.size() - 1)].get();
+  }
+  bool iterates() const { return programs[0] && programs[0]->iteration; }
 };
 
 struct Schema {
@@ -41,7 +58,8 @@ struct Schema {
   // For the groups that opt out of the rule.
   std::shared_ptr<const Schema> fallback = {};
 
-  Options fixed = {};  // the values of the options that a group cannot set
+  Options fixed = {};           // the values of the options that a group cannot set
+  bool takes_ema_decay = true;  // false if the rule has an option of its own by that name
 
   // The form with the most buffers.
   const Form& widest() const { return extending_key ? extended : plain; }
@@ -55,9 +73,9 @@ struct Schema {
 std::vector<std::pair<const char*, Schema>> built_in_schemas();
 
 // An option is (key, position in its tuple or -1, the tuple's length), and a buffer is
-// (key, whether it can be negative). compile(gpu, index among StepVariants) returns a Compiled.
+// (key, whether it can be negative, its space, whether it is exact).
 Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
-                     const std::vector<std::pair<std::string, bool>>& buffers, u32 scalars_bytes,
-                     py::object compile);
+                     const std::vector<std::tuple<std::string, bool, Space, bool>>& buffers,
+                     const std::vector<std::shared_ptr<Program>>& programs);
 
 }  // namespace fo

@@ -24,9 +24,11 @@ bool Shards::try_unwrap(Parameter& parameter) const {
   }
   StateTensors& state = parameter.state;
   for (int k = 0; k < state.buffer_count; ++k) {
-    if (!try_unwrap(state.buffers[k])) return false;
+    const bool is_scalar = parameter.group->options.form().buffers[k].space == Space::kTensor;
+    if (state.buffers[k] && !is_scalar && !try_unwrap(state.buffers[k])) return false;
     if (state.scales[k] && !try_unwrap(state.scales[k])) return false;
   }
+  if (state.average && !try_unwrap(state.average)) return false;
   return (!state.master || try_unwrap(state.master)) && try_unwrap(parameter.param) &&
          try_unwrap(parameter.grad);
 }

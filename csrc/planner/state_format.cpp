@@ -21,8 +21,14 @@ std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
   return std::nullopt;
 }
 
-Formats formats_for(const Geometry& param, DType grad, Precision precision, int buffer_count) {
-  Formats formats{grad, param.dtype, buffer_count > 0 ? precision.state : DType::kFloat32};
+Formats formats_for(const Geometry& param, DType grad, Precision precision,
+                    const std::vector<Buffer>& buffers, u32 used) {
+  Formats formats{grad, param.dtype};
+  for (std::size_t k = 0; k < buffers.size(); ++k) {
+    formats.exact_states |= buffers[k].is_exact << k;
+    formats.side_states |= (buffers[k].space != Space::kElements) << k;
+    if (used >> k & 1 && !buffers[k].is_exact) formats.state = precision.state;
+  }
   if (param.dtype == DType::kFloat64) {
     formats.state = DType::kFloat64;
   } else if (formats.has_scales() && param.size < kMinQuantizedSize) {
@@ -35,26 +41,33 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision, int 
   return formats;
 }
 
-BufferKeys::BufferKeys(const std::string& name)
-    : plain(intern(name.c_str())),
+Buffer::Buffer(const std::string& name, Space space, bool is_exact)
+    : space(space),
+      is_exact(is_exact || space != Space::kElements),
+      plain(intern(name.c_str())),
       bfloat16(intern((name + "_bf16v1").c_str())),
       codes{intern((name + "_q8v1").c_str()), intern((name + "_q8clv1").c_str())},
       scales{intern((name + "_q8v1_scales").c_str()), intern((name + "_q8clv1_scales").c_str())} {}
 
 const EntryKeys& EntryKeys::get() {
   static const EntryKeys keys{intern("step"), intern("random_id_philoxv1"),
-                              intern("master_low16v1"), intern("master_fp32v1")};
+                              intern("master_low16v1"), intern("master_fp32v1"),
+                              intern("average_fp32v1")};
   return keys;
 }
 
-std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state, BlockOrder blocks) {
+std::vector<StateArray> arrays_of(const Buffer& buffer, DType state, BlockOrder blocks) {
+  if (buffer.space != Space::kElements) {
+    return {{buffer.plain, Extent::kSide, nullptr, BlockOrder::kNone, buffer.space}};
+  }
+  if (buffer.is_exact) state = DType::kFloat32;
   if (state == DType::kBFloat16) return {{buffer.bfloat16, Extent::kEachElement, "bfloat16"}};
   if (state != DType::kUInt8) return {{buffer.plain, Extent::kEachElement, nullptr}};
   return {{buffer.codes[static_cast<int>(blocks)], Extent::kEachElement, "uint8", blocks},
           {buffer.scales[static_cast<int>(blocks)], Extent::kEachBlock, "int16"}};
 }
 
-std::vector<StateArray> arrays_of(Formats formats) {
+std::vector<StateArray> arrays_of(Formats formats, bool averages) {
   const EntryKeys& keys = EntryKeys::get();
   std::vector<StateArray> arrays{{keys.step, Extent::kOne, "float32"}};
   if (formats.has_master() && formats.master() == DType::kInt16) {
@@ -63,6 +76,7 @@ std::vector<StateArray> arrays_of(Formats formats) {
     arrays.push_back({keys.master_copy, Extent::kEachElement, "float32"});
   }
   if (formats.is_random()) arrays.push_back({keys.random_id, Extent::kOne, "int32"});
+  if (averages) arrays.push_back({keys.average, Extent::kEachElement, nullptr});
   return arrays;
 }
 

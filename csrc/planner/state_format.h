@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/frame.h"
 #include "torch/tensors.h"
 
 namespace fo {
@@ -22,6 +23,7 @@ struct Precision {
   bool master = false;
   bool stochastic = false;
   DType state = DType::kFloat32;
+  bool averages = false;
 
   bool may_be_random() const { return stochastic || state != DType::kFloat32; }
 };
@@ -57,36 +59,41 @@ struct Refusal {
 
 std::optional<Refusal> refusal_of(const Geometry& param, Precision precision);
 
-Formats formats_for(const Geometry& param, DType grad, Precision precision, int buffer_count);
-
-// The keys of one of a rule's buffers, in each encoding.
-struct BufferKeys {
+// One of a rule's buffers, with its keys in each encoding.
+struct Buffer {
+  Space space;
+  bool is_exact;  // if so it has only the plain encoding, as any of a side space has
   py::handle plain, bfloat16;
   py::handle codes[kBlockOrders], scales[kBlockOrders];
 
-  explicit BufferKeys(const std::string& name);
+  explicit Buffer(const std::string& name, Space space = Space::kElements, bool is_exact = false);
 };
+
+// `used` has a bit for each of the buffers that the parameter has.
+Formats formats_for(const Geometry& param, DType grad, Precision precision,
+                    const std::vector<Buffer>& buffers, u32 used);
 
 // The keys that do not depend on the rule.
 struct EntryKeys {
-  py::handle step, random_id, low_bits, master_copy;
+  py::handle step, random_id, low_bits, master_copy, average;
 
   static const EntryKeys& get();
 };
 
 struct StateArray {
-  enum class Extent { kOne, kEachElement, kEachBlock };
+  enum class Extent { kOne, kEachElement, kEachBlock, kSide };
 
   py::handle key;
   Extent extent;
   const char* dtype;  // torch's name for it; null for the parameter's own, but at least float32
   BlockOrder blocks = BlockOrder::kNone;  // if it has 8-bit codes
+  Space space = Space::kElements;         // another one if its extent is kSide
 };
 
 // The arrays of a buffer that is stored as `state`: its values, and then any scales.
-std::vector<StateArray> arrays_of(const BufferKeys& buffer, DType state, BlockOrder blocks);
+std::vector<StateArray> arrays_of(const Buffer& buffer, DType state, BlockOrder blocks);
 
-// The arrays besides the buffers: the step count, and any master and random id.
-std::vector<StateArray> arrays_of(Formats formats);
+// The arrays besides the buffers: the step count, and any master, random id and average.
+std::vector<StateArray> arrays_of(Formats formats, bool averages);
 
 }  // namespace fo

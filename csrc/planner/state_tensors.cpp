@@ -1,20 +1,40 @@
 #include "planner/state_tensors.h"
 
-namespace fo {
+#include "engine/frames.h"
 
-void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
-                        Precision precision) {
-  const auto& [step_key, id_key, low_key, copy_key] = EntryKeys::get();
+namespace fo {
+namespace {
+
+bool try_bind_side(py::handle tensor, DType dtype, Space space, const View& param, void*& address) {
+  View view;
+  if (!try_view(tensor, view) || view.dtype != dtype || view.device != param.device ||
+      !is_laid_out_as(view, space, param)) {
+    return false;
+  }
+  address = view.data;
+  return true;
+}
+
+}  // namespace
+
+void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Precision precision) {
+  const auto& [step_key, id_key, low_key, copy_key, average_key] = EntryKeys::get();
   const bool narrow = precision.state != DType::kFloat32;
   step = find_in(entry, step_key);
   if (narrow || precision.stochastic) id = find_in(entry, id_key);
   if (precision.master && !(master = find_in(entry, low_key))) master = find_in(entry, copy_key);
+  if (precision.averages) average = find_in(entry, average_key);
   Py_ssize_t found = 0;
-  for (const BufferKeys& key : keys) {
+  for (const Buffer& key : keys) {
     py::object& buffer = buffers[buffer_count];
+    if (key.is_exact) {
+      found += bool(buffer = find_in(entry, key.plain));
+      buffer_count += 1;
+      continue;
+    }
     for (int order = 0; precision.state == DType::kUInt8 && !buffer && order < kBlockOrders;
          ++order) {
-      if (buffer_count > 0 && BlockOrder{order} != blocks) continue;
+      if (blocks != BlockOrder::kNone && BlockOrder{order} != blocks) continue;
       if (!(buffer = find_in(entry, key.codes[order]))) continue;
       scales[buffer_count] = find_in(entry, key.scales[order]);
       blocks = BlockOrder{order};
@@ -25,7 +45,7 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
     buffer_count += 1;
   }
 
-  found += bool(step) + bool(id) + bool(master);
+  found += bool(step) + bool(id) + bool(master) + bool(average);
   if (found == PyDict_GET_SIZE(entry.ptr())) return;
   const auto is_left_out = [&](py::handle key, py::handle taken) {
     const py::object value = find_in(entry, key);
@@ -37,7 +57,7 @@ void StateTensors::read(py::handle entry, const std::vector<BufferKeys>& keys,
 }
 
 bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order,
-                            Operands& operands) const {
+                            const std::vector<Buffer>& keys, u32 used, Operands& operands) const {
   if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
     return false;
   }
@@ -53,12 +73,19 @@ bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order
   if (formats.has_master() && !try_bind_like(master, formats.master(), param, arrays[kMaster])) {
     return false;
   }
+  if (average && !try_bind_like(average, formats.plain(), param, arrays[kAverage])) return false;
   if (under_plain_keys && size_of(formats.state) < 4) return false;
   if (formats.has_scales() && order != blocks) return false;
   const i64 count = blocks_in(param.size);
   for (int k = 0; k < buffer_count; ++k) {
-    if (!try_bind_like(buffers[k], formats.state, param, arrays[kFirstState + k])) return false;
-    if (formats.has_scales() &&
+    if (!(used >> k & 1)) continue;
+    void*& address = arrays[kFirstState + k];
+    if (keys[k].space != Space::kElements) {
+      if (!try_bind_side(buffers[k], formats.plain(), keys[k].space, param, address)) return false;
+      continue;
+    }
+    if (!try_bind_like(buffers[k], formats.state_at(k), param, address)) return false;
+    if (formats.has_scales() && !keys[k].is_exact &&
         !try_bind_flat(scales[k], DType::kInt16, count, param.device, arrays[kFirstScales + k])) {
       return false;
     }

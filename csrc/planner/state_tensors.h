@@ -8,23 +8,25 @@ namespace fo {
 // The tensors of one entry of `optimizer.state`.
 // Each is null if the entry lacks it, or if the group's precision has no use for it.
 struct StateTensors {
-  py::object step, id, master;
+  py::object step, id, master, average;
   py::object buffers[kMaxStates], scales[kMaxStates];
   int buffer_count = 0;
-  bool under_plain_keys = false;
+  bool under_plain_keys = false;          // whether any buffer is, that could be narrow
   BlockOrder blocks = BlockOrder::kNone;  // what the keys of any 8-bit buffers say
   // Whether the entry also has a key of ours that these leave out: a master or a random id that is
   // no longer wanted, or a plain buffer that a trainer wrote beside the encoded one.
   bool has_leftovers = false;
 
-  void read(py::handle entry, const std::vector<BufferKeys>& keys, Precision precision);
+  void read(py::handle entry, const std::vector<Buffer>& keys, Precision precision);
 
   // Fills in the state's part of `operands`. False unless every array has that format.
-  bool try_bind(const View& param, Formats formats, BlockOrder order, Operands& operands) const;
+  // `used` has a bit for each of the buffers that the parameter has.
+  bool try_bind(const View& param, Formats formats, BlockOrder order,
+                const std::vector<Buffer>& keys, u32 used, Operands& operands) const;
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (const py::object* tensor : {&step, &id, &master}) {
+    for (const py::object* tensor : {&step, &id, &master, &average}) {
       if (*tensor) visit(*tensor);
     }
     for (int k = 0; k < buffer_count; ++k) {

@@ -56,6 +56,10 @@ void Step::make_executors(const ScalingInputs& scaling, const StepOutputs& outpu
     }
     args.ratios = static_cast<float*>(rows(outputs.ratios, sizeof(float)));
     args.sums = static_cast<double*>(rows(outputs.sums, kMaxSums * sizeof(double)));
+    if (!outputs.side_sums.empty()) {
+      args.sides.sums = static_cast<double*>(
+          memory(outputs.side_sums[part], (work.side_sums + 1) * sizeof(double)));
+    }
     executors_.emplace_back(work, windows_for(work, make_ring), args,
                             work.matrices.empty() ? nullptr : multiplier_for(work.device));
   }

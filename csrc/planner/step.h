@@ -19,6 +19,9 @@ struct StepOutputs {
   // Each is empty, or has a tensor for each part with a row for each of its parameters. With
   // `sums`, what follows an exchange is left for turn 1.
   py::list ratios, sums;
+  // Empty, or a tensor for each part with one more than its side_sum_count. Then each sweep is left
+  // for its own turn.
+  py::list side_sums;
 };
 
 // The phases are Call::norm if one is needed, prepare(), both updates, and wait().

@@ -10,14 +10,21 @@
 //
 // The gradient arrives unscaled, clipped and, under `maximize`, negated. apply() and measure() are
 // templates over the value type, and use nothing but operators and core/math.h.
+//
+// A rule with sums along rows or columns is written as sweeps instead: see rules/sweeps.h.
 #pragma once
 
 #include "core/math.h"
+#include "core/operands.h"
 
 namespace fo {
 
 // kSeed's Number holds a 64-bit integer in place of a double.
-enum CommonOption { kLr, kMaximize, kSeed, kFirstOwnOption };
+enum CommonOption { kLr, kMaximize, kSeed, kEmaDecay, kFirstOwnOption };
+
+// After the options, derive() finds the machine epsilon of the weights. That is float32's where a
+// master or stochastic rounding keeps small updates.
+inline constexpr int kResolution = kMaxOptions;
 
 // term + decay * p. Where the decay is off, skipping the product keeps an infinite weight from
 // making NaN.

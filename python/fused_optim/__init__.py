@@ -1,12 +1,15 @@
 """PyTorch optimizers whose step runs at the speed of memory."""
 
+import importlib as _importlib
 import sys as _sys
+from types import ModuleType as _ModuleType
 
 # torch comes first, so that the compiled module finds torch's OpenMP runtime already loaded.
 import torch as _torch  # noqa: F401
 
 from . import device, distributed, ops
 from ._checkpoint.pickles import add_released_modules as _add_released_modules
+from ._optimizers.adafactor import FusedAdafactor
 from ._optimizers.adagrad import FusedAdagrad
 from ._optimizers.adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
 from ._optimizers.grad_scaler import GradScaler
@@ -24,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CPUAdam",
     "CPUAdamW",
+    "FusedAdafactor",
     "FusedAdagrad",
     "FusedAdam",
     "FusedAdamW",
@@ -47,3 +51,13 @@ __all__ = [
 for _name in set(__all__) - {"device", "distributed", "ops"}:
     globals()[_name].__module__ = __name__
 _add_released_modules(_sys.modules[__name__])
+
+
+def _import_extras(name: str) -> _ModuleType:
+    """`extras` is imported when it is first used, because tracing its rules takes a moment."""
+    if name != "extras":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(".extras", __name__)
+
+
+globals()["__getattr__"] = _import_extras  # so that type checkers still refuse unknown names

@@ -24,6 +24,7 @@ from harness import (
     params_of,
     snapshot,
 )
+from makers import MAKERS
 from models import Network, batches, train, twins
 
 pytestmark = [pytest.mark.cublas, pytest.mark.usefixtures("small_buckets")]
@@ -152,9 +153,26 @@ def test_options_that_need_all_gradients_are_refused(option):
     assert_refused(model, ADAMW(model.parameters(), **{option: True}), option)
 
 
-def test_a_rule_with_norms_is_refused():
+@pytest.mark.cublas
+@pytest.mark.parametrize("offload", [None, "state"])
+@pytest.mark.parametrize("make", [m for m in MAKERS if m.id in ("lamb", "muon", "adafactor")])
+def test_rules_that_need_whole_tensors(make, offload, offloading, small_buckets):
+    models, options = twins(offloading, torch.bfloat16), {"max_grad_norm": None, "ema_decay": 0.9}
+    plain = make(models[0].parameters(), master_weights=True, **options)
+    early = make(models[1].parameters(), master_weights=True, offload=offload, **options)
+    train(models[0], plain)
+    train(models[1], early, in_backward=True)
+    assert_same(early, plain)
+    if make is LAMB:
+        ratios = [each.trust_ratios() for each in (early, plain)]
+        assert_same(
+            *([r[p] for p in params_of(o)[1:]] for r, o in zip(ratios, (early, plain), strict=True))
+        )
+
+
+def test_lambs_default_clipping_is_refused():
     model = Network()
-    assert_refused(model, LAMB(model.parameters(), max_grad_norm=None), "not element-wise")
+    assert_refused(model, LAMB(model.parameters()), "max_grad_norm")
 
 
 @pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])

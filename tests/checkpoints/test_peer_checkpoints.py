@@ -96,6 +96,24 @@ def test_the_real_deepspeed_cpu_adam(real):
     assert_continues_as(theirs, [FusedAdam, CPUAdam, deepspeed.DeepSpeedCPUAdam])
 
 
+@pytest.mark.compiler
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("module", "name", "where"),
+    [
+        ("lion", "DeepSpeedCPULion", "cpu"),
+        ("adagrad", "DeepSpeedCPUAdagrad", "cpu"),
+        pytest.param("lion", "FusedLion", "cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_the_real_deepspeed_lions_and_adagrad(real, length, module, name, where):
+    if length(True, False):
+        pytest.skip("needs --soak, because each op takes a minute to compile")
+    theirs = getattr(getattr(real, module), name)(parameters(where), lr=0.01, weight_decay=0.1)
+    assert_continues_as(theirs, [getattr(deepspeed, name)])
+
+
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore")
 def test_the_real_deepspeed_fused_adam(real):

@@ -38,10 +38,12 @@ RECIPES = {
     "FusedLion": having(fused_optim.FusedLion, maximize=True, stochastic_rounding=True, seed=7),
     "FusedAdagrad": having(fused_optim.FusedAdagrad, lr_decay=0.5, master_weights=True),
     "FusedMuon": muon,
+    "FusedAdafactor": having(fused_optim.FusedAdafactor, d=1.5, master_weights=True, ema_decay=0.5),
     "rule": having(rules.AdamW, state_dtype=torch.bfloat16, master_weights=True),
     "apex.FusedAdam": having(apex.FusedAdam, capturable=True, set_grad_none=False),
     "apex.FusedLAMB": having(apex.FusedLAMB, max_grad_norm=0.25),
     "apex.FusedSGD": having(apex.FusedSGD, momentum=0.5, wd_after_momentum=True, weight_decay=0.5),
+    "apex.FusedAdagrad": having(apex.FusedAdagrad, weight_decay=0.5, adagrad_w_mode=True),
     "colossalai.FusedAdam": having(colossalai.FusedAdam, bias_correction=False),
     "colossalai.FusedSGD": having(colossalai.FusedSGD, momentum=0.5),
     "colossalai.CPUAdam": having(colossalai.CPUAdam, adamw_mode=False, weight_decay=0.5),
@@ -49,6 +51,9 @@ RECIPES = {
     "deepspeed.FusedAdam": having(deepspeed.FusedAdam),
     "deepspeed.DeepSpeedCPUAdam": having(deepspeed.DeepSpeedCPUAdam, fp32_optimizer_states=False),
     "deepspeed.FusedLamb": having(deepspeed.FusedLamb, max_coeff=0.5),
+    "deepspeed.FusedLion": having(deepspeed.FusedLion, set_grad_none=False),
+    "deepspeed.DeepSpeedCPULion": having(deepspeed.DeepSpeedCPULion, fp32_optimizer_states=False),
+    "deepspeed.DeepSpeedCPUAdagrad": having(deepspeed.DeepSpeedCPUAdagrad, eps=0.5),
 }
 
 

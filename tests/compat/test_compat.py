@@ -50,6 +50,16 @@ SIGNATURES = {
     ),
     apex.FusedSGD: f"{_SGD} materialize_master_grads=True set_grad_none=False",
     colossalai.FusedSGD: _SGD,
+    apex.FusedAdagrad: (
+        "params lr=0.01 eps=1e-10 weight_decay=0.0 set_grad_none=True adagrad_w_mode=False"
+    ),
+    deepspeed.FusedLion: "params lr=0.001 betas=(0.9,0.999) weight_decay=0.0 set_grad_none=True",
+    deepspeed.DeepSpeedCPULion: (
+        "model_params lr=0.001 betas=(0.9,0.999) weight_decay=0 fp32_optimizer_states=True"
+    ),
+    deepspeed.DeepSpeedCPUAdagrad: (
+        "model_params lr=0.01 eps=1e-10 weight_decay=0 amsgrad=False fp32_optimizer_states=True"
+    ),
 }
 ADAMS = list(SIGNATURES)[:6]
 COUNTING = [apex.FusedAdam, apex.FusedLAMB, colossalai.FusedAdam]
@@ -91,6 +101,49 @@ def test_the_adams_are_fused_adam(cls, decoupled, device):
     plain = fused_optim.FusedAdam(clones(params), 0.1, (0.5, 0.6), 1e-3, 0.2, **options)
     step_together(ours, plain, steps=2)
     assert_same(ours, plain)
+
+
+def test_the_lions_and_adagrads_pass_their_arguments_on(device):
+    params, lion = parameters(device), (0.1, (0.5, 0.6), 0.2)
+    adagrad = {"lr": 0.1, "eps": 0.3, "weight_decay": 0.2}
+    plain = fused_optim.FusedLion(clones(params), *lion)
+    for cls in (deepspeed.FusedLion, deepspeed.DeepSpeedCPULion):
+        step_together(ours := cls(clones(params), *lion), twin := copy.deepcopy(plain), steps=2)
+        assert_same(ours, twin)
+    plain = fused_optim.FusedAdagrad(clones(params), **adagrad)
+    for cls in (apex.FusedAdagrad, deepspeed.DeepSpeedCPUAdagrad):
+        step_together(ours := cls(clones(params), **adagrad), twin := copy.deepcopy(plain), steps=2)
+        assert_same(params_of(ours), params_of(twin))
+
+
+def test_apexs_adagrad_decouples_its_decay_and_a_checkpoint_does_not_change_that(device):
+    optimizer = apex.FusedAdagrad(
+        [param := torch.full((3,), 2.0, device=device)], 0.5, 1.0, 0.25, adagrad_w_mode=True
+    )
+    group = {"lr": 0.5, "eps": 1.0, "weight_decay": 0.25, "params": [0]}
+    optimizer.load_state_dict(
+        {"state": {0: {"sum": torch.full((3,), 33.0)}}, "param_groups": [group]}
+    )
+    param.grad = torch.full_like(param, 4.0)
+    optimizer.step()
+    assert param.tolist() == [2 - 0.5 * (4 / (7 + 1) + 0.25 * 2)] * 3
+
+
+@pytest.mark.parametrize("name", ["DeepSpeedCPULion", "DeepSpeedCPUAdagrad"])
+def test_deepspeeds_checkpoints_load_and_adams_do_not(name):
+    """With the keys that DeepSpeed 0.20 saves. Its Lion has a second buffer that stays zero."""
+    is_lion = "Lion" in name
+    optimizer = getattr(deepspeed, name)(params := parameters(shapes=[(3,)]))
+    entry = {"step": 4, "exp_avg_sq": torch.full((3,), 0.0 if is_lion else 2.0)}
+    entry |= {"exp_avg": torch.full((3,), 2.0)} if is_lion else {}
+    group = {"betas": (0.5, 0.6)} if is_lion else {"eps": 0.1}
+    group |= {"lr": 0.25, "weight_decay": 0, "amsgrad": False, "params": [0]}
+    optimizer.load_state_dict({"state": {0: entry}, "param_groups": [group]})
+    key = "exp_avg" if is_lion else "exp_avg_sq"
+    assert_same(optimizer.state[params[0]], {"step": torch.tensor(4.0), key: entry[key]})
+    step_together(adam := deepspeed.DeepSpeedCPUAdam(clones(params)))
+    with pytest.raises(ValueError, match="cannot load it"):
+        optimizer.load_state_dict(adam.state_dict())
 
 
 def test_lamb_and_sgd_pass_their_arguments_on(device):

@@ -36,6 +36,7 @@ void train(const Program& rule, Formats formats) {
   const u32 id = 7;
   Operands tensor{{}, kSize, 0, 0, &step, &id};
   for (int k = 0; k < kMaxArrays; ++k) {
+    if (k == kAverage && formats.state == DType::kBFloat16) continue;  // some have no average
     arrays[k].resize(bytes_of(k, formats, kSize));
     tensor.arrays[k] = arrays[k].data();
   }
@@ -44,6 +45,7 @@ void train(const Program& rule, Formats formats) {
   // Values that are sound as the first options of any rule.
   Options options{};
   options[kLr] = Number::of(0.01);
+  options[kEmaDecay] = Number::of(0.9);
   int index = kFirstOwnOption;
   for (const double value : {0.9, 0.5, 0.001, 0.1, 1.0, 1.0}) options[index++] = Number::of(value);
 

@@ -223,17 +223,12 @@ def test_names_are_never_code():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda p, g, lr: p - g / g.norm(), "`norm`"),
-        (lambda p, g, lr: p - torch.mean(g), "`mean`"),
-        (lambda p, g, lr: p - torch.linalg.vector_norm(g), "vector_norm`"),
-        (lambda p, g, lr: p - g.max(), "`max`.*reduction"),
-        (lambda p, g, lr: p - torch.max(g, 0), "`max`.*reduction"),
         (lambda p, g, lr: p if g > 0 else -p, "branching on a tensor"),
         (lambda p, g, lr: p if torch.ones_like(g) else -p, "branching on a tensor"),
         (lambda p, g, lr: p.add_(g), "`add_`: it works in place"),
         (lambda p, g, lr: p @ g, "`matmul`"),
         (lambda p, g, lr: p[0], "`indexing`"),
-        (lambda p, g, lr: p / g.shape, "`shape`"),
+        (lambda p, g, lr: p / g.stride(), "`stride`"),
         (lambda p, g, lr: p * float(lr), "`float`"),
         (lambda p, g, lr: p + torch.randn_like(p), "`randn_like`"),
         (lambda p, g, lr: p + torch.ones(3), "`add`.*not a Tensor"),
@@ -245,7 +240,7 @@ def test_names_are_never_code():
         (lambda p, g, lr: None, "1 values, not 0"),
     ],
 )
-def test_what_is_not_element_wise_is_named(body, message):
+def test_what_is_not_supported_is_named(body, message):
     with pytest.raises(TypeError, match=message):
         rule()(lambda p, g, *, lr=0.1: body(p, g, lr))
 

@@ -7,7 +7,9 @@ import torch
 
 from fused_optim import _C, FusedAdamW
 from fused_optim._offload import placement, routes
+from fused_optim._options.tables import Tables
 from fused_optim._runtime import meminfo
+from fused_optim._state.traffic import Pass
 from harness import ADAMW, assert_same, clones, give_grads, parameters, snapshot, step_together
 from makers import MAKERS
 
@@ -117,7 +119,24 @@ def test_a_new_group_is_checked_too(offloading, host):
     ],
 )
 def test_the_route_follows_the_rates(traffic, rates, route):
-    assert routes.faster_route(routes.Traffic(*traffic), routes.Rates(*rates)) == route
+    state, weight, *others = traffic
+    adam = routes.Traffic([Pass(weight, weight, weight, state, state)], *others)
+    assert routes.faster_route(adam, routes.Rates(*rates)) == route
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [("adamw", ON_CPU), ("lamb", ON_CPU), ("muon", ON_GPU), ("adafactor", ON_GPU)],
+)
+def test_the_route_counts_every_pass(name, route, offloading):
+    """On the CPU's route, each pass would bring the gradient or the weights to the host again."""
+    [make] = next(each.values for each in MAKERS if each.id == name)
+    params = parameters(offloading, torch.bfloat16, [(8, 8)])
+    optimizer = make(params, offload="state", num_threads=16)
+    location = optimizer._core.store.locate(
+        params[0], optimizer.param_groups[0], Tables.of(optimizer)
+    )
+    assert location.route == route
 
 
 @pytest.mark.cuda

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from fused_optim.bench import _run, _workloads
-from fused_optim.bench._cases import CASES, OURS
+from fused_optim.bench._case import OURS
+from fused_optim.bench._cases import CASES
 from harness import ISAS, ROOT, python, torchrun
 
 TRAIN = ROOT / "examples/train.py"

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import rules
-from fused_optim import FusedMuon
+from fused_optim import FusedAdafactor, FusedMuon
 from fused_optim.compat import deepspeed
 from harness import KINDS
 
@@ -21,6 +21,7 @@ def muon(params, **options):
 MAKERS = [
     *(pytest.param(kind, id=kind.name) for kind in KINDS),
     pytest.param(muon, id="muon"),
+    pytest.param(functools.partial(FusedAdafactor, weight_decay=0.1), id="adafactor"),
     pytest.param(functools.partial(rules.AdamW, lr=0.01), id="rule", marks=pytest.mark.compiler),
     pytest.param(functools.partial(deepspeed.FusedLamb, lr=0.01), id="deepspeed-lamb"),
 ]

@@ -28,3 +28,29 @@ def AdamW(p, g, m, v, *, step, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_dec
 @rule()
 def Descent(param, grad, *, lr):
     return param - lr * grad
+
+
+SIDES = {
+    "mean": State(),
+    "exact": State(init=0.5, exact=True),
+    "row": State(shape="rows"),
+    "column": State(init=1.0, shape="columns"),
+    "peak": State(shape="scalar"),
+}
+
+
+def every_reduction(p, g, mean, exact, row, column, peak, *, lr=0.1, beta=0.75):
+    """Has each kind of reduction and state, and sums of sums."""
+    mean = mean.lerp(g, 1 - beta)
+    exact = beta * exact + g
+    peak = torch.maximum(beta * peak, g.abs().amax()) + p.norm() / (p.numel() + 1)
+    if p.ndim < 2:
+        return p - lr * (mean - mean.mean()) / peak, mean, exact, row, column, peak
+    row = beta * row + (mean * mean).mean(dim=-1, keepdim=True)
+    column = beta * column + g.amax(-2, keepdim=True) - g.amin(-2, keepdim=True)
+    change = exact / (1 + row / row.amax(dim=-2, keepdim=True)) / (1 + column.abs())
+    change = change / (1 + change.norm(dim=-1, keepdim=True)) + column.mean(-1, keepdim=True)
+    return p - lr * change / peak + 0.01 * row.mean(), mean, exact, row, column, peak
+
+
+EveryReduction = rule(state=SIDES)(every_reduction)

@@ -16,7 +16,7 @@ from .._state import formats
 from .._step.core import Core
 from .._tensors import shards
 from . import checks, reducers, scaled_losses
-from .buckets import Buckets
+from .buckets import Buckets, bytes_on_a_rank
 
 # The parameters of all the blocks that are open, by id.
 _claimed: set[int] = set()
@@ -72,7 +72,7 @@ class _BackwardStep:
     ) -> None:
         self._core, self._tables, self._scaling = core, tables, scaling
         self._find_params()
-        self._buckets = Buckets(core, tables, sum(shards.local_part(p).nbytes for p in trained))
+        self._buckets = Buckets(core, tables, sum(map(bytes_on_a_rank, trained)))
         self._taken: set[int] = set()
         self._is_running = False  # whether a backward pass has come here and not yet ended
         self._node_outside = torch_internals.running_autograd_node()

@@ -65,13 +65,13 @@ class Buckets:
         local = shards.local_part(param)
         stream = torch.cuda.current_stream(local.device) if local.is_cuda else None
         shards.await_gradient(param)
-        # A collective cannot wait for its bucket, which closes at another point on another rank.
+        # This cannot wait for the bucket, which may close at another point on another rank.
         if gradients.needs_collectives(param, param.grad):
             param.grad = gradients.redistributed(param, param.grad)
         bucket = self._open[stream]
         bucket.params.append(param)
         bucket.places.setdefault(group_index, []).append(index)
-        bucket.bytes += local.nbytes
+        bucket.bytes += bytes_on_a_rank(param)
         if bucket.bytes >= self._limit:
             self._update(stream)
 
@@ -111,9 +111,11 @@ class Buckets:
         if stream is not None:
             self._streams.add(stream)
         step.launch()
-        if step.offloads:
+        # Collectives must come at the same point on each rank, whichever state it offloads.
+        if step.offloads and not step.has_collectives:
             self._in_flight.append((step, stream, _worker().submit(step.offload)))
         else:
+            step.offload()
             step.finish()
 
     def _finish_oldest(self) -> None:
@@ -125,6 +127,12 @@ class Buckets:
         except BaseException:
             self.has_failed = True
             raise
+
+
+def bytes_on_a_rank(param: Tensor) -> int:
+    """The mean, so that ranks with the same gradients close their buckets at the same points."""
+    spec = shards.spec_of(param)
+    return param.numel() * param.element_size() // (int(spec.num_shards) if spec else 1)
 
 
 def _on(stream: Stream) -> contextlib.AbstractContextManager[object]:

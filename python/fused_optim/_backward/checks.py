@@ -19,8 +19,6 @@ REDUCED = (
 
 def check_options(core: Core) -> None:
     settings = core.settings
-    if not core.spec.schema.is_elementwise:
-        refuse(f"{core.name}'s rule is not element-wise")
     if settings.max_grad_norm:
         refuse("max_grad_norm needs the norm of all gradients before the first update")
     if settings.skip_nonfinite:

@@ -54,7 +54,7 @@ def _fit_for_collectives(saved: dict[str, Any], core: Core, tables: Tables) -> N
 def for_torch(
     saved: dict[str, Any], core: Core, tables: Tables, device: torch.device | str | None
 ) -> dict[str, Any]:
-    """A copy of one of our state dicts, with plain buffers and none of our precision options."""
+    """A copy of one of our state dicts, with plain buffers and none of our own options."""
     state, groups = dict(saved["state"]), copy.deepcopy(saved["param_groups"])
 
     def plain_entry(param: Tensor, group: Group, entry: Entry) -> Entry:
@@ -71,7 +71,7 @@ def for_torch(
         return core.counts.export(exported)
 
     for group, live in zip(groups, tables.groups, strict=True):
-        for key in (*PRECISION_KEYS, "seed"):
+        for key in (*PRECISION_KEYS, "seed", *["ema_decay"] * core.spec.schema.takes_ema_decay):
             group.pop(key, None)
         for key, param in zip(group["params"], live["params"], strict=True):
             if key in state:

@@ -111,9 +111,8 @@ class Loader:
 
         # The peers' groups lack some of our keys or have this one, and never save certain options.
         if saved.keys() >= set(spec.always_saved) and "max_grad_norm" not in saved:
-            optional = {
-                k: v for k, v in spec.optional.items() if k not in (*PRECISION_KEYS, "seed")
-            }
+            kept = (*PRECISION_KEYS, "seed", "ema_decay")
+            optional = {key: value for key, value in spec.optional.items() if key not in kept}
             _restore_unsaved(merged, given, optional)
         spec.schema.check(merged, defaults, index)
         return merged

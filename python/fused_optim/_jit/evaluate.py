@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .operations import Node, Value
+from .nodes import Level, Node, Value, operand_of, reached
 
 # The other functions have torch's own names.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -13,25 +13,48 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "scalar_pow": torch.pow,
     "where": lambda condition, taken, other: torch.where(condition != 0, taken, other),
 }
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.sum,
+    "add_squares": lambda values, dims, keepdim: values.square().sum(dims, keepdim),
+    "max": torch.amax,
+}
+
+
+def shape_of(level: Level, shape: Sequence[int]) -> list[int]:
+    """Of a value that belongs to a parameter of `shape`."""
+    if level <= Level.TENSOR:
+        return []
+    gone = {Level.ROWS: (1,), Level.COLUMNS: (2,), Level.MATRICES: (1, 2)}.get(level, ())
+    return [1 if len(shape) - dim in gone else size for dim, size in enumerate(shape)]
 
 
 def evaluate(
-    results: Sequence[Value], inputs: Mapping[str, Tensor | float], dtype: torch.dtype
+    results: Sequence[Value],
+    inputs: Mapping[str, Tensor | float],
+    dtype: torch.dtype,
+    shape: Sequence[int],
 ) -> list[Tensor]:
-    """`inputs` is keyed by the names of nodes. What is the same for all elements is float64."""
+    """`inputs` is keyed by the names of nodes. What would be a Python number is float64."""
     known: dict[Node, Tensor] = {}
 
     def value_of(value: Value) -> Tensor:
-        if not isinstance(value, Node):
-            return torch.tensor(value, dtype=torch.float64, device="cpu")
-        if value not in known:
-            known[value] = compute(value, dtype if value.varies else torch.float64)
-        return known[value]
+        if isinstance(value, Node):
+            return known[value]
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
 
     def compute(node: Node, own: torch.dtype) -> Tensor:
         if not node.arguments:
             return torch.as_tensor(inputs[node.name], dtype=own, device="cpu")
-        function = _FUNCTIONS.get(node.name) or getattr(torch, node.name)
-        return function(*[value_of(argument).to(own) for argument in node.arguments]).to(own)
+        if node.fold is None:
+            function = _FUNCTIONS.get(node.name) or getattr(torch, node.name)
+            return function(*[value_of(argument).to(own) for argument in node.arguments]).to(own)
+        operand, is_whole = operand_of(node), node.level == Level.TENSOR
+        values = known[operand].to(own).expand(shape_of(operand.level, shape))
+        is_down = (operand.level ^ node.level) & Level.ROWS
+        return _REDUCTIONS[node.name](
+            values, () if is_whole else -2 if is_down else -1, not is_whole
+        )
 
+    for node in reached(results):
+        known[node] = compute(node, dtype if node.is_tensor else torch.float64)
     return [value_of(result).to(dtype) for result in results]

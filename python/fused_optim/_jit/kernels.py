@@ -37,13 +37,13 @@ def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     if gpu >= 0:
         major, minor = torch.cuda.get_device_capability(gpu)
         image = image_of(name, source, variant, Nvrtc(10 * major + minor))
-        return _C.load_for_gpu(gpu, image, source.states, variant)
+        return _C.load_for_gpu(gpu, image, source.sweeps)
     # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
     image = image_of(name, source, variant, HostCompiler())
     with open(os.memfd_create("fused-optim"), "wb") as file:
         file.write(image)
         file.flush()
-        return _C.load_for_cpu(_path_of(file.fileno(), image))
+        return _C.load_for_cpu(_path_of(file.fileno(), image), source.sweeps)
 
 
 def _path_of(descriptor: int, image: bytes) -> str:

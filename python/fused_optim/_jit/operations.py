@@ -3,25 +3,10 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Node:
-    """A call of a function of functions.h, or with no arguments an input, as C++ spells it."""
-
-    name: str
-    arguments: tuple["Value", ...] = ()
-    # Whether it differs from element to element; if not, it is computed once per tensor.
-    varies: bool = False
-    is_truth: bool = False
-
-
-Value = Node | float
-
-
-def varies(value: Value) -> bool:
-    return isinstance(value, Node) and value.varies
+from .nodes import Level, Node, Value, is_tensor, level_of
 
 
 def _is_truth(value: Value) -> bool:
@@ -29,7 +14,8 @@ def _is_truth(value: Value) -> bool:
 
 
 def _call(name: str, *arguments: Value, is_truth: bool = False) -> Node:
-    return Node(name, arguments, any(map(varies, arguments)), is_truth)
+    level = Level(functools.reduce(operator.or_, map(level_of, arguments)))
+    return Node(name, arguments, level, any(map(is_tensor, arguments)), is_truth)
 
 
 def _unary(name: str) -> Callable[..., Node]:
@@ -84,7 +70,7 @@ def _mul(input: Value, other: Value) -> Node:
 
 
 def _add(input: Value, other: Value, *, alpha: Value | None = None) -> Node:
-    if _is_truth(input) and _is_truth(other) and (varies(input) or varies(other)):
+    if _is_truth(input) and _is_truth(other) and (is_tensor(input) or is_tensor(other)):
         return _or(input, other)  # as torch adds two masks
     return _call("add", input, other if alpha is None else _mul(alpha, other))
 
@@ -109,7 +95,9 @@ def _floor_divide(input: Value, other: Value) -> Node:
 
 def _pow(input: Value, exponent: Value) -> Node:
     if isinstance(exponent, Node) or abs(exponent) not in (0.5, 1, 2, 3):
-        return _call("pow" if varies(input) or varies(exponent) else "scalar_pow", input, exponent)
+        return _call(
+            "pow" if level_of(input) or level_of(exponent) else "scalar_pow", input, exponent
+        )
     if exponent < 0:
         return _div(1, _pow(input, -exponent))
     if exponent == 0.5:
@@ -147,18 +135,26 @@ def _relu(input: Value, inplace: bool = False) -> Node:
 def _of_two_tensors(function: Callable[..., Node]) -> Callable[..., Node]:
     def checked(input: Value, other: Value | None = None) -> Node:
         if not isinstance(other, Node):
-            raise TypeError("without a second tensor it is a reduction")
+            raise TypeError("along a dimension, use amax or amin")
         return function(input, other)
 
     return checked
 
 
 def as_number(input: Value) -> Node:
-    return dataclasses.replace(input, is_truth=False) if isinstance(input, Node) else _mul(1, input)
+    if not isinstance(input, Node):
+        return _mul(1, input)
+    return dataclasses.replace(input, is_truth=False) if input.is_truth else input
+
+
+def item(input: Value) -> Node:
+    """The same value, as a Python number."""
+    return Node("clone", (input,), level_of(input), is_truth=_is_truth(input))
 
 
 def _filled(like: Value, fill_value: Value) -> Node:
-    return Node("where", (True, fill_value, fill_value), varies(like))
+    level = Level(level_of(like) | level_of(fill_value))
+    return Node("where", (True, fill_value, fill_value), level, is_tensor(like))
 
 
 _UNARY = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor log
@@ -186,6 +182,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "clone": lambda input: input,
     "div": _div,
     "eq": _eq,
+    "expand_as": lambda input, other: _filled(other, input),
     "floor_divide": _floor_divide,
     "full_like": _filled,
     "ge": lambda input, other: _le(other, input),

@@ -1,15 +1,41 @@
 """What a rule is called with while it is traced: it records what is done to it."""
 
 import contextvars
+import dataclasses
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from .operations import OPERATIONS, Node, Value, as_number, varies
+from .nodes import Level, Node, Value, is_tensor, level_of
+from .operations import OPERATIONS, as_number, item
+from .reductions import REDUCTIONS, Axes, count_of
 
-#: Answers `if` for a condition on hyperparameters.
+
+@dataclasses.dataclass
+class Shape:
+    """Of the parameters that a rule is being traced for."""
+
+    ndim: int
+    matters: bool = False  # whether the trace may differ for another number of dimensions
+
+    def axis(self, dim: object) -> int:
+        """-1 or -2, or raises."""
+        self.matters = True
+        if not isinstance(dim, int):
+            raise TypeError(f"a dimension must be a constant integer, not {type(dim).__name__}")
+        ndim = max(self.ndim, 1)  # torch lets a 0-d tensor have one dimension here
+        if not max(-2, -ndim) <= (axis := dim - ndim if dim >= 0 else dim) < 0:
+            raise Misfit(
+                f"a rule cannot use dimension {dim} of a tensor with {self.ndim} dimensions: only "
+                "the last two can be named. Branch on `param.ndim` if the rule needs both"
+            )
+        return axis
+
+
+shape: contextvars.ContextVar[Shape] = contextvars.ContextVar("shape")
+#: Answers `if` for a condition that is the same for a whole tensor.
 decide: contextvars.ContextVar[Callable[[Node], bool]] = contextvars.ContextVar("decide")
 
 # Python's operators, by the name of their special method.
@@ -56,7 +82,11 @@ _OWN_DTYPE = object()
 
 
 class Unsupported(TypeError):
-    """The rule does something that no element-wise kernel can."""
+    """The rule does something that no kernel can."""
+
+
+class Misfit(Unsupported):
+    """The rule cannot take a parameter with the number of dimensions that it is traced for."""
 
 
 def refuse(operation: str, reason: str) -> NoReturn:
@@ -76,19 +106,55 @@ def unwrap(value: object) -> Value:
 
 
 def apply(name: str, *args: object, **kwargs: object) -> "Symbol":
-    if name not in OPERATIONS:
+    if name in ("max", "min") and len(args) == 1 and not kwargs:
+        name = f"a{name}"
+    if name not in OPERATIONS and name not in REDUCTIONS:
         if name.endswith("_") and name[:-1] in OPERATIONS:
             refuse(f"`{name}`", f"it works in place; use `{name[:-1]}` and return the new value")
-        refuse(f"`{name}`", "it is not among the supported element-wise operations")
+        refuse(f"`{name}`", "it is not among the supported operations")
     if name in _ALIASING and len(args) == 1 and isinstance(args[0], Symbol) and not kwargs:
         return args[0]
     try:
+        if name in REDUCTIONS:
+            return Symbol(_reduce(name, args, kwargs))
         values = [None if value is None else unwrap(value) for value in args]
         named = {key: unwrap(value) for key, value in kwargs.items() if value is not None}
         result = OPERATIONS[name](*values, **named)
+    except Unsupported:
+        raise
     except TypeError as error:
         refuse(f"`{name}` with these arguments", str(error).split("() ")[-1])
     return Symbol(result)
+
+
+def _reduce(name: str, args: Sequence[object], kwargs: dict[str, object]) -> Value:
+    given = {key: value for key, value in kwargs.items() if value is not None}
+    operand, dim, keepdim, reduce = REDUCTIONS[name](*args, **given)
+    value = unwrap(operand)
+    axes: Axes = None
+    if dims := dim if isinstance(dim, Sequence) else [dim] * (dim is not None):
+        axes = frozenset(map(shape.get().axis, dims))
+        if len(axes) >= shape.get().ndim and (not keepdim or len(axes) == 1):
+            axes = None  # they are all that it has
+        elif keepdim is not True:
+            raise Misfit(f"a rule cannot use `{name}` along a dimension without keepdim=True")
+    return reduce(value, axes)
+
+
+class _Sizes(Sequence["Symbol"]):
+    """Stands for a tensor's `shape`."""
+
+    def __init__(self, tensor: "Symbol") -> None:
+        self._tensor = tensor
+
+    def __len__(self) -> int:
+        return self._tensor.ndim
+
+    def __getitem__(self, dim: Any) -> Any:
+        return self._tensor.size(dim)
+
+    def __iter__(self) -> Any:
+        return map(self._tensor.size, range(len(self)))
 
 
 class Symbol:
@@ -102,6 +168,8 @@ class Symbol:
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> "Symbol":
         name = function.__name__.removeprefix("special_")
+        if function is torch.numel:
+            return Symbol(unwrap(args[0])).numel()
         if function is torch.Tensor.where:
             return Symbol(unwrap(args[0])).where(*args[1:], **(kwargs or {}))
         if name.startswith("__") and name in vars(cls):
@@ -112,19 +180,46 @@ class Symbol:
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in OPERATIONS:
+        if name not in OPERATIONS and name not in REDUCTIONS:
             apply(name)  # raises
         return lambda *args, **kwargs: apply(name, self, *args, **kwargs)
 
     def __bool__(self) -> bool:
-        if varies(self._node):
+        if level_of(self._node) > Level.TENSOR:
             refuse("branching on a tensor (if, and, or, not, min, max)", "use torch.where")
         return decide.get()(self._node) if isinstance(self._node, Node) else bool(self._node)
 
     def __hash__(self) -> int:
-        if not varies(self._node):
+        if not is_tensor(self._node):
             refuse("a hyperparameter or `step` in a set or as a key", "use a tuple, or `==`")
         return id(self)
+
+    @property
+    def ndim(self) -> int:
+        if level_of(self._node) <= Level.TENSOR:
+            refuse("the dimensions of a single number", "ask for those of the parameter")
+        shape.get().matters = True
+        return shape.get().ndim
+
+    def dim(self) -> int:
+        return self.ndim
+
+    @property
+    def shape(self) -> Sequence["Symbol"]:
+        return _Sizes(self)
+
+    def size(self, dim: int | None = None) -> Any:
+        if dim is None:
+            return self.shape
+        return Symbol(count_of(level_of(self._node), frozenset([shape.get().axis(dim)])))
+
+    def numel(self) -> "Symbol":
+        return Symbol(count_of(level_of(self._node)))
+
+    def item(self) -> "Symbol":
+        if level_of(self._node) > Level.TENSOR:
+            refuse("`item` on a tensor of several numbers", "reduce the whole tensor first")
+        return Symbol(item(self._node))
 
     def where(self, condition: object, other: object) -> "Symbol":
         return apply("where", condition, self, other)
@@ -151,7 +246,7 @@ def _define_in_place(method: str) -> None:
 
     def change(self: Symbol, other: object) -> Symbol:
         result = apply(_OPERATORS[method], self, other)
-        if not varies(self._node):
+        if not is_tensor(self._node):
             return result
         self._node = result._node
         return self

@@ -1,14 +1,15 @@
-"""Running a rule on symbols, once for each way through its branches on hyperparameters."""
+"""Running a rule on symbols, once for each way through its branches."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._runtime.threads import ForkSafeLock
 from . import symbol
-from .operations import OPERATIONS, Node, Value, where
+from .nodes import GRAD, PARAM, Node, Value
+from .operations import OPERATIONS, where
 from .symbol import Symbol
 
 _MOST_PATHS = 64
@@ -17,24 +18,28 @@ _MATH = {name: vars(math)[name] for name in (OPERATIONS.keys() & vars(math).keys
 _patching = ForkSafeLock()
 
 
-def trace(function: Callable[..., Any], states: int, keywords: Mapping[str, Any]) -> list[Value]:
+def trace(
+    function: Callable[..., Any],
+    states: Sequence[Node],
+    keywords: Mapping[str, Any],
+    shape: symbol.Shape,
+) -> list[Value]:
     """The new parameter, then each new state. `keywords` holds Nodes, and tuples of them."""
-    inputs = [Node(name, varies=True) for name in tensor_names(states)]
+    inputs = [PARAM, GRAD, *states]
     symbols = {
         key: tuple(map(Symbol, value)) if isinstance(value, tuple) else Symbol(value)
         for key, value in keywords.items()
     }
 
     def run() -> list[Value]:  # with new symbols each time, since `*=` changes one
-        return _results(function(*map(Symbol, inputs), **symbols), states)
+        return _results(function(*map(Symbol, inputs), **symbols), len(states))
 
-    with _patching, _traceable_math(getattr(function, "__globals__", {})):
-        return _Explorer(run).explore([])
-
-
-def tensor_names(states: int) -> list[str]:
-    """Of the nodes that stand for the parameter, the gradient and each state."""
-    return ["p", "g", *(f"state[{index}]" for index in range(states))]
+    token = symbol.shape.set(shape)
+    try:
+        with _patching, _traceable_math(getattr(function, "__globals__", {})):
+            return _Explorer(run).explore([])
+    finally:
+        symbol.shape.reset(token)
 
 
 def _results(returned: Any, states: int) -> list[Value]:

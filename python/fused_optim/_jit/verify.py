@@ -4,6 +4,7 @@ A symbol cannot see `flag is True` or `isinstance(lr, float)`, so tracing would 
 without knowing that there is another.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,38 +13,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import symbol, trace
-from .evaluate import evaluate
-from .operations import Value
+from . import symbol
+from .evaluate import evaluate, shape_of
+from .nodes import GRAD, LENGTHS, PARAM, Node, Value
 
 _STEPS = (1, 2, 3, 10, 1000)
-_ELEMENTS = 16
+# By their number of dimensions, the shapes of the samples. Any more dimensions have a length of 1.
+_SHAPES = [(), (16,), (3, 5), (2, 3, 4)]
 
 
 def verify(
     function: Callable[..., Any],
     results: Sequence[Value],
+    states: Sequence[Node],
     signed: Sequence[bool],
     nodes: Mapping[str, Any],
     defaults: Mapping[str, Any],
+    ndim: int,
 ) -> None:
     """`nodes` is what `trace` was given. `defaults` has None for a required hyperparameter."""
     generator = torch.Generator("cpu").manual_seed(0)
-    shape = (2 + len(signed), _ELEMENTS)
-    drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    shape = (1,) * (ndim - 3) + _SHAPES[min(ndim, 3)]
+    given = [PARAM, GRAD, *states]
+    drawn = (
+        torch.randn(
+            shape_of(n.level, shape), generator=generator, dtype=torch.float32, device="cpu"
+        )
+        for n in given
+    )
     tensors = [t if s else t.abs() for t, s in zip(drawn, [True, True, *signed], strict=True)]
+    lengths = (math.prod(shape[:-2]), *(1, 1, *shape)[-2:])
+    agree = functools.partial(_agree, shape)
 
     for numbers in _samples(defaults, "step" in nodes):
-        inputs: dict[str, Tensor | float] = dict(
-            zip(trace.tensor_names(len(signed)), tensors, strict=True)
-        )
+        named = zip([*given, *LENGTHS], [*tensors, *lengths], strict=True)
+        inputs: dict[str, Any] = {node.name: value for node, value in named}
         for key, value in numbers.items():
             pairs = zip(_items(nodes[key]), _items(value), strict=True)
             inputs.update((node.name, number) for node, number in pairs)
-        traced = {d: evaluate(results, inputs, d) for d in (torch.float32, torch.float64)}
+        traced = {d: evaluate(results, inputs, d, shape) for d in (torch.float32, torch.float64)}
         for dtype, values in traced.items():
             eager = _call(function, [tensor.to(dtype) for tensor in tensors], numbers)
-            if eager and not all(map(_agree, eager, values, *traced.values())):
+            if eager and not all(map(agree, eager, values, *traced.values())):
                 symbol.refuse(
                     "`is`, `isinstance`, a test of a dtype, or values that change between calls",
                     f"called on {dtype} tensors with {numbers}, the function gives another "
@@ -94,14 +105,16 @@ def _call(
                 warnings.simplefilter("ignore")
                 returned = function(*(tensor.clone() for tensor in tensors), **keywords)
             return [torch.as_tensor(each, device="cpu") for each in _items(returned)]
-        except (ArithmeticError, ValueError):
+        except (ArithmeticError, IndexError, ValueError):
             return None
         except (AttributeError, RuntimeError, TypeError):
             continue
     return None
 
 
-def _agree(eager: Tensor, traced: Tensor, single: Tensor, double: Tensor) -> bool:
+def _agree(
+    shape: Sequence[int], eager: Tensor, traced: Tensor, single: Tensor, double: Tensor
+) -> bool:
     """Within what float32's rounding does to this result, which `single` and `double` show."""
     noise = (single - double).abs().nan_to_num(math.inf, math.inf)
     size = double.abs().nan_to_num(0, 0).max().clamp(min=1)
@@ -109,4 +122,4 @@ def _agree(eager: Tensor, traced: Tensor, single: Tensor, double: Tensor) -> boo
     is_close = (eager.double() - traced.double()).abs() <= tolerance
     is_comparable = eager.isfinite() & (noise.isfinite() | double.isnan())
     # An element or two may lie on the edge of a comparison, where rounding decides.
-    return int((is_comparable & ~is_close).expand(_ELEMENTS).sum()) <= 2
+    return int((is_comparable & ~is_close).expand(shape).sum()) <= (2 if shape else 0)

@@ -22,6 +22,7 @@ from .._runtime.threads import thread_count
 from .._state import formats
 from .._state.location import Location
 from .._state.placement import Placement
+from .._state.traffic import Pass, passes_of
 from .._tensors import layouts, shards
 from .._tensors.results import CPU
 from . import room, routes
@@ -132,25 +133,27 @@ class Offloaded(Placement):
             available = memory + meminfo.free_swap_bytes()
             room.check(self.offload, tables, measure, _may_offload, available)
 
-    def _format_of(self, tables: Tables, param: Tensor, group: Group) -> formats.Format:
-        precision = self._spec.schema.precision_of(group, tables.defaults, 0, True)
-        return formats.format_for(param, precision, "a parameter")
+    def _precision_of(self, tables: Tables, group: Group) -> _C.GroupPrecision:
+        return self._spec.schema.precision_of(group, tables.defaults, 0, True)
 
     def _bytes_of(self, tables: Tables, param: Tensor, group: Group) -> int:
-        return self._format_of(tables, param, group).bytes_for(param)
+        format = formats.format_for(param, self._precision_of(tables, group), "a parameter")
+        return format.bytes_for(param)
 
     def _choose(self, param: Tensor, group: Group, tables: Tables) -> _C.Route:
         if self._directory:  # files cannot be pinned
             return _C.Route.HOST_STATE_CPU_UPDATE
-        large = torch.empty(1 << 20, dtype=param.dtype, device="meta")
-        format = self._format_of(tables, large, group)
-        widths = (
-            formats.dtype_of(values, large).itemsize for values, *_ in format.buffers.values()
-        )
-        state_bytes = format.bytes_for(large) / large.numel()
-        traffic = routes.Traffic(
-            state_bytes, param.element_size(), self.offload.gradients, min(widths, default=4)
-        )
+        # The size must have no say, or a model's tensors would be split between the routes.
+        shape = (1 << 20,) if param.ndim < 2 else (1,) * (param.ndim - 2) + (1 << 10, 1 << 10)
+        large = torch.empty(shape, dtype=param.dtype, device="meta")
+        precision = self._precision_of(tables, group)
+        encodings = formats.format_for(large, precision, "a parameter").buffers.values()
+        width = min((formats.dtype_of(each[0], large).itemsize for each in encodings), default=4)
+        passes = [
+            Pass(*(size / large.numel() for size in each))
+            for each in passes_of(large, precision, "a parameter")
+        ]
+        traffic = routes.Traffic(passes, self.offload.gradients, width)
         return routes.faster_route(traffic, self._rates(shards.local_part(param).device, tables))
 
     def _rates(self, device: torch.device, tables: Tables) -> routes.Rates:

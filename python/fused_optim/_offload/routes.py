@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from .. import _C
 from .._runtime import links
 from .._runtime.host_memory import Arena
+from .._state.traffic import Pass
 from .staging import CHUNK_BYTES
 
 
@@ -22,10 +23,9 @@ class Rates(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """The bytes of one element."""
+    """Of one element."""
 
-    state: float  # with the master
-    weight: int
+    passes: Sequence[Pass]
     gradient_is_on_host: bool
     # The bytes of one element of a buffer. With fewer than four, the CPU's arithmetic is a limit.
     buffer_width: int
@@ -48,19 +48,18 @@ def measured_rates(gpu: torch.device, threads: int) -> Rates:
 
 
 def seconds_for_an_element(traffic: Traffic, rates: Rates) -> dict[_C.Route, float]:
-    state, weight = traffic.state, traffic.weight
-    host_gradient = weight * traffic.gradient_is_on_host
-    # The busier direction decides. On the CPU's route that is the one to the host, which the
-    # weights take, and any gradient that is not there yet.
-    on_cpu = max(
-        (2 * weight - host_gradient) / rates.link,
-        (2 * state + 3 * weight) / rates.memory,
-        1 / (rates.threads * _ELEMENTS_A_SECOND.get(traffic.buffer_width, float("inf"))),
-    )
-    return {
-        _C.Route.HOST_STATE_GPU_UPDATE: (state + host_gradient) / rates.link,
-        _C.Route.HOST_STATE_CPU_UPDATE: on_cpu,
-    }
+    on_gpu = on_cpu = 0.0
+    speed = rates.threads * _ELEMENTS_A_SECOND.get(traffic.buffer_width, float("inf"))
+    for each in traffic.passes:
+        host_gradient = each.gradient * traffic.gradient_is_on_host
+        if not (host_gradient or each.state_read or each.state_written):
+            continue  # the GPU runs this pass on either route
+        # The busier direction of the link decides.
+        on_gpu += max(each.state_read + host_gradient, each.state_written) / rates.link
+        down = each.weights_read + each.gradient - host_gradient
+        link = max(down, each.weights_written) / rates.link
+        on_cpu += max(link, sum(each) / rates.memory, 1 / speed)
+    return {_C.Route.HOST_STATE_GPU_UPDATE: on_gpu, _C.Route.HOST_STATE_CPU_UPDATE: on_cpu}
 
 
 def faster_route(traffic: Traffic, rates: Rates) -> _C.Route:

@@ -51,6 +51,8 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         stochastic_rounding: round bfloat16 parameters without bias, in place of a master.
         seed: of all stochastic rounding, which torch's own seed does not touch.
         state_dtype: torch.float32, torch.bfloat16 or torch.int8, or a name such as "bf16".
+        ema_decay: keep a float32 average of the weights, which each update moves to
+            ema_decay * average + (1 - ema_decay) * weights. See `ema_weights`.
         max_grad_norm: clip the gradients, in the step, to this global L2 norm. None or 0 is off;
             inf only measures `grad_norm`.
         norm_group: a process group, or "world", whose ranks hold different gradients. The norm

@@ -22,9 +22,9 @@ from .._options.rule_spec import RuleSpec
 from .._options.tables import Tables
 from .._runtime import interrupts, step_hooks, torch_internals
 from .._runtime.entry import entry_point
-from .._state import report
+from .._state import report, traffic
 from .._state.counts import StepCounts
-from .._step import by_hand
+from .._step import averages, by_hand
 from .._step.core import Core
 from .._step.request import Scaling, StepRequest
 from .._step.step import take_step
@@ -149,9 +149,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy, unrounded. A checkpoint that does not fit raises and changes nothing."""
-        self._core.status.refuse_in_backward(
-            "load_state_dict cannot be called inside step_in_backward"
-        )
+        self._core.status.refuse_inside_block("load_state_dict")
         loader = Loader(self._core)
         with (
             interrupts.deferred(),
@@ -162,7 +160,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @entry_point
     def torch_state_dict(self, device: torch.device | str | None = None) -> dict[str, Any]:
-        """A state dict for torch.optim: a copy with plain float32 buffers, and no masters.
+        """A state dict for torch.optim: a copy with float32 buffers, and no masters or averages.
 
         The buffers stay on their devices, or go one by one to `device`.
         """
@@ -190,6 +188,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         by_hand.set_master_weight(self._core, Tables.of(self), param, value)
 
     @entry_point
+    def ema_weight(self, param: Tensor) -> Tensor:
+        """A float32 copy of the parameter's average under `ema_decay`; wider if `param` is."""
+        return averages.ema_weight(self._core, Tables.of(self), param)
+
+    def ema_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which the parameters hold their averages, and after which they are restored.
+
+        A step inside the block raises. The model's buffers, such as BatchNorm's, are not averaged.
+
+        >>> from fused_optim import FusedSGD
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> optimizer = FusedSGD([weight], lr=1.0, ema_decay=0.75)
+        >>> weight.grad = torch.ones(1)
+        >>> optimizer.step()
+        >>> with optimizer.ema_weights():
+        ...     weight.item()
+        0.75
+        >>> weight.item()
+        0.0
+        """
+        return averages.ema_weights(self._core, Tables.of(self))
+
+    @entry_point
     def init_state(self) -> None:
         """Makes the state of every trainable parameter, and counts no step.
 
@@ -206,6 +227,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         core = self._core
         gradients = core.gradients.memories() if core.gradients else {}
         return report.memory_report(self.state, gradients, core.placement.staging_bytes())
+
+    def cost_report(self) -> traffic.CostReport:
+        """How many passes over the elements a step makes, and how many bytes those read and write.
+
+        It counts every trainable parameter, and the pass that takes the gradients' norm if there is
+        one. It leaves out state for rows and columns, and Muon's matrix products.
+
+        >>> from fused_optim import FusedAdamW
+        >>> FusedAdamW([torch.ones(10, requires_grad=True)], max_grad_norm=1.0).cost_report()
+        {'passes': 2, 'bytes': 320, 'bytes_per_element': 32.0}
+        """
+        chosen = self._core.settings
+        takes_norm = bool(chosen.max_grad_norm or chosen.skip_nonfinite)
+        return traffic.cost_report(self._core.store, Tables.of(self), takes_norm)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **pickles.pickled(self._core, Tables.of(self))}

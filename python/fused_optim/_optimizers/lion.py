@@ -9,7 +9,7 @@ from .._options.rule_spec import RuleSpec
 from .._options.signatures import spelling_out
 from .base import FusedOptimizer
 
-_SPEC = RuleSpec(
+SPEC = RuleSpec(
     _C.LION,
     ("lr", "betas", "weight_decay"),
     fixed={"decoupled_weight_decay": True},
@@ -17,7 +17,7 @@ _SPEC = RuleSpec(
 )
 
 
-class FusedLion(FusedOptimizer, spec=_SPEC):
+class FusedLion(FusedOptimizer, spec=SPEC):
     """Lion (Chen et al., 2023), on CUDA and CPU parameters. With gradient g::
 
         p -= lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * p)

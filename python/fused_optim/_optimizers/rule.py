@@ -8,17 +8,26 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from .. import _C
-from .._jit import kernels, source, trace, verify
+from .._jit import programs, source
+from .._jit.nodes import Level
 from .._options import signatures
 from .._options.common import DEFAULTS, KEYWORDS, Params
-from .._options.groups import Group
+from .._options.groups import Group, may_get_gradient
 from .._options.rule_spec import RuleSpec
 from .._state import formats
 from .base import FusedOptimizer
 
-# A rule may have a hyperparameter named `offload`, and then does without the common keyword.
-_RESERVED = {"self", "params", "param_names", *DEFAULTS} - {"offload"}
+# A rule may have a hyperparameter with one of the last names, and then does without that keyword.
+_RESERVED = {"self", "params", "param_names", *DEFAULTS} - {"offload", "ema_decay"}
+_LEVELS = {
+    "param": Level.ELEMENTS,
+    "rows": Level.ROWS,
+    "columns": Level.COLUMNS,
+    "scalar": Level.TENSOR,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,21 +37,35 @@ class State:
     Args:
         init: every element's value before the first step.
         nonnegative: promises that it is never below zero, which gives 8-bit state another bit.
+        shape: "param" is the parameter's shape. "rows" is that shape with the last dimension
+            reduced to 1, and "columns" with the one before it. "scalar" is one number. All but
+            the first stay float32.
+        exact: keeps it float32 whatever `state_dtype` is.
     """
 
     init: float = 0.0
     nonnegative: bool = False
+    shape: str = "param"
+    exact: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.init, numbers.Real):
             raise TypeError(f"init must be a number, not {self.init!r}")
         if self.nonnegative and not self.init >= 0:
             raise ValueError(f"a nonnegative state cannot have init={self.init}")
+        if (shape := str(self.shape).lower()) not in _LEVELS:
+            raise ValueError(f"shape must be one of {list(_LEVELS)}, not {self.shape!r}")
+        object.__setattr__(self, "shape", shape)
+        for name, flag in ("nonnegative", self.nonnegative), ("exact", self.exact):
+            if isinstance(flag, str):
+                raise TypeError(f"{name} must be True or False, not {flag!r}")
 
 
 @dataclasses.dataclass(frozen=True)
 class _TracedSpec(RuleSpec):
     states: Mapping[str, State] = dataclasses.field(default_factory=dict)
+    # By a parameter's number of dimensions, why the rule cannot take it.
+    refusals: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
     @property
     def has_same_bits_everywhere(self) -> bool:
@@ -50,6 +73,12 @@ class _TracedSpec(RuleSpec):
 
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
         return {name: float(state.init) for name, state in self.states.items()}
+
+    def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
+        super().check_param(param, group, defaults, what)
+        reason = self.refusals.get(min(param.ndim, programs.MOST_DIMENSIONS + 1))
+        if reason and may_get_gradient(param):
+            raise ValueError(f"{what} has shape {tuple(param.shape)}, and {reason}")
 
 
 class RuleOptimizer(FusedOptimizer):
@@ -61,11 +90,17 @@ class RuleOptimizer(FusedOptimizer):
 def rule(
     state: Iterable[str] | Mapping[str, State] = (),
 ) -> Callable[[Callable[..., Any]], type[RuleOptimizer]]:
-    """Turns an element-wise function into an optimizer class, compiled on its first step.
+    """Turns a function of one parameter into an optimizer class, compiled on its first step.
 
     The function takes the parameter, its gradient and each state in order, and returns the new
     parameter and each new state. Its keyword-only arguments are the hyperparameters, but for
     `step`, which counts from 1. The class takes those, and FusedAdam's keywords from `maximize` on.
+
+    It may use element-wise operations, and reductions over a whole tensor or along one of its last
+    two dimensions.
+
+    Args:
+        state: the names of the arrays that each parameter keeps, or a mapping from them to State.
 
     >>> import torch
     >>> @rule(state={"mean_square": State(nonnegative=True)})
@@ -109,27 +144,28 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
     for position, (key, item, _) in enumerate(options):
         node = source.option(position)
         inputs[key] = node if item < 0 else (*inputs.get(key, ()), node)
-    signed = [not each.nonnegative for each in states.values()]
-    results = trace.trace(function, len(states), inputs)
     usual = {each.name: None if each.default is each.empty else each.default for each in own}
-    verify.verify(function, results, signed, inputs, usual)
-    code = source.write(results, signed)
+    buffers = [
+        programs.Buffer(name, _LEVELS[each.shape], not each.nonnegative, bool(each.exact))
+        for name, each in states.items()
+    ]
+    by_ndim, refusals = programs.programs_of(function, buffers, inputs, usual)
 
     name = getattr(function, "__name__", "Rule")
-    load = functools.partial(kernels.load, name, code)
-    buffers = list(zip(states, signed, strict=True))
     members = {
         "__module__": function.__module__,
         "__qualname__": getattr(function, "__qualname__", name),
         "__doc__": function.__doc__,
         "__init__": _constructor(own),
     }
+    described = [(each.name, each.is_signed, each.level.space, each.is_exact) for each in buffers]
     spec = _TracedSpec(
-        _C.traced_schema(options, buffers, code.scalars_bytes, load),
+        _C.traced_schema(options, described, by_ndim),
         tuple(usual),
         uses_count="step" in inputs,
         lookalikes=(),  # the function may restate any optimizer
         states=states,
+        refusals=refusals,
     )
     return type(name, (RuleOptimizer,), members, spec=spec)
 

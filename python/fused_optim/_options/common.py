@@ -24,6 +24,7 @@ class LaterOptions(TypedDict, total=False):
     stochastic_rounding: bool
     seed: int
     state_dtype: torch.dtype | str | None
+    ema_decay: float | Tensor | None
     max_grad_norm: float | None
     norm_group: settings.RankGroup
     skip_nonfinite: bool
@@ -45,6 +46,7 @@ DEFAULTS: dict[str, Any] = {
     "stochastic_rounding": False,
     "seed": 0,
     "state_dtype": torch.float32,
+    "ema_decay": None,
     "max_grad_norm": None,
     "norm_group": None,
     "skip_nonfinite": False,
@@ -84,5 +86,9 @@ def group_defaults(
         given["state_dtype"]
     ):  # anything else is for the schema to refuse
         given = {**given, "state_dtype": vars(torch)[name]}
-    unusual = [key for key, value in usual.items() if given.get(key, value) != value]
+    unusual = [key for key, value in usual.items() if _differs(given.get(key, value), value)]
     return {key: given[key] for key in (*always, *unusual)}
+
+
+def _differs(given: Any, usual: Any) -> bool:
+    return given is not None if usual is None else bool(given != usual)

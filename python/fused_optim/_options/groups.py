@@ -19,6 +19,7 @@ _OPTIONAL = (
     "master_weights",
     "stochastic_rounding",
     "seed",
+    "ema_decay",
     "matrices",
     "split_sizes",
 )

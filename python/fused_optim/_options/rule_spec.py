@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _C
+from .._tensors import shards
 from .common import GROUP_DEFAULTS
-from .groups import Group
+from .groups import Group, may_get_gradient
 
 
 class Lookalike(NamedTuple):
@@ -75,6 +76,15 @@ class RuleSpec:
 
     def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
         """Raises if the rule cannot take the parameter, which `what` names."""
+        if not (self.schema.depends_on_shapes and may_get_gradient(param)):
+            return
+        if param.is_complex():
+            raise TypeError(f"{what} is complex, which a rule with reductions cannot take")
+        if shards.is_under_fsdp1(param):
+            raise ValueError(
+                f"FullyShardedDataParallel has flattened {what} and cut it up, so its rows and "
+                "sums would be wrong. Use fully_shard"
+            )
 
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         """May change a copy of a checkpoint's group, or raise."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,31 @@ def make_dtensor(local: Tensor, spec: Any, shape: Sequence[int], strides: Sequen
 
     meta = spec.tensor_meta._replace(shape=torch.Size(shape), stride=strides, dtype=local.dtype)
     return DTensor(local, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
+
+
+def replicated_along(spec: Any, dim: int) -> Any:
+    """A DTensor's spec, with replicas in the place of any shards of that dimension."""
+    from torch.distributed.tensor import Replicate
+
+    placements = tuple(
+        Replicate() if getattr(p, "dim", None) == dim else p for p in spec.placements
+    )
+    if placements == spec.placements:
+        return spec
+    return type(spec)(spec.mesh, placements, tensor_meta=spec.tensor_meta)
+
+
+def drop_gathered_weights(params: Iterable[Tensor]) -> None:
+    """Makes FSDP2 gather these again. After a forward pass, its root keeps what it has gathered."""
+    composable = sys.modules.get("torch.distributed._composable_state")
+    fsdp, ids = sys.modules.get("torch.distributed.fsdp"), set(map(id, params))
+    for module in list(composable._module_state_mapping) if composable and fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            own = (each.sharded_param for group in groups if group for each in group.fsdp_params)
+            if not ids.isdisjoint(map(id, own)):
+                module.reshard()
 
 
 def alias_dtensor(tensor: Any, cls: Any) -> Tensor:

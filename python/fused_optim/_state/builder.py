@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._runtime.threads import thread_count
 from .._tensors import layouts, shards
-from . import formats, geometry
+from . import formats, geometry, masters, sides
 from .formats import Encoding
 from .location import Location
 from .random_ids import RandomIds
@@ -44,7 +44,9 @@ class Builder:
         entry = {}
         for array in format.others:
             key, dtype = array.key, formats.dtype_of(array, self.param)
-            if array.extent != _C.Extent.ONE:
+            if key == formats.AVERAGE and key not in self.source:
+                entry[key] = self._new_average(format, dtype)
+            elif array.extent != _C.Extent.ONE:
                 # Zeros agree with no weight but zero, so a new master starts from its parameter.
                 entry[key] = self._like_param(key, dtype)
             else:
@@ -57,6 +59,21 @@ class Builder:
 
     def buffer(self, name: str, encoding: Encoding) -> dict[str, Tensor]:
         """The buffer's arrays in that encoding: kept, converted or new."""
+        if (space := self.schema.side_spaces.get(name)) is None:
+            return self._buffer_like_param(name, encoding)
+        outline = sides.outline(space, self.param, self._strides)
+        builder = dataclasses.replace(self, param=outline, may_be_random=False)
+        return Builder._buffer_like_param(builder, name, encoding)
+
+    def _new_average(self, format: formats.Format, dtype: torch.dtype) -> Tensor:
+        """The weights as they are now."""
+        weights = self.param
+        for array in format.others:
+            if array.key in self.source and array.key in formats.MASTER_KEYS:
+                weights = masters.read(self.param, self.source[array.key])
+        return shards.spread_like(self.param, self._filled(dtype, shards.local_part(weights)))
+
+    def _buffer_like_param(self, name: str, encoding: Encoding) -> dict[str, Tensor]:
         found = next(iter(formats.encodings_in(self.source, name)), None)
         values, *scales = encoding
         key, dtype = values.key, formats.dtype_of(values, self.param)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _C
 from .._tensors import layouts, shards
-from . import formats, geometry
+from . import formats, geometry, sides
 
 
 def check_entry(
@@ -23,13 +23,16 @@ def check_entry(
         return
     formats.check_versions(entry, schema.buffers, what)
     for name in schema.buffers:
-        _check_buffer(entry, name, param, what)
-    for array in (*formats.MASTERS.values(), _C.RANDOM_ID):
+        if (space := schema.side_spaces.get(name)) is None:
+            _check_buffer(entry, name, param, what)
+        elif entry.get(name) is not None:
+            _check_side(entry[name], space, param, f"{name!r} of {what}")
+    for array in (*formats.MASTERS.values(), _C.RANDOM_ID, _C.AVERAGE):
         if array.key in entry:
             _check_array(entry, array, param, what)
     if entry.get("step") is not None:
         check_step(entry["step"], f"'step' of {what}")
-    _check_whole(entry, schema.required_buffers, needs_count, what)
+    _check_whole(entry, schema.required_buffers(formats.ndim_of(param)), needs_count, what)
 
 
 def check_count(step: Tensor | float, what: str) -> None:
@@ -73,7 +76,13 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
         _check_scales(entry, array, values, param, what)
 
 
-def check_like_param(value: Any, param: Tensor, what: str) -> None:
+def _check_side(value: Any, space: _C.Space, param: Tensor, what: str) -> None:
+    outline = sides.outline(space, param, shards.local_part(param).stride())
+    check_like_param(value, outline, what, f"a parameter of shape {tuple(param.shape)} needs")
+    check_dtype(value, formats.plain_dtype(param), what)
+
+
+def check_like_param(value: Any, param: Tensor, what: str, but: str = "the parameter has") -> None:
     """Raises unless `value` has the parameter's shape, and is whole or is spread as that is."""
     layouts.check_readable(shards.local_part(value), what, anywhere=True)
     pairs = [(value, param)]
@@ -82,8 +91,7 @@ def check_like_param(value: Any, param: Tensor, what: str) -> None:
     for given, expected in pairs:
         if given.shape != expected.shape:
             raise ValueError(
-                f"{what} has shape {tuple(given.shape)}, but the parameter has "
-                f"{tuple(expected.shape)}"
+                f"{what} has shape {tuple(given.shape)}, but {but} {tuple(expected.shape)}"
             )
 
 

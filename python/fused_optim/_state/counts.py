@@ -1,5 +1,6 @@
 """Where each parameter's step count comes from, when its state is made, mended or loaded."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,6 +67,17 @@ class StepCounts:
 
     def restore(self, tables: Tables, pickled: Any = None) -> None:
         """After a load or unpickling has replaced the groups."""
+
+
+# The count of a parameter that has been updated, but whose buffers must start afresh. The kernels
+# take it for 0, except that the parameter's average goes on.
+RESTARTED = -0.0
+
+
+def has_been_updated(entry: Mapping[str, Any]) -> bool:
+    """It waits for the GPU if the count is there."""
+    count = 0.0 if entry.get("step") is None else float(entry["step"])
+    return count > 0 or math.copysign(1, count) < 0
 
 
 def count_on_cpu(count: Tensor | float) -> Tensor:

@@ -1,6 +1,7 @@
 """Which arrays a parameter's state has, as csrc/planner/state_format.h decides."""
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from .. import _C
 from .._tensors import shards
-from . import geometry
+from . import geometry, sides
 
-RANDOM_ID = _C.RANDOM_ID.key
+RANDOM_ID, AVERAGE = _C.RANDOM_ID.key, _C.AVERAGE.key
 # By the parameter's dtype.
 MASTERS = {getattr(torch, name): array for name, array in _C.MASTERS.items()}
+MASTER_KEYS = frozenset(array.key for array in MASTERS.values())
 
 # The arrays that store one buffer: its values, followed by their scales if they are 8-bit codes.
 Encoding = list[_C.StateArray]
@@ -22,11 +24,15 @@ Encoding = list[_C.StateArray]
 
 class Format(NamedTuple):
     buffers: dict[str, Encoding]
-    others: list[_C.StateArray]  # the step count, and any master and random id
+    others: list[_C.StateArray]  # the step count, and any master, random id and average
 
     @property
     def arrays(self) -> list[_C.StateArray]:
         return [*self.others, *(array for each in self.buffers.values() for array in each)]
+
+    def with_average(self, has_one: bool) -> "Format":
+        others = [array for array in self.others if array.key != AVERAGE]
+        return self._replace(others=others + [_C.AVERAGE] * has_one)
 
     def bytes_for(self, param: Tensor) -> int:
         return sum(size_of(array, param) * dtype_of(array, param).itemsize for array in self.arrays)
@@ -39,8 +45,14 @@ def format_for(
     dtype = "float64" if param.is_complex() else str(param.dtype).removeprefix("torch.")
     size = _C.UNKNOWN_SIZE if shards.is_under_fsdp1(param) else param.numel()
     blocks = geometry.block_order_of(param) if precision.may_be_random else _C.BlockOrder.NONE
-    names = precision.buffers if buffers is None else buffers
+    names = precision.buffers_for(ndim_of(param)) if buffers is None else buffers
     return Format(*precision.describe_state(dtype, size, blocks, what, names))
+
+
+def ndim_of(param: Tensor) -> int:
+    """As the kernels see it. A rank that is outside a DTensor's mesh holds an empty vector."""
+    ndim: int = shards.local_part(param).ndim
+    return ndim
 
 
 def dtype_of(array: _C.StateArray, param: Tensor) -> torch.dtype:
@@ -54,6 +66,8 @@ def plain_dtype(param: Tensor) -> torch.dtype:
 def size_of(array: _C.StateArray, param: Tensor) -> int:
     """The elements of the array that this process holds."""
     elements: int = shards.local_part(param).numel()
+    if array.extent == _C.Extent.SIDE:
+        return math.prod(sides.shape_of(array.space, shards.local_part(param).shape))
     if array.extent == _C.Extent.EACH_BLOCK:
         return -(-elements // _C.SCALE_BLOCK)
     return elements if array.extent == _C.Extent.EACH_ELEMENT else 1
@@ -99,7 +113,7 @@ def buffers_in(entry: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, .
 def keys_of(names: tuple[str, ...]) -> frozenset[str]:
     """Every key that state with these buffers may use."""
     buffers = (array for name in names for encoding in encodings_of(name) for array in encoding)
-    return frozenset(["step", RANDOM_ID, *(array.key for array in (*MASTERS.values(), *buffers))])
+    return frozenset(["step", RANDOM_ID, AVERAGE, *(a.key for a in (*MASTERS.values(), *buffers))])
 
 
 def check_names(names: tuple[str, ...]) -> None:
@@ -114,7 +128,7 @@ def check_names(names: tuple[str, ...]) -> None:
 def check_versions(entry: Mapping[str, Any], names: tuple[str, ...], what: str) -> None:
     """Raises if a key of the entry names a format that only a later release knows."""
     for key in entry.keys() - keys_of(names):
-        stems = "|".join([*map(re.escape, names), "master", "random_id"])
+        stems = "|".join([*map(re.escape, names), "master", "random_id", "average"])
         if match := re.fullmatch(rf"(?:{stems})_([a-z0-9]+v\d+)(?:_\w+)?", str(key)):
             raise ValueError(
                 f"the state of {what} has {key!r}, but this release does not know format "

@@ -78,6 +78,8 @@ class StateStore:
             param, entry, schema, lambda _: True, location, precision.may_be_random, initial
         )
         built, keys = builder.build(format, count, random_ids), formats.keys_of((*format.buffers,))
+        if not precision.averages:  # an average that is switched off stays as it is
+            keys -= {formats.AVERAGE}
         if all(built.get(key) is live.get(key) for key in keys):
             self._placement.record(param, location, built)
             return Staged(param, built, location, None)
@@ -116,6 +118,8 @@ class StateStore:
         names = formats.buffers_in(saved, schema.buffers)
         precision = self.precision_of(group, tables)
         format = formats.format_for(param, precision, "a parameter", names)
+        # A missing average waits for the next step, since the weights may not be loaded yet.
+        format = format.with_average(formats.AVERAGE in saved)
 
         def is_old(key: str) -> bool:
             return shards.local_part(saved[key]) is shards.local_part(old.get(key))

@@ -28,7 +28,7 @@ def master_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
 
 
 def set_master_weight(core: Core, tables: Tables, param: Tensor, value: Tensor) -> None:
-    core.status.refuse_in_backward("set_master_weight cannot be called inside step_in_backward")
+    core.status.refuse_inside_block("set_master_weight")
     core.placement.check_process()
     group = core.index.group_of(param, tables.groups)
     if group is None:
@@ -47,7 +47,7 @@ def set_master_weight(core: Core, tables: Tables, param: Tensor, value: Tensor) 
 
 
 def _make_state(core: Core, tables: Tables, caller: str, wanted: Callable[[Tensor], bool]) -> None:
-    core.status.refuse_in_backward(f"{caller} cannot be called inside step_in_backward")
+    core.status.refuse_inside_block(caller)
     core.placement.check_process()
     core.adopt_group_keys(tables)
     chosen = [

@@ -25,7 +25,7 @@ class Resolver:
     """
 
     def __init__(self, core: Core, tables: Tables, request: StepRequest) -> None:
-        self._core, self._tables, self._request = core, tables, request
+        self._core, self.tables, self._request = core, tables, request
         selection = request.selection
         self._random_ids = selection.random_ids if selection else RandomIds.of_tables(tables)
         self._staged: list[Staged] = []
@@ -33,17 +33,17 @@ class Resolver:
         self._reached: set[int] = set()
 
     def __call__(self, group_index: int, index: int) -> Resolved:
-        core, group = self._core, self._tables.groups[group_index]
+        core, group = self._core, self.tables.groups[group_index]
         param, what = group["params"][index], describe(group, group_index, index)
-        core.spec.check_param(param, group, self._tables.defaults, what)
+        core.spec.check_param(param, group, self.tables.defaults, what)
 
         local = shards.local_part(param)
         layouts.check_writable(local, what, core.placement.takes_any_device)
         grad = gradients.local_gradient(param, self._gradient_of(param), what)
         _check_gradient(local, grad, f"the gradient of {what}")
-        may_be_random = core.store.precision_of(group, self._tables).may_be_random
+        may_be_random = core.store.precision_of(group, self.tables).may_be_random
         weights = self._stand_ins.of(local, geometry.kernel_strides(param, may_be_random))
-        staged = core.store.stage(param, group, self._tables, self._random_ids, what)
+        staged = core.store.stage(param, group, self.tables, self._random_ids, what)
         grad = _conformed(grad, weights)
         if isinstance(grad, host_gradient.HostGradient):
             meets_state = staged.location.device.type == "cpu" and not grad.is_complex()
@@ -56,7 +56,7 @@ class Resolver:
 
     def join_remaining_collectives(self) -> None:
         """After an error, since the other ranks go on to redistribute the later gradients."""
-        for param in self._tables.params():
+        for param in self.tables.params():
             if id(param) not in self._reached:
                 self._gradient_of(param)
 
@@ -71,7 +71,7 @@ class Resolver:
     def commit(self) -> None:
         self._stand_ins.write_back()
         for staged in self._staged:
-            self._core.store.commit(staged, self._tables)
+            self._core.store.commit(staged, self.tables)
 
     def _gradient_of(self, param: Tensor) -> Tensor | None:
         self._reached.add(id(param))

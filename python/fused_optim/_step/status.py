@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._runtime import cuda_graphs
@@ -19,7 +20,7 @@ class Outcome(NamedTuple):
 class StepStatus:
     def __init__(self, unfinished: str | None = None) -> None:
         self._unfinished = unfinished
-        self._is_in_backward = False
+        self._block: str | None = None  # the `with` block that is open, as messages name it
         self._outcome: Outcome | None = None
         # Outcomes that a capture made or replaced, where a later step could not safely free them.
         self._kept_for_graphs: list[Outcome | None] = []
@@ -35,7 +36,9 @@ class StepStatus:
 
     def begin_step(self) -> None:
         """Raises once after an unfinished step or load."""
-        self.refuse_in_backward("step_in_backward takes the step itself: take no other inside it")
+        if self._block == "step_in_backward":
+            raise RuntimeError("step_in_backward takes the step itself: take no other inside it")
+        self.refuse_inside_block("step")
         if reason := self._unfinished:
             self._unfinished = None
             raise RuntimeError(
@@ -43,21 +46,32 @@ class StepStatus:
                 "from here"
             )
 
-    def refuse_in_backward(self, message: str) -> None:
-        if self._is_in_backward:
-            raise RuntimeError(message)
+    def refuse_inside_block(self, caller: str) -> None:
+        if self._block:
+            raise RuntimeError(f"{caller} cannot be called inside {self._block}")
+
+    def in_backward(self) -> contextlib.AbstractContextManager[None]:
+        self._outcome = self._outcome and self._outcome._replace(ratios=None)
+        return self._inside("step_in_backward")
+
+    def lending_averages(self) -> contextlib.AbstractContextManager[None]:
+        return self._inside("ema_weights, where the model holds the averaged weights")
 
     @contextlib.contextmanager
-    def in_backward(self) -> Iterator[None]:
+    def _inside(self, block: str) -> Iterator[None]:
         try:
-            self._is_in_backward = True
+            self._block = block
             yield
         finally:
-            self._is_in_backward = False
+            self._block = None
 
     def report(self, outcome: Outcome) -> None:
         if cuda_graphs.allocates_on_replay():
             self._kept_for_graphs += (self._outcome, outcome)
+        earlier = self._outcome.ratios if self._block and self._outcome else None
+        if earlier and outcome.ratios:  # of the other buckets of a step in backward
+            ratios = torch.cat([earlier[1].to(outcome.ratios[1].device), outcome.ratios[1]])
+            outcome = outcome._replace(ratios=(earlier[0] + outcome.ratios[0], ratios))
         self._outcome = outcome
 
     def mark_unfinished(self, reason: str) -> None:

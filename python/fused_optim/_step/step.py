@@ -13,6 +13,7 @@ from .._options.tables import Tables
 from .._runtime import cuda_graphs, interrupts
 from .._runtime.threads import thread_count
 from .._sharding.ranks import REFUSAL, Ranks
+from .._sharding.side_sums import Places, SideSums
 from .._tensors import host_gradient, overlap, results, shards
 from .core import KEYS_TO_ADOPT, Core
 from .delegation import Delegation
@@ -55,6 +56,7 @@ class Step:
         self, core: Core, tables: Tables, request: StepRequest, resolver: Resolver
     ) -> None:
         self._core, self._request, self._resolver = core, request, resolver
+        tables = _selected(tables, request)
         self._plan = plan = _plan(core, tables, request, resolver)
         self._devices = results.devices_of(plan)
 
@@ -78,16 +80,21 @@ class Step:
         has_shards = plan.has_shards()
         self._has_ratios = core.spec.schema.exchanges_sums
         self._exchanges = self._has_ratios and has_shards
+        self._side_sums = _side_sums(core, tables, has_shards)
         self._delegation = _delegation(core, tables, has_shards or bool(plan.inseparable()))
         if self._delegation:
             self._delegation.attach(plan)
         self._ranks = _ranks(core, tables, request, plan.params(), has_shards, self._delegation)
 
         #: Whether `launch` does it all, with no Python in between for Ctrl-C to land in.
-        has_later_turns = self._exchanges or self._delegation
+        has_later_turns = self._exchanges or self._side_sums or self._delegation
         self.is_one_call = not (
             self.offloads or has_later_turns or self._resolver.has_changes or plan.calls_back()
         )
+
+    @property
+    def has_collectives(self) -> bool:
+        return self._ranks is not None
 
     def has_started(self) -> bool:
         return self._plan.has_started()
@@ -97,6 +104,10 @@ class Step:
         norm, overflow = self._norm_and_overflow()
         self._ratios = self._for_each_tensor((), torch.float32) if self._has_ratios else []
         self._sums = self._for_each_tensor((_C.MAX_SUMS,), torch.float64) if self._exchanges else []
+        self._flat_sums = [
+            torch.empty(self._plan.side_sum_count(part) + 1, dtype=torch.float64, device=device)
+            for part, device in enumerate(self._state_devices if self._side_sums else ())
+        ]
         if self._devices:
             first = self._state_devices[0]
             grad_norm = (
@@ -106,7 +117,9 @@ class Step:
             limit, loss_scale = self._max_norm or math.inf, self._request.loss_scale
             self._plan.prepare_and_update_resident(
                 _C.ScalingInputs(norm, loss_scale, overflow, limit, self._skip_nonfinite),
-                _C.StepOutputs(grad_norm, self._outcome.skipped, self._ratios, self._sums),
+                _C.StepOutputs(
+                    grad_norm, self._outcome.skipped, self._ratios, self._sums, self._flat_sums
+                ),
                 self._core.placement.make_ring,
             )
             torch.autograd.graph.increment_version(self._plan.params())
@@ -126,6 +139,10 @@ class Step:
             rows = results.in_callers_order(self._plan, self._sums or [none])
             results.deal_out(self._plan, self._ranks.add_up(rows), self._sums)
             self._take_turn(1)
+        if self._side_sums:
+            for turn in range(self._core.spec.schema.last_sweep_turn):
+                self._side_sums.add_up(turn, self._flat_sums, self._places_of_sums(turn))
+                self._take_turn(turn + 1)
         if self._delegation:
             self._delegation.run(self._take_turn)
         self._plan.wait()
@@ -135,6 +152,14 @@ class Step:
     def _take_turn(self, turn: int) -> None:
         self._plan.update_resident(turn)
         self._plan.update_offloaded(turn)
+
+    def _places_of_sums(self, turn: int) -> dict[int, Places]:
+        plan, params = self._plan, self._plan.params()
+        return {
+            id(params[origin]): (part, places)
+            for part in range(len(self._devices))
+            for origin, places in zip(plan.origins(part), plan.side_sums(part, turn), strict=True)
+        }
 
     def _report(self) -> None:
         outcome = self._outcome
@@ -157,7 +182,7 @@ class Step:
         # On a GPU, reading the flag would wait. There the flag makes the kernels skip the step.
         if overflow.is_cpu and overflow == REFUSAL:
             # The ranks that cannot read the flag go on to the later collectives.
-            _join_later_collectives(self._ranks, self._exchanges, self._delegation)
+            _join_later_collectives(self._ranks, self._exchanges, self._side_sums, self._delegation)
             raise RuntimeError("another rank refused this step, and its error gives the cause")
         return 0.0 if norm is None else norm, overflow
 
@@ -203,6 +228,11 @@ def _delegation(core: Core, tables: Tables, has_candidates: bool) -> Delegation 
     return Delegation(core, tables) if may_delegate and core.spec.schema.iterates else None
 
 
+def _side_sums(core: Core, tables: Tables, has_shards: bool) -> SideSums | None:
+    schema = core.spec.schema
+    return SideSums(schema, tables.params()) if has_shards and schema.last_sweep_turn else None
+
+
 def _ranks(
     core: Core,
     tables: Tables,
@@ -218,13 +248,18 @@ def _ranks(
     if not has_shards and norm_group is None:
         return None
     has_flag = request.scaling.overflow is not None
-    is_shared = has_flag or _takes_norm(core, request) or core.spec.schema.exchanges_sums
+    has_sums = core.spec.schema.exchanges_sums or core.spec.schema.last_sweep_turn > 0
+    is_shared = has_flag or _takes_norm(core, request) or has_sums
     return Ranks(tables.groups, updated, norm_group) if is_shared else None
 
 
-def _join_later_collectives(ranks: Ranks, has_sums: bool, delegation: Delegation | None) -> None:
+def _join_later_collectives(
+    ranks: Ranks, has_sums: bool, side_sums: SideSums | None, delegation: Delegation | None
+) -> None:
     if has_sums:
         ranks.add_up_nothing()
+    if side_sums:
+        side_sums.add_up_nothing()
     if delegation:
         delegation.join_with_nothing()
 
@@ -241,40 +276,50 @@ def _refuse_to_other_ranks(
             flag = torch.tensor([REFUSAL], dtype=torch.float64, device=results.CPU)
             ranks.agree(flag.new_empty(0) if _takes_norm(core, request) else None, flag)
             has_sums = has_shards and core.spec.schema.exchanges_sums
-            _join_later_collectives(ranks, has_sums, delegation)
+            _join_later_collectives(
+                ranks, has_sums, _side_sums(core, tables, has_shards), delegation
+            )
+
+
+def _selected(tables: Tables, request: StepRequest) -> Tables:
+    """With only the selected parameters, so that a bucket's cost does not grow with the model."""
+    if request.selection is None:
+        return tables
+    groups = [
+        {**tables.groups[at], "params": [tables.groups[at]["params"][index] for index in indices]}
+        for at, indices in request.selection.places.items()
+    ]
+    for group, indices in zip(groups, request.selection.places.values(), strict=True):
+        if names := group.get("param_names"):
+            group["param_names"] = [names[index] for index in indices]
+    selected = (param for group in groups for param in group["params"])
+    state = {param: tables.state[param] for param in selected if param in tables.state}
+    return Tables(groups, state, tables.defaults)
 
 
 def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) -> _C.Step:
-    groups, state, selection = tables.groups, tables.state, request.selection
-    if selection is not None:
-        places = list(selection.places.items())
-        groups = [
-            {**groups[at], "params": [groups[at]["params"][index] for index in indices]}
-            for at, indices in places
-        ]
-        # Planning would otherwise go through the state of all parameters for each selection.
-        selected = (param for group in groups for param in group["params"])
-        state = {param: state[param] for param in selected if param in state}
+    """`tables` are the selected ones, and the resolver's are whole."""
+    places = list(request.selection.places.items()) if request.selection else []
 
-        def resolve_selected(group_index: int, index: int) -> Resolved:
-            at, indices = places[group_index]
-            return resolver(at, indices[index])
+    def resolve_selected(group_index: int, index: int) -> Resolved:
+        at, indices = places[group_index]
+        return resolver(at, indices[index])
 
     plan = _C.Step(
         _C.PlanInputs(
             core.spec.schema,
-            groups,
+            tables.groups,
             tables.defaults,
-            state,
+            tables.state,
             request.gradients,
             host_gradient.memory_of,
             core.placement.offload is not None,
             core.placement.locations,
             shards.sharded_type(),
             core.geometries,
-            resolver if selection is None else resolve_selected,
+            resolve_selected if request.selection else resolver,
             KEYS_TO_ADOPT,
-            functools.partial(core.adopt_group_keys, tables),
+            functools.partial(core.adopt_group_keys, resolver.tables),
             thread_count(core.settings.num_threads),
         )
     )
@@ -284,5 +329,5 @@ def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) 
     if pair is not None:
         first, second = (params[at] for at in pair)
         is_listed_twice = first is second and pair[0] != pair[1]
-        raise shared_memory_error(tables.groups, first, second, is_listed_twice)
+        raise shared_memory_error(resolver.tables.groups, first, second, is_listed_twice)
     return plan

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from .._runtime import machine
 from . import _report, _timing
-from ._cases import CASES, OURS
+from ._case import OURS
+from ._cases import CASES
 from ._run import Runner, WrongResult
 from ._workloads import USUAL_WORKLOADS, WORKLOADS
 

@@ -1,6 +1,5 @@
 """What is timed, and who takes part."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -12,35 +11,15 @@ from torch import Tensor
 import fused_optim
 
 from .. import _C
-from . import _expected, _peers
+from . import _expected, _peers, _reduction_cases
+from ._case import OURS, Case, Contender
 from ._data import as_dtensors, grads_of
+from ._rules import AdamWRule
 from ._timing import Call
-from ._workloads import Shapes, hidden_matrices
+from ._workloads import hidden_matrices
 
-OURS = "ours"
-
-# A contender takes the parameters and returns what is timed.
-Contender = Callable[[list[Tensor]], Call]
 # An optimizer's class with its options bound; the flag says whether the parameters are on a GPU.
 Maker = Callable[[list[Any], bool], torch.optim.Optimizer]
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    title: str
-    bytes_per_element: float
-    contenders: dict[str, Contender]
-    # What the first call must give, from the parameters as they are before it.
-    expected: Callable[[list[Tensor]], Iterable[Tensor]]
-    # What it did give, from the parameters and what it returned.
-    outcome: Callable[[list[Tensor], Any], list[Tensor]] = lambda params, _: params
-    dtype: torch.dtype = torch.float32
-    grad_offset: int = 0
-    tolerance: float = 1e-5
-    by_default: bool = True
-    # Which of a workload's shapes it takes.
-    select: Callable[[Shapes], Shapes] = list
-
 
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 _SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}
@@ -55,15 +34,6 @@ _SHRINKING_LIMITS = (_NEAR_ONE**-count for count in itertools.count(1))
 def _our_adamw(params: list[Any], on_gpu: bool, **options: Any) -> torch.optim.Optimizer:
     cls: type[fused_optim.FusedAdam] = fused_optim.FusedAdamW if on_gpu else fused_optim.CPUAdamW
     return cls(params, **_ADAMW, **options)
-
-
-@fused_optim.rule(state=["exp_avg", "exp_avg_sq"])
-def AdamWRule(
-    p: Tensor, g: Tensor, m: Tensor, v: Tensor, *, step: int, lr: float, weight_decay: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
-    change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-8)
-    return p - lr * (change + weight_decay * p), m, v
 
 
 _ADAMW_MAKERS: dict[str, Maker] = {
@@ -321,6 +291,7 @@ CASES = {
         _steps({"built-in": _our_adamw, OURS: lambda params, _: AdamWRule(params, **_ADAMW)}),
         _adamw_result(),
     ),
+    **_reduction_cases.CASES,
     "muon": _muon_case(
         "Muon",
         {

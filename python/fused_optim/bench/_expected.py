@@ -41,6 +41,17 @@ def lamb(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tenso
         yield param - lr * norm([param]) / norm([change]) * change
 
 
+def adafactor(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, clipped(params, math.inf), strict=True):
+        variance = squares = grad.square()
+        if grad.ndim > 1:
+            rows, columns = (squares.mean(dim, keepdim=True) for dim in (-1, -2))
+            variance = rows * columns / rows.mean(-2, keepdim=True).clamp(min=2**-23)
+        update, root = grad / variance.sqrt().clamp(min=2**-23), math.sqrt(grad.numel())
+        rate = lr * max(norm([param]) / root, 1e-3) / max(norm([update]) / root, 1)
+        yield param.float() * (1 - lr * weight_decay) - rate * update
+
+
 def muon(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
     for param, grad in zip(params, grads_of(params), strict=True):
         is_tall = grad.shape[0] > grad.shape[1]

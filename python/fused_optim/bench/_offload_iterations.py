@@ -14,8 +14,8 @@ from torch.nn import Module
 from .. import FusedAdamW, FusedMuon, muon_groups
 from .._runtime import meminfo
 from . import _offload_peers, _timing
-from ._cases import AdamWRule
 from ._offload_peers import Loop, is_installed, usual_loop
+from ._rules import AdamWRule
 
 _GPU = torch.device("cuda", 0)
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}

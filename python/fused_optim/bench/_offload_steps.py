@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import FusedAdamW, FusedLAMB, FusedLion, FusedMuon, FusedSGD, Offload
 from . import _expected, _offload_peers, _timing
-from ._cases import AdamWRule
 from ._data import Data, grads_of
+from ._rules import AdamWRule
 from ._workloads import Shapes, hidden_matrices, llama1b
 
 _GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")

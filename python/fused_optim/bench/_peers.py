@@ -40,6 +40,22 @@ def torchao_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimiz
     return optimizer
 
 
+def timm_cautious_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    from timm.optim import AdamWLegacy
+
+    optimizer: torch.optim.Optimizer = AdamWLegacy(params, caution=True, foreach=True, **options)
+    return optimizer
+
+
+def optimi_stable_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """On a GPU it chooses its Triton kernels."""
+    from optimi import StableAdamW
+
+    _refuse_many_shapes(params)
+    optimizer: torch.optim.Optimizer = StableAdamW(params, **options)
+    return optimizer
+
+
 def gram_muon(params: list[Any], **options: Any) -> torch.optim.Optimizer:
     """With quack's kernels, and with torch's coefficients and gain so that it passes the check."""
     from gram_newton_schulz import Muon

@@ -1,6 +1,6 @@
 """The results as Markdown tables."""
 
-from ._cases import OURS
+from ._case import OURS
 from ._run import Row
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._runtime import meminfo
 from . import _expected, _timing
-from ._cases import OURS, Case
+from ._case import OURS, Case
 from ._data import Data
 from ._timing import Call
 from ._workloads import WORKLOADS

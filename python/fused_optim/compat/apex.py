@@ -10,8 +10,10 @@ from torch.optim.optimizer import required
 
 import fused_optim
 
-from .. import clip_grad_norm_
+from .. import _C, clip_grad_norm_
+from .._optimizers.base import FusedOptimizer
 from .._options.common import Betas, Params
+from .._options.rule_spec import RuleSpec
 from . import _ops as amp_C
 from ._group_counts import CapturableGroupCounts, GroupCounts
 from ._mixins import PLAIN, OldArguments, ZeroGrad
@@ -26,6 +28,7 @@ from ._ops import (
 )
 
 __all__ = [
+    "FusedAdagrad",
     "FusedAdam",
     "FusedLAMB",
     "FusedSGD",
@@ -39,6 +42,33 @@ __all__ = [
     "multi_tensor_scale",
     "multi_tensor_sgd",
 ]
+
+
+_ADAGRAD = RuleSpec(
+    _C.APEX_ADAGRAD,
+    ("lr", "eps", "weight_decay", "adagrad_w_mode"),
+    fixed={"lr_decay": 0, "initial_accumulator_value": 0},
+    kept_on_load=("adagrad_w_mode",),
+    uses_count=False,
+)
+
+
+class FusedAdagrad(ZeroGrad, fused_optim.FusedAdagrad, spec=_ADAGRAD):
+    """With `adagrad_w_mode`, the weight decay is decoupled from the gradient."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+        adagrad_w_mode: bool = False,
+        **options: Any,
+    ) -> None:
+        self.set_grad_none = set_grad_none
+        own = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "adagrad_w_mode": adagrad_w_mode}
+        FusedOptimizer.__init__(self, params, {**PLAIN, **options}, **own)
 
 
 class FusedAdam(OldArguments, ZeroGrad, fused_optim.FusedAdam, counts=CapturableGroupCounts):

@@ -1,0 +1,191 @@
+// Adafactor (Shazeer and Stern, 2018), as torch.optim.Adafactor defines it. Without
+// kScalesParameter it is that of transformers, with scale_parameter and relative_step off.
+#pragma once
+
+#include "rules/sweeps.h"
+
+namespace fo {
+
+struct Adafactor {
+  enum Option {
+    kBeta2Decay = kFirstOwnOption,
+    kEps1,  // negative for the form's own default
+    kEps2,
+    kThreshold,
+    kWeightDecay,
+    kScalesParameter,
+  };
+  enum Buffer { kRowVariance, kColumnVariance, kVariance };
+
+  static constexpr int kStates = 3;
+  static FO_INLINE constexpr bool is_signed(int) { return false; }
+  static FO_INLINE constexpr bool is_exact(int k) { return k != kVariance; }
+
+  template <class Real>
+  struct Scalars {
+    Real share, rate, decay, threshold, least_scale;
+    Real added;  // to each squared gradient, in transformers' form
+    Real least;  // of the root of a variance, in torch's form
+    Real most_inverse;
+    bool scales;
+  };
+
+  template <class Real>
+  static FO_INLINE Scalars<Real> derive(const double* option, u64 step) {
+    const bool scales = option[kScalesParameter] != 0;
+    const double count = static_cast<double>(step);
+    const double eps = option[kEps1] >= 0 ? option[kEps1] : scales ? option[kResolution] : 1e-30;
+    Scalars<Real> s{};
+    s.share = Math<double>::pow(count, option[kBeta2Decay]);
+    s.rate = scales ? minimum(option[kLr], 1 / sqrt(count)) : option[kLr];
+    s.decay = option[kLr] * option[kWeightDecay];
+    s.threshold = option[kThreshold];
+    s.least_scale = option[kEps2];
+    s.added = scales ? 0 : eps;
+    s.least = scales ? eps : 0;
+    s.most_inverse = scales ? 1 / eps : infinity();
+    s.scales = scales;
+    return s;
+  }
+};
+
+namespace adafactor {
+
+template <class Real>
+using Scalars = Adafactor::Scalars<Real>;
+
+inline constexpr Space kTensor = Space::kTensor, kRows = Space::kRows, kColumns = Space::kColumns;
+FO_INLINE constexpr Slot squares(Space space, int index = 0) {
+  return {Slot::kSum, space, index, Fold::kAddSquares};
+}
+FO_INLINE constexpr Slot kept(Space space) { return {Slot::kKept, space, 0}; }
+FO_INLINE constexpr Slot stored(Space space) {
+  return {Slot::kStored, space,
+          space == kRows ? Adafactor::kRowVariance : Adafactor::kColumnVariance};
+}
+FO_INLINE constexpr Slot length(int axis) { return {Slot::kLength, kTensor, axis}; }
+FO_INLINE constexpr Slot sum_of_rows() { return {Slot::kSum, Space::kMatrices, 0}; }
+
+template <class V, class Real>
+FO_INLINE V advance(const Scalars<Real>& s, V variance, V square) {
+  return variance + s.share * (square + s.added - variance);
+}
+
+// `in` starts with the old variance, the sum of the squared gradients, and their number.
+template <class Real>
+FO_INLINE double advance_line(const Scalars<Real>& s, const double* in) {
+  return advance(s, in[0], in[1] / maximum(in[2], 1.0));
+}
+
+// `in` starts with the factors of the row and of the column.
+template <class V, class Real>
+FO_INLINE V factored_update(const Scalars<Real>& s, V g, const V* in) {
+  return g * minimum(in[0] * in[1], splat<V>(s.most_inverse));
+}
+
+template <class V, class Real>
+FO_INLINE V plain_update(const Scalars<Real>& s, V g, V& variance) {
+  variance = advance(s, variance, g * g);
+  return g / maximum(sqrt(variance), splat<V>(s.least));
+}
+
+template <Space kOver, u16 kRead, u16 kWritten, bool kIsOnGrid>
+struct SweepOver {
+  static constexpr Space kSpace = kOver;
+  static constexpr u16 kReads = kRead, kWrites = kWritten;
+  static constexpr bool kOnGrid = kIsOnGrid;
+};
+template <Space kOver>
+using SideSweep = SweepOver<kOver, 0, 0, true>;
+
+#define FO_APPLY(...)            \
+  template <class V, class Real> \
+  static FO_INLINE void apply(__VA_ARGS__)
+
+// The sweeps of a tensor with two dimensions or more, in order.
+
+struct SumSquares : SweepOver<Space::kElements, kGradient | kWeights, 0, true> {
+  FO_SLOTS(kInputs, input, )
+  FO_SLOTS(kOutputs, output, squares(kRows), squares(kColumns), squares(kTensor))
+  FO_APPLY(const Scalars<Real>&, V& p, V g, V*, const V*, V* out) {
+    out[0] = out[1] = g;
+    out[2] = p;
+  }
+};
+
+struct SumRows : SideSweep<kRows> {
+  FO_SLOTS(kInputs, input, stored(kRows), squares(kRows), length(2))
+  FO_SLOTS(kOutputs, output, sum_of_rows())
+  FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) { out[0] = advance_line(s, in); }
+};
+
+struct AdvanceRows : SideSweep<kRows> {
+  FO_SLOTS(kInputs, input, stored(kRows), squares(kRows), length(2), sum_of_rows(), length(1))
+  FO_SLOTS(kOutputs, output, stored(kRows), kept(kRows))
+  FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) {
+    out[0] = advance_line(s, in);
+    out[1] = sqrt(maximum<double>(in[3] / in[4], s.least) / out[0]);
+  }
+};
+
+struct AdvanceColumns : SideSweep<kColumns> {
+  FO_SLOTS(kInputs, input, stored(kColumns), squares(kColumns), length(1))
+  FO_SLOTS(kOutputs, output, stored(kColumns), kept(kColumns))
+  FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) {
+    out[0] = advance_line(s, in);
+    out[1] = 1 / sqrt(out[0]);
+  }
+};
+
+struct MeasureMatrix : SweepOver<Space::kElements, kGradient, 0, true> {
+  FO_SLOTS(kInputs, input, kept(kRows), kept(kColumns))
+  FO_SLOTS(kOutputs, output, squares(kTensor, 1))
+  FO_APPLY(const Scalars<Real>& s, V&, V g, V*, const V* in, V* out) {
+    out[0] = factored_update(s, g, in);
+  }
+};
+
+struct FindRate : SideSweep<kTensor> {
+  FO_SLOTS(kInputs, input, squares(kTensor), squares(kTensor, 1), length(0), length(1), length(2))
+  FO_SLOTS(kOutputs, output, kept(kTensor))
+  FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) {
+    const double size = in[2] * in[3] * in[4];
+    const double scale = s.scales ? maximum<double>(sqrt(in[0] / size), s.least_scale) : 1;
+    out[0] = s.rate * scale / maximum(sqrt(in[1] / size) / s.threshold, 1.0);
+  }
+};
+
+struct MoveMatrix : SweepOver<Space::kElements, kGradient | kWeights, kWeights, false> {
+  FO_SLOTS(kInputs, input, kept(kRows), kept(kColumns), kept(kTensor))
+  FO_SLOTS(kOutputs, output, )
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V*, const V* in, V*) {
+    p -= add_decay(in[2] * factored_update(s, g, in), s.decay, p);
+  }
+};
+
+// Those of a vector, on either side of FindRate.
+
+inline constexpr u16 kOfVector = kGradient | kWeights | buffer_role(Adafactor::kVariance);
+
+struct MeasureVector : SweepOver<Space::kElements, kOfVector, 0, false> {
+  FO_SLOTS(kInputs, input, )
+  FO_SLOTS(kOutputs, output, squares(kTensor), squares(kTensor, 1))
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V*, V* out) {
+    out[0] = p;
+    out[1] = plain_update(s, g, state[Adafactor::kVariance]);
+  }
+};
+
+struct MoveVector : SweepOver<Space::kElements, kOfVector, kOfVector & ~kGradient, false> {
+  FO_SLOTS(kInputs, input, kept(kTensor))
+  FO_SLOTS(kOutputs, output, )
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V* in, V*) {
+    p -= add_decay(in[0] * plain_update(s, g, state[Adafactor::kVariance]), s.decay, p);
+  }
+};
+
+#undef FO_APPLY
+
+}  // namespace adafactor
+
+}  // namespace fo

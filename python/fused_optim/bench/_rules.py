@@ -1,0 +1,51 @@
+"""Built-in optimizers restated with @rule, as a user would write them."""
+
+import torch
+from torch import Tensor
+
+from .. import State, rule
+
+
+@rule(state=["exp_avg", "exp_avg_sq"])
+def AdamWRule(
+    p: Tensor, g: Tensor, m: Tensor, v: Tensor, *, step: int, lr: float, weight_decay: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+    change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-8)
+    return p - lr * (change + weight_decay * p), m, v
+
+
+@rule(state=["exp_avg", "exp_avg_sq"])
+def LambRule(
+    p: Tensor, g: Tensor, m: Tensor, v: Tensor, *,
+    step: int, lr: float = 1e-3, weight_decay: float = 0.01,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+    change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-6) + weight_decay * p
+    ratio = torch.where((p.norm() > 0) & (change.norm() > 0), p.norm() / change.norm(), 1.0)
+    return p - lr * ratio * change, m, v
+
+
+@rule(
+    state={
+        "row_var": State(shape="rows"),
+        "col_var": State(shape="columns"),
+        "variance": State(nonnegative=True),
+    }
+)
+def AdafactorRule(
+    p: Tensor, g: Tensor, row: Tensor, column: Tensor, variance: Tensor, *,
+    step: int, lr: float = 0.01, eps: float = 2**-23, weight_decay: float = 0.0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    share = step**-0.8
+    if p.ndim >= 2:
+        row = row.lerp((g * g).mean(-1, keepdim=True), share)
+        column = column.lerp((g * g).mean(-2, keepdim=True), share)
+        relative = row / row.mean(-2, keepdim=True).clamp(min=eps)
+        update = g * (relative.rsqrt() * column.rsqrt()).clamp(max=1 / eps)
+    else:
+        variance = variance.lerp(g * g, share)
+        update = g / variance.sqrt().clamp(min=eps)
+    size, excess = (each.square().mean().sqrt() for each in (p, update))
+    rate = min(lr, step**-0.5) * size.clamp(min=1e-3) / excess.clamp(min=1)
+    return p - (rate * update + lr * weight_decay * p), row, column, variance
