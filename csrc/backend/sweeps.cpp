@@ -13,7 +13,7 @@ constexpr i64 kEnoughPartials = 1 << 24, kEnoughTiles = 1 << 30;
 Tiling add_on_grid(SweepLaunch& launch, const SweepKind& kind, const Frame& frame,
                    const SweepLimits& limits) {
   const Box box = frame.box_of(kind.space);
-  Tiling tiling = limits.cut(box);
+  Tiling tiling = limits.cut(box, kind.space == Space::kElements && frame.is_transposed);
   const i64 units = box.matrices * tiling.bands.value * tiling.strips.value;
   tiling.tiles = std::max<i64>(divide_up(units, tiling.units_in_tile), 1);
   tiling.first_partial = launch.partials;

@@ -10,7 +10,7 @@ struct SweepLimits {
   i64 tile;  // elements, for a sweep in the order of memory
   std::size_t tensors;
   // For a sweep on the grid: sets the members of a Tiling from `strips` to `units_in_tile`.
-  Tiling (*cut)(const Box& box);
+  Tiling (*cut)(const Box& box, bool is_transposed);
 };
 
 // Consecutive whole tensors. In the order of memory, each tile has a partial sum of each slot.

@@ -76,6 +76,7 @@ struct Tiles {
 
   explicit Tiles(const Jobs& jobs = {}) {
     for (const Job& job : jobs) {
+      if (spans.empty()) spans.reserve(job.batch->tensors.size());
       for (const Operands& tensor : job.batch->tensors) {
         add(job, tensor, tiles_in(tensor.size, kTile), nullptr);
       }
@@ -108,9 +109,10 @@ struct Tiles {
   }
 };
 
-Tiling cut_grid(const Box& box) {
+Tiling cut_grid(const Box& box, bool is_transposed) {
   Tiling tiling{};
-  tiling.strip = static_cast<int>(std::clamp<i64>(box.columns, 1, kStrip));
+  tiling.strip =
+      static_cast<int>(std::clamp<i64>(box.columns, 1, is_transposed ? kTransposedStrip : kStrip));
   const i64 band = std::max<i64>(kBand, kTile / tiling.strip);
   tiling.band = static_cast<int>(std::clamp<i64>(box.rows, 1, band));
   tiling.strips = Divisor::of(divide_up(box.columns, tiling.strip));

@@ -30,6 +30,7 @@ struct Lanes {
   static constexpr int kScales = blocks_in(kBlock);
   static constexpr int kValuesPerScale = kValues / kScales;
   static constexpr int kRuns = 1, kRunAlignment = 1;
+  static constexpr bool kHasWholeRuns = false;
 
   i64 first;
   int count;  // less than kBlock only if not kWhole

@@ -19,6 +19,8 @@ inline constexpr i64 kTile = 16384;
 // On the grid, a unit has at most this many columns, so that their sums stay in a cache. It has
 // this many rows, or more if those would not fill a tile.
 inline constexpr int kStrip = 4096, kBand = 64;
+// Each column of a transposed matrix is in cache lines of its own, so its units have fewer.
+inline constexpr int kTransposedStrip = 32;
 
 // The most tiles that a thread claims at once.
 inline constexpr i64 kMaxTilesPerClaim = 16;

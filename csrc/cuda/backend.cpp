@@ -45,8 +45,9 @@ int power_of_two_from(i64 least, int most) {
 }
 
 // Narrow rows leave a warp room for several units, which then take turns at consecutive rows.
-Tiling cut_grid(const Box& box) {
-  const int width = power_of_two_from(divide_up(box.columns, kGridColumns), kWarp);
+Tiling cut_grid(const Box& box, bool is_transposed) {
+  const int widest = is_transposed ? kTransposedWidth : kWarp;
+  const int width = power_of_two_from(divide_up(box.columns, kGridColumns), widest);
   const i64 bands = std::max<i64>(divide_up(box.rows, kGridBand), 1);
   Tiling tiling{};
   tiling.strip = width * kGridColumns;

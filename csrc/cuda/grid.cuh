@@ -19,15 +19,17 @@ struct RowLanes {
 
   i64 first, stride;
   u32 present;  // a bit for each lane
+  int used;     // no thread of the block has any later lane
 
   template <class T>
   FO_INLINE Pack<T, kValues> read(const void* array) const {
     if constexpr (kPlain) {
       return Lanes<Real, kValues, 1, true>{first, kValues}.template read<T>(array);
     } else {
-      Pack<T, kValues> pack;
+      Pack<T, kValues> pack{};
       FO_UNROLL
       for (int i = 0; i < kValues; ++i) {
+        if (i >= used) break;
         pack[i] = present >> i & 1 ? static_cast<const T*>(array)[first + i * stride] : T{};
       }
       return pack;
@@ -71,8 +73,8 @@ FO_INLINE constexpr bool goes(int j, Direction direction) {
 // the whole tensor.
 template <class Pass, class Variant, bool kPlain, class Constants>
 __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats formats,
-                                          void* const* arrays, const Tiling& tiling, u32 tile,
-                                          double* partials, double* whole) {
+                                          void* const* arrays, const Tiling& tiling,
+                                          const Unit& unit, double* partials, double* whole) {
   using Real = typename Variant::Real;
   constexpr Space kSpace = Pass::kSpace;
   constexpr bool kIsOverElements = kSpace == Space::kElements;
@@ -83,13 +85,14 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
   const Frame& frame = tensor.frame;
   const Box box = frame.box_of(kSpace);
   const int width = tiling.strip / kGridColumns, lane = threadIdx.x & (width - 1);
-  const Unit unit(tiling, i64{tile} * tiling.units_in_tile + (threadIdx.x >> (__ffs(width) - 1)));
   const bool has_unit = unit.matrix < box.matrices;
   const i64 column = unit.first_column + (kPlain ? lane * kGridColumns : lane);
   const int spacing = kPlain ? 1 : width;
+  const int used = kPlain || width > 1 ? kGridColumns : static_cast<int>(box.columns);
   u32 columns = 0;
   FO_UNROLL
   for (int i = 0; i < kGridColumns; ++i) {
+    if (i >= used) break;
     columns |= u32{has_unit && column + (kPlain ? 0 : i * spacing) < box.columns} << i;
   }
 
@@ -104,11 +107,12 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
   const u32 active = tensor.idle ? 0 : columns;
   const i64 top_element = kIsOverElements ? frame.element_at(top) - frame.begin : 0;
 
-  Value of_columns[kGridColumns][kInputs];
-  double down[kOutputs][kGridColumns];
+  Value of_columns[kGridColumns][kInputs] = {};
+  double down[kOutputs][kGridColumns] = {};
   Sink sinks[kOutputs];
   FO_UNROLL
   for (int i = 0; i < kGridColumns; ++i) {
+    if (i >= used) break;
     FO_UNROLL
     for (int j = 0; j < Pass::kInputs; ++j) {
       const Slot slot = Pass::input(j);
@@ -141,11 +145,18 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
         const i64 stride = spacing * frame.column_stride;
         FO_UNROLL
         for (int i = 0; i < (kPlain ? 0 : kGridColumns); ++i) {
+          if (i >= used) break;
           const u64 element = first + i * stride;
           if (element >= static_cast<u64>(frame.end - frame.begin)) present[u] &= ~(1u << i);
         }
-        const RowLanes<Real, kPlain> lanes{first, stride, present[u]};
+        const RowLanes<Real, kPlain> lanes{first, stride, present[u], used};
         Pass::template load_elements<Variant>(lanes, formats, arrays, work[u]);
+        constexpr int kAhead = kPlain ? kRows * grid_batches_ahead(Pass::outline()) : 0;
+        if (kAhead > 0 && has_row(u + kAhead)) {
+          const i64 ahead = first + kAhead * tiling.interleave * frame.row_stride;
+          if (Pass::kReads & kGradient) prefetch(arrays[kInput], ahead * size_of(formats.input));
+          if (Pass::kReads & kWeights) prefetch(arrays[kOutput], ahead * size_of(formats.output));
+        }
       }
       FO_UNROLL
       for (int j = 0; j < Pass::kInputs; ++j) {
@@ -187,6 +198,7 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
       if (present[u]) {
         FO_UNROLL
         for (int i = 0; i < kGridColumns; ++i) {
+          if (i >= used) break;
           if (kPlain || present[u] >> i & 1) take(i);
         }
       }
@@ -208,6 +220,7 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
     const Sink sink = sink_of<Pass>(j, frame, tensor.sides, tiling, partials);
     FO_UNROLL
     for (int i = 0; i < kGridColumns; ++i) {
+      if (i >= used) break;
       const i64 index = unit.matrix * box.columns + column + i * spacing;
       if (columns >> i & 1) sink.put(Pass::output(j).fold, unit.band, index, down[j][i]);
     }
@@ -227,18 +240,17 @@ __device__ __forceinline__ void run_grid(const StepArgs& args, const TensorTable
   double whole[kOutputs];
   FO_UNROLL
   for (int j = 0; j < Pass::kOutputs; ++j) whole[j] = identity_of(Pass::output(j).fold);
-  bool is_plain = false;
-  if constexpr (Pass::kSpace == Space::kElements) {
-    is_plain = frame.is_row_major && frame.columns % kGridColumns == 0 && entry.is_aligned &&
-               entry.size > 0 && entry.size == frame.matrices * frame.rows * frame.columns;
-    if (is_plain) {
-      walk_unit<Pass, Variant, true>(tensor, formats, entry.arrays, tiling, tile, table.partials,
-                                     whole);
-    }
-  }
+  const bool is_plain = Pass::kSpace == Space::kElements && frame.is_row_major &&
+                        frame.columns % kGridColumns == 0 && entry.is_aligned && entry.size > 0 &&
+                        entry.size == frame.matrices * frame.rows * frame.columns;
+  const int own = threadIdx.x >> (bit_length(tiling.strip / kGridColumns) - 1);
+  const Unit unit(tiling, i64{tile} * tiling.units_in_tile + own);
   if (!is_plain) {
-    walk_unit<Pass, Variant, false>(tensor, formats, entry.arrays, tiling, tile, table.partials,
+    walk_unit<Pass, Variant, false>(tensor, formats, entry.arrays, tiling, unit, table.partials,
                                     whole);
+  } else if constexpr (Pass::kSpace == Space::kElements) {
+    walk_unit<Pass, Variant, true>(tensor, formats, entry.arrays, tiling, unit, table.partials,
+                                   whole);
   }
 
   __shared__ double of_warp[kOutputs][kWarps];

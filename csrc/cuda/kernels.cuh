@@ -78,9 +78,9 @@ struct TableEntry {
 };
 
 template <class Pass, class Variant, class Lanes, class Constants>
-__device__ __forceinline__ void run_lanes(const Lanes& lanes, const Constants& tensor,
-                                          Formats formats, void* const* arrays,
-                                          Tally<Lanes>* tallies) {
+__device__ __forceinline__ void run_with_any_average(const Lanes& lanes, const Constants& tensor,
+                                                     Formats formats, void* const* arrays,
+                                                     Tally<Lanes>* tallies) {
   if constexpr (kAveraged<Pass>) {
     if (arrays[kAverage]) {
       lanes.template prefetch<typename Variant::Real>(arrays[kAverage]);
@@ -103,7 +103,9 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
   constexpr int kSize = tile_of<Variant>(kOutline);
   constexpr int kChunk = share_of<Variant>(kOutline).chunk;
   using Plain = Lanes<Real, kChunk, share_of<Variant>(kOutline).chunks, true>;
-  using Ragged = Lanes<Real, kChunk, share_of<Variant>(kOutline).chunks, false>;
+  // A sweep that finds each element's row and column needs many registers, so it takes a chunk at a
+  // time.
+  using Ragged = Lanes<Real, kChunk, kIsSweep<Pass> ? 1 : Plain::kRuns, false>;
 
   const TableEntry<arrays_used<Variant>(kOutline), false> entry(table);
   const TensorTable::Head head = entry.head;
@@ -116,12 +118,21 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
   const auto constants = Pass::template begin<Real>(args, head.tensor_index);
   Tallies<Pass, Plain> tallies(args);
   if (!constants.idle) {
-    if (count == kSize && entry.is_aligned) {
-      run_lanes<Pass, Variant>(Plain{begin + mine, count - mine}, constants, formats, arrays,
-                               tallies.of);
-    } else if (mine - mine % (32 * kChunk) < count) {  // whole warps, for block_max
-      run_lanes<Pass, Variant>(Ragged{begin + mine, count - mine}, constants, formats, arrays,
-                               tallies.of);
+    // The plain path knows no average. With one, Adam on narrow moments spills registers there, and
+    // is 12% slower even for tensors that have none.
+    bool is_plain = count == kSize && entry.is_aligned && !arrays[kAverage];
+    if constexpr (kIsSweep<Pass>) is_plain &= Pass::has_runs_of(kChunk, constants);
+    if (is_plain) {
+      Pass::template run<Variant>(Plain{begin + mine, count - mine}, constants, formats, arrays,
+                                  tallies.of);
+    } else {
+#pragma unroll 1
+      for (int round = 0; round < Plain::kValues / Ragged::kValues; ++round) {
+        const int at = mine + round * kThreads * Ragged::kValues;
+        if (at - at % (32 * kChunk) >= count) break;  // whole warps, for block_max
+        run_with_any_average<Pass, Variant>(Ragged{begin + at, count - at}, constants, formats,
+                                            arrays, tallies.of);
+      }
     }
   }
 

@@ -7,8 +7,16 @@
 
 namespace fo::cuda {
 
-// kPlain promises a whole tile and 16-byte aligned arrays, which leaves no branch between loads.
-// Otherwise each array decides for itself, so a misaligned gradient does not slow the state down.
+// Into the L2 cache.
+FO_INLINE void prefetch([[maybe_unused]] const void* array, [[maybe_unused]] i64 byte) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(array) + byte));
+#endif
+}
+
+// kPlain promises a whole tile, 16-byte aligned arrays, and in a sweep chunks that lie in one row,
+// which leaves no branch between loads. Otherwise each array decides for itself, so a misaligned
+// gradient does not slow the state down.
 template <class Real, int kChunk, int kChunkCount, bool kPlain>
 struct Lanes {
   using Value = Real;
@@ -20,6 +28,7 @@ struct Lanes {
   static constexpr int kScales = kChunkCount;
   static constexpr int kValuesPerScale = kChunk;
   static constexpr int kRuns = kChunkCount, kRunAlignment = 4;
+  static constexpr bool kHasWholeRuns = kPlain;
 
   template <class T>
   struct alignas(sizeof(T) * kChunk > 16 ? 16 : sizeof(T) * kChunk) Chunk {
@@ -39,14 +48,11 @@ struct Lanes {
   }
 
   template <class T>
-  FO_INLINE void prefetch([[maybe_unused]] const void* array) const {
-#if defined(__CUDA_ARCH__)
+  FO_INLINE void prefetch(const void* array) const {
     FO_UNROLL
     for (int i = 0; i < kValues; i += kChunk) {
-      if (has(i))
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(global<T>(array) + first + offset(i)));
+      if (has(i)) cuda::prefetch(array, (first + offset(i)) * sizeof(T));
     }
-#endif
   }
 
   template <class T>

@@ -20,6 +20,8 @@ struct Share {
 template <class Variant>
 FO_INLINE constexpr Share share_of(Outline pass) {
   if (!pass.stores) return {4, pass.loads <= 1 ? 8 : pass.loads == 2 ? 4 : 2};
+  if (pass.is_sweep && pass.sums == 0 && pass.loads <= 2 && Variant::kParamBytes == 2)
+    return {8, 2};
   if (pass.sums > 0 || pass.loads <= 2) return {4, 2};
   if (Variant::kParamBytes == 2 && Variant::kStateBytes <= 2) return {8, 1};
   return {4, Variant::kParamBytes == 2 || Variant::kStateBytes <= 2 ? 2 : 1};
@@ -33,21 +35,36 @@ FO_INLINE constexpr int tile_of(Outline pass) {
 // On the grid, a thread has this many columns, and walks down at most this many rows.
 inline constexpr int kGridColumns = 8, kGridBand = 128;
 
-// How many of those rows it loads before it computes: about 128 bytes.
+// A unit of a transposed matrix has at most this many threads, so that a warp reads consecutive
+// rows.
+inline constexpr int kTransposedWidth = 4;
+
+// How many rows a thread loads before it computes: about 64 bytes. On an H200, Adafactor's first
+// pass is 12% faster so than with 128 bytes and two blocks to a multiprocessor, but only if it also
+// prefetches. Its second pass, which has one array, is 9% faster without prefetching.
 FO_INLINE constexpr int grid_rows_at_once(Outline pass, int element_bytes) {
   const int bytes = kGridColumns * element_bytes * pass.loads;
-  return bytes <= 32 ? 4 : bytes <= 64 ? 2 : 1;
+  return bytes <= 16 ? 4 : bytes <= 32 ? 2 : 1;
 }
+
+// How many times that many rows ahead it prefetches.
+FO_INLINE constexpr int grid_batches_ahead(Outline pass) { return pass.loads > 1 ? 2 : 0; }
 
 // Blocks that a multiprocessor must fit; 0 leaves it to the compiler. Left alone, the 8-bit kernels
 // take registers for three and run 6% slower; with five they spill. With bfloat16 moments, Adam is
-// just over the registers for four.
+// just over the registers for four. Adafactor's last pass is 7% faster with five than with four,
+// unless a master or random words would make it spill.
 template <class Pass, class Variant>
 FO_INLINE constexpr int min_blocks() {
   constexpr Outline kPass = outline_of<Pass>();
-  if (kIsOnGrid<Pass>) return 2;
-  const bool is_like_adam = kPass.loads <= 4 && kPass.sums == 0;
-  return Variant::kStateBytes == 1 || (Variant::kStateBytes == 2 && is_like_adam) ? 4 : 0;
+  const bool is_light =
+      (kPass.loads == 1 || kPass.loads == 2) && sizeof(typename Variant::Real) == 4;
+  if (kIsOnGrid<Pass>) return is_light ? 3 : 2;
+  if (Variant::kStateBytes == 1) return 4;
+  if (kPass.is_sweep && is_light && kPass.stores && kPass.sums == 0) {
+    return Variant::kMayHaveMaster || Variant::formats({}).is_random() ? 4 : 5;
+  }
+  return Variant::kStateBytes == 2 && kPass.loads <= 4 && kPass.sums == 0 ? 4 : 0;
 }
 
 template <class Pass, class Variant>

@@ -52,9 +52,9 @@ struct Worklist {
     return static_cast<u32>(options.size() - 1);
   }
 
-  // Returns a record that has only its tensor_index. Fill it in before the next is added.
-  Operands& add(const Program* program, Formats formats, u32 origin) {
-    Operands& tensor = batch_for(program, formats).tensors.emplace_back();
+  // Returns the copy, which has its tensor_index. The reference lasts until the next is added.
+  Operands& add(const Program* program, Formats formats, u32 origin, const Operands& given = {}) {
+    Operands& tensor = batch_for(program, formats).tensors.emplace_back(given);
     tensor.tensor_index = static_cast<u32>(origins.size());
     origins.push_back(origin);
     return tensor;

@@ -1,4 +1,4 @@
-// 8-bit state, format q8v1. docs/checkpoints.md specifies it; a change needs a new version.
+// 8-bit state, format q8v1. docs/formats.md specifies it; a change needs a new version.
 //
 // A float's bits, read as an integer, are a piecewise linear logarithm. Each block lays an even
 // grid over those integers, from its smallest magnitude to its largest, as fine as the codes allow.

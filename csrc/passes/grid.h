@@ -25,10 +25,12 @@ struct Unit {
   i64 first_row, first_column;
 
   FO_INLINE Unit(const Tiling& tiling, i64 index) {
+    // The bands that take turns come first, so that neighbouring units read neighbouring rows.
+    const i64 turn = index & (tiling.interleave - 1);
+    index >>= bit_length(tiling.interleave) - 1;
     strip = tiling.strips.take_from(index);
-    band = tiling.bands.take_from(index);
-    matrix = index;
-    const i64 turn = band & (tiling.interleave - 1);
+    matrix = index * tiling.interleave + turn;
+    band = tiling.bands.take_from(matrix);
     first_row = (band - turn) * tiling.band + turn;
     first_column = strip * tiling.strip;
   }

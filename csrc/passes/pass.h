@@ -28,6 +28,7 @@ struct Outline {
   int loads;   // how many arrays it reads, without masters and scales
   bool stores;
   int sums;  // that it takes tile by tile
+  bool is_sweep = false;
 };
 
 FO_INLINE constexpr u32 arrays_of(int states, bool has_output, bool moves_weights) {

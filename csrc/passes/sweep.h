@@ -10,7 +10,7 @@ namespace fo {
 // `reads` and `writes` are sets of Roles.
 FO_INLINE constexpr Outline sweep_outline(int states, u16 reads, u16 writes, int sums) {
   return {arrays_of(states, true, writes & kWeights), count_bits(reads & ~kAverages), writes != 0,
-          sums};
+          sums, true};
 }
 
 template <class Rule, class Real>
@@ -77,6 +77,12 @@ struct Sweep : Body {
     const auto constants = RulePass<Rule>::template begin<Real>(args, tensor_index);
     if constexpr (kInputs + kOutputs == 0) return {constants, {}, {}};
     return {constants, frame_at(args, tensor_index), args.sides};
+  }
+
+  // Whether each aligned run of that many elements lies in one row, if the sweep cares.
+  template <class Real>
+  static FO_INLINE bool has_runs_of(int length, const SweepConstants<Rule, Real>& tensor) {
+    return !needs_sites() || (tensor.frame.is_row_major && tensor.frame.columns % length == 0);
   }
 
   static FO_INLINE double identity(const Args&, int j) { return identity_of(output(j).fold); }
@@ -212,8 +218,9 @@ struct Sweep : Body {
       const i64 first = frame.begin + lanes.first_of_run(run);
       const int length = lanes.length_of_run(run);
       Site site = frame.site_of(first);
-      if (length == kLength && frame.is_row_major && site.column + kLength <= frame.columns &&
-          frame.columns % Lanes::kRunAlignment == 0) {
+      if (Lanes::kHasWholeRuns ||
+          (length == kLength && frame.is_row_major && site.column + kLength <= frame.columns &&
+           frame.columns % Lanes::kRunAlignment == 0)) {
         load_inputs<kValues>(tensor, site, work.in + run * kValues);
         continue;
       }

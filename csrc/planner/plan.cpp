@@ -124,21 +124,19 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
     group.work = &work_on(weights.device, location->route, is_on_host);
     group.options_index = group.work->add_options(group.options.for_device(model.device, *this));
   }
-  Operands& added = group.work->add(program, formats, static_cast<u32>(params_.size()));
-  operands.tensor_index = added.tensor_index;
-  operands.options = group.options_index;
-  added = operands;
+  Operands& added = group.work->add(program, formats, static_cast<u32>(params_.size()), operands);
+  added.options = group.options_index;
   if (program->has_sides) {
     const Frame frame =
         origin.is_sharded ? frame_of_shard(origin.param, weights) : frame_of(weights);
     group.work->add_frame(*program, formats, frame, added);
   }
   if (map && (map->first || formats.is_scattered)) {
-    group.work->shards.push_back({*map, operands.tensor_index});
+    group.work->shards.push_back({*map, added.tensor_index});
   }
   if (program->iteration) {
     std::vector<Matrices>& matrices = group.work->matrices;
-    matrices.resize(operands.tensor_index);
+    matrices.resize(added.tensor_index);
     matrices.emplace_back(weights, formats, group.options.matrix_options());
     if (!matrices.back().can_be_taken_apart()) inseparable_.push_back(params_.size());
   }

@@ -1,5 +1,5 @@
 // The one place that decides which arrays a parameter's state has, and under which keys.
-// docs/checkpoints.md specifies the formats. Python allocates what arrays_of() lists.
+// docs/formats.md specifies the formats. Python allocates what arrays_of() lists.
 #pragma once
 
 #include <limits>

@@ -9,14 +9,17 @@ import pytest
 
 import rules
 from fused_optim import _C
-from fused_optim._jit import cache, kernels, source, trace
+from fused_optim._jit import cache, kernels, nodes, source, symbol, trace
 from fused_optim._jit.compilers import HostCompiler, Nvrtc
+from fused_optim._jit.schedule import schedule
 from harness import ROOT, assert_same, parameters, python, snapshot, step_together
 
 
-def source_of(factor):
-    results = trace.trace(lambda p, g, m: (p - factor * m.tanh(), m + g), 1, {})
-    return source.write(results, [True])
+def source_of(factor, function=lambda p, g, m, factor: (p - factor * m.tanh(), m + g)):
+    states = [nodes.state_input(0, nodes.Level.ELEMENTS)]
+    results = trace.trace(function, states, {"factor": factor}, symbol.Shape(2))
+    changes = dict(zip([nodes.PARAM, *states], results, strict=True))
+    return source.write(schedule(changes), states, [True], [False]).source
 
 
 SOURCE = source_of(0.5)
@@ -168,7 +171,15 @@ def test_the_host_compilers_log_is_in_the_error():
 def test_nvrtc_makes_a_cubin(nvrtc, variant):
     image = kernels.image_of("Test", SOURCE, variant, Nvrtc(nvrtc[0]))
     assert image.startswith(b"\x7fELF")
-    assert b"fo_update" in image
+    assert b"fo_prepare" in image
+
+
+def test_nvrtc_compiles_sums_along_rows_and_columns(nvrtc):
+    def function(p, g, m, factor):
+        return p - factor * g / g.norm(dim=-1, keepdim=True), m + g.amax(-2, keepdim=True) / p.sum()
+
+    assert (code := source_of(0.5, function)).sweeps > 1
+    assert kernels.image_of("Test", code, 0, Nvrtc(nvrtc[0])).startswith(b"\x7fELF")
 
 
 def test_nvrtc_makes_ptx_for_a_gpu_newer_than_itself(nvrtc):

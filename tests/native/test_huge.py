@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rules
-from fused_optim import CPUAdamW, FusedMuon, clip_grad_norm_, ops
+from fused_optim import CPUAdamW, FusedAdafactor, FusedMuon, clip_grad_norm_, ops
 from fused_optim._runtime import meminfo
-from harness import ADAMW, INF, MOMENTUM, assert_same
+from harness import ADAMW, INF, MOMENTUM, SGD, assert_same
 
 pytestmark = pytest.mark.huge
 
@@ -62,6 +62,29 @@ def test_steps_with_8_bit_state(device, size, rounding):
     state = optimizer.state[param]
     assert_all_equal(state["exp_avg_q8v1_scales"], state["exp_avg_q8v1_scales"][0])
     assert state["exp_avg_q8v1"].min() > 0
+
+
+@pytest.mark.parametrize("shape", [(2**16 + 1, 2**16 + 1), (3, 2**30 + 1), (2**31 + 5,)], ids=str)
+def test_sums_along_rows_and_columns(device, shape):
+    size = math.prod(shape)
+    require_memory(device, 4 * size + 16 * max(shape))
+    param, small = (filled(math.prod(each), 1.0, device).view(each) for each in (shape, (2, 2)))
+    param.grad, small.grad = torch.full_like(param, 0.5), torch.full_like(small, 0.5)
+    optimizer = FusedAdafactor([param, small], lr=0.25)
+    optimizer.step()
+    assert_all_equal(param.view(-1), param.new_tensor(0.75))
+    for key in optimizer.state[param].keys() - {"step"}:
+        assert_all_equal(optimizer.state[param][key].view(-1), torch.tensor(0.25))
+
+
+@each_size
+def test_averages(device, size):
+    require_memory(device, 8 * size)
+    param = filled(size, 1.0, device)
+    param.grad = filled(size, 0.5, device)
+    optimizer = SGD([param], lr=1.0, weight_decay=0.0, ema_decay=0.75)
+    optimizer.step()
+    assert_all_equal(optimizer.state[param]["average_fp32v1"], torch.tensor(0.875))
 
 
 @each_size

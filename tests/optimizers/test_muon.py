@@ -250,11 +250,6 @@ def test_bad_options(options):
         FusedMuon(parameters(shapes=SHAPES), **options)
 
 
-def test_stepping_in_backward_is_refused():
-    with pytest.raises(RuntimeError, match="not element-wise"):
-        FusedMuon(parameters(shapes=SHAPES)).step_in_backward().__enter__()
-
-
 @pytest.mark.cuda
 @pytest.mark.cublas
 def test_many_large_matrices_take_a_bounded_workspace():

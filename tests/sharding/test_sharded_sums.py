@@ -45,10 +45,11 @@ def assert_alike(sharded, plain):
     torch.testing.assert_close(*masters)
 
 
-def like_unsharded(maker, mode):
+def like_unsharded(maker, offload):
     mesh, layouts = (grid()[0], ON_A_GRID) if dist.get_world_size() == 4 else (row()[0], ON_A_ROW)
+    options = {"ema_decay": 0.9, "max_grad_norm": 1e3, "offload": offload}
     with offloading_here():
-        sharded, plain = both(MAKERS[maker], mode, mesh, layouts, ema_decay=0.9, max_grad_norm=1e3)
+        sharded, plain = both(MAKERS[maker], "master-bf16", mesh, layouts, **options)
         for optimizer in (sharded, plain):
             step_on_known_gradients(optimizer, range(3))
         assert_alike(sharded, plain)
@@ -62,10 +63,10 @@ def like_unsharded(maker, mode):
 
 
 @pytest.mark.parametrize("count", [3, 4])
-@pytest.mark.parametrize("mode", ["master-int8", "offloaded-to-cpu"])
+@pytest.mark.parametrize("offload", [None, "state"])
 @pytest.mark.parametrize("maker", ["adafactor", pytest.param("rule", marks=pytest.mark.compiler)])
-def test_shards_get_the_unsharded_results(ranks, device, count, maker, mode):
-    ranks.run(device, count, like_unsharded, maker, mode)
+def test_shards_get_the_unsharded_results(ranks, device, count, maker, offload):
+    ranks.run(device, count, like_unsharded, maker, offload)
 
 
 def with_uneven_work():
@@ -85,7 +86,7 @@ def with_uneven_work():
     assert_same(whole(params[0]), before)
 
     if shutil.which("c++"):
-        sharded, _ = both(rules.EveryReduction, "master-int8", row()[0], layouts)
+        sharded, _ = both(rules.EveryReduction, "master-bf16", row()[0], layouts)
         give_known_gradients(params := params_of(sharded), 0)
         if row()[1] == 1:
             params[0].grad.to_local()[0, 3] = NAN
@@ -164,7 +165,7 @@ def resuming(maker, way, path):
     def start():
         options = {
             "master_weights": True,
-            "state_dtype": "int8",
+            "state_dtype": "bfloat16",
             "max_grad_norm": 1.0,
             "ema_decay": 0.9,
         }
