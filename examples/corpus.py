@@ -1,6 +1,5 @@
 """Text as bytes, so that any file in any encoding will do."""
 
-import codecs
 import random
 import sysconfig
 from pathlib import Path
@@ -22,21 +21,6 @@ def python_source() -> bytes:
     files = sorted(f for f in root.rglob("*.py") if skipped.isdisjoint(f.relative_to(root).parts))
     random.Random(0).shuffle(files)
     return b"\n".join(file.read_bytes() for file in files)
-
-
-def decode(data: bytes) -> str:
-    """For a tokenizer: UTF-8, or what a byte order mark says."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; convert the file to that") from None
-    if "\0" in text:
-        raise ValueError("it has NUL bytes; convert the file to UTF-8")
-    return text
 
 
 class Corpus:

@@ -49,7 +49,11 @@ def _flag(name: str) -> bool:
 
 
 def is_torch_npu_available(check_device: bool = True) -> bool:
-    """Whether torch has Ascend's backend and, with `check_device`, an NPU for it."""
+    """Whether torch has Ascend's backend.
+
+    Args:
+        check_device: also require that an NPU is present.
+    """
     if not hasattr(torch, "npu") and importlib.util.find_spec("torch_npu"):
         try:
             importlib.import_module("torch_npu")
@@ -78,7 +82,11 @@ def get_device_id() -> int | str:
 
 
 def get_device_capability(device_id: int = 0) -> tuple[int, int] | tuple[None, None]:
-    """A CUDA device's compute capability."""
+    """A CUDA device's compute capability, or (None, None) without CUDA.
+
+    Args:
+        device_id: the device's ordinal.
+    """
     return (
         torch.cuda.get_device_capability(device_id) if get_device_name() == "cuda" else (None, None)
     )
@@ -101,13 +109,21 @@ def get_resource_name() -> str:
 
 
 def set_expandable_segments(enable: bool) -> None:
-    """Sets that option of CUDA's caching allocator. Elsewhere it does nothing."""
+    """Sets that option of CUDA's caching allocator. Elsewhere it does nothing.
+
+    Args:
+        enable: whether the allocator may grow its segments.
+    """
     if get_device_name() == "cuda":
         _set_allocator_settings(f"expandable_segments:{bool(enable)}")
 
 
 def auto_set_device(config: Any) -> None:
-    """On a host with NPUs, sets `config.trainer.device` to "npu", unless it is "cpu"."""
+    """On a host with NPUs, sets `config.trainer.device` to "npu", unless it is "cpu".
+
+    Args:
+        config: a configuration such as verl's, which is changed in place.
+    """
     trainer: Any = getattr(config, "trainer", None)
     if getattr(trainer, "device", "npu") not in ("cpu", "npu") and _flag("is_npu_available"):
         logging.getLogger("fused_optim").warning(

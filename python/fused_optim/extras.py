@@ -23,7 +23,6 @@ def CautiousAdamW(
     It is timm's AdamWLegacy with caution=True.
 
     Args:
-        params: the tensors to update, or dicts that define groups of them.
         lr, betas, eps, weight_decay: as in AdamW.
     """
     exp_avg = betas[0] * exp_avg + (1 - betas[0]) * grad
@@ -48,7 +47,6 @@ def StableAdamW(
     It is optimi's StableAdamW, and like that keeps moments that are already corrected for bias.
 
     Args:
-        params: the tensors to update, or dicts that define groups of them.
         lr, betas, eps, weight_decay: as in AdamW.
     """
     shares = [(1 - beta) / (1 - beta**step) for beta in betas]
@@ -70,7 +68,6 @@ def AdEMAMix(
     It is the AdEMAMix of bitsandbytes, which transformers uses. The slow mean stays float32.
 
     Args:
-        params: the tensors to update, or dicts that define groups of them.
         betas: the decays of the fast mean, of the squares, and of the slow mean.
         alpha: the weight of the slow mean.
         t_alpha: the steps over which that weight grows from zero.
@@ -101,7 +98,6 @@ def NovoGrad(
     It is timm's NvNovoGrad.
 
     Args:
-        params: the tensors to update, or dicts that define groups of them.
         lr: the learning rate.
         betas: the decays of the momentum and of the squared norm.
         eps: added to the norm.

@@ -22,6 +22,10 @@ def l2norm(tensors: Tensor | Iterable[Tensor], *, per_tensor: bool = False) -> T
     The result is float32, on the first tensor's device. It is summed in float64 and in a fixed
     order, so it repeats exactly.
 
+    Args:
+        tensors: one tensor or several.
+        per_tensor: return a vector with the norm of each tensor.
+
     >>> l2norm([torch.tensor([3.0]), torch.tensor([4.0], dtype=torch.bfloat16)])
     tensor(5.)
     """
@@ -40,6 +44,11 @@ def scale_(
     """Multiplies by `factor`, in place or into `out`, whose dtypes may differ.
 
     Returns a 0-d bool tensor, on the first tensor's device: whether an input was inf or NaN.
+
+    Args:
+        tensors: one tensor or several.
+        factor: a number, or a tensor of one element.
+        out: a tensor of the same shape for each input. By default the inputs are overwritten.
 
     >>> values = [torch.tensor([1.0, float("inf")])]
     >>> scale_(values, 0.5), values
@@ -68,7 +77,12 @@ def add_noise_(
     """Adds `std` times standard normal noise to each element, and to both parts of a complex one.
 
     The same seed gives the same noise to the same list on the same kind of device, so a negative
-    `std` takes it back, to within rounding. None draws a seed from torch's CPU generator.
+    `std` takes it back, to within rounding.
+
+    Args:
+        tensors: one tensor or several, changed in place.
+        std: a number, or a tensor of one element.
+        seed: an integer below 2**64. By default it is drawn from torch's CPU generator.
 
     >>> values = [torch.zeros(1000)]
     >>> add_noise_(values, 0.5, seed=7)

@@ -62,6 +62,12 @@ def test_hydras_containers_and_numpys_numbers_become_plain():
     assert through_a_file(muon.state_dict())["param_groups"][0]["ns_coefficients"] == (3, -4, 2)
 
 
+def test_a_mapping_that_has_every_attribute_as_axolotls_does():
+    mapping = type("Attributes", (dict,), {"__getattr__": dict.get})(part="body")
+    [group] = FusedAdamW([{"params": parameters(), "tags": mapping}]).state_dict()["param_groups"]
+    assert (type(group["tags"]), group["tags"]) == (dict, {"part": "body"})
+
+
 @pytest.mark.parametrize(
     ("spelling", "key"),
     [

@@ -109,13 +109,14 @@ def test_the_offload_example_learns(device):
     assert "in device memory" not in report
 
 
-def test_the_finetuning_example_learns_a_file(tmp_path):
+def test_the_finetuning_example_learns_a_file_as_the_stock_trainer_does(tmp_path):
     pytest.importorskip("transformers")
     (file := tmp_path / "text").write_text("The naïve café opens.\r\n" * 60, encoding="utf-16")
     options = ["--text", file, "--optimizer", "CPUAdam", "--steps", 3, "--context", 16]
-    report = python(ROOT / "examples/finetune.py", *options).stdout
+    report = python(ROOT / "examples/finetune.py", *options, "--compare").stdout
     before, after = map(float, re.search(r": (\S+) to (\S+)$", report).groups())
     assert after < before / 2
+    assert after == pytest.approx(float(re.search(r"stock Trainer: (\S+)", report)[1]), rel=1e-3)
 
 
 def test_the_sharded_example_resumes_on_another_number_of_ranks(device, tmp_path):

@@ -95,5 +95,6 @@ def test_the_sharding_page(tmp_path):
 
 
 def test_the_trainers_recipes(tmp_path):
-    pytest.importorskip("lightning")
+    for framework in ("lightning", "peft", "timm", "trl"):
+        pytest.importorskip(framework)
     python(recipes("Trainers", tmp_path), CHECKPOINTS=str(tmp_path))

@@ -13,8 +13,15 @@ from pathlib import Path
 
 import pytest
 
+import fused_optim
+from fused_optim._options.argument_docs import descriptions_in
+
 PINNED = Path(__file__).with_name("public_interface.txt")
-MODULES = ["", ".ops", ".device", ".compat.apex", ".compat.colossalai", ".compat.deepspeed"]
+MODULES = [
+    *("", ".ops", ".device", ".distributed", ".extras"),
+    *(f".compat.{peer}" for peer in ("apex", "colossalai", "deepspeed")),
+    *(f".integrations.{framework}" for framework in ("lightning", "transformers")),
+]
 
 
 def signature_of(value):
@@ -106,6 +113,31 @@ def test_the_writer_refuses_a_break_and_takes_an_addition(line, reason, tmp_path
 
 def test_names_and_signatures_are_as_pinned():
     assert describe() == PINNED.read_text().splitlines()
+
+
+def callables():
+    """Each public class and function, and each method that this package defines for a class."""
+    for module in (importlib.import_module(f"fused_optim{name}") for name in MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.isclass(value):
+                yield from ((f"{name}.{m}", getattr(value, m)) for m in members_of(value))
+            is_instance = callable(value) and not hasattr(value, "__name__")
+            yield name, value.__call__ if is_instance else value
+
+
+def test_every_argument_is_documented():
+    called_by_frameworks = re.compile(r"FusedStep\.|\.profile_hook_step")
+    missing = {
+        f"{name}({argument})"
+        for name, value in callables()
+        if callable(value) and not called_by_frameworks.search(name)
+        for argument in inspect.signature(value).parameters.keys() - {"self"}
+        if argument not in descriptions_in(inspect.getdoc(value))
+    }
+    assert missing == set()
+    assert "float32 precision" in descriptions_in(fused_optim.FusedLion.__doc__)["master_weights"]
+    assert "decay of m" in descriptions_in(fused_optim.FusedLion.__doc__)["betas"]
 
 
 if __name__ == "__main__":

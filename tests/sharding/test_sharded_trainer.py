@@ -1,42 +1,92 @@
-"""The standard recipe in a Hugging Face Trainer under FSDP2, which accelerate runs only on GPUs."""
+"""A Hugging Face Trainer on two ranks. accelerate runs FSDP2 only on GPUs."""
 
+import functools
 import os
 from unittest import mock
 
 import pytest
 import torch
 
-from fused_optim import FusedAdamW
-from harness import assert_same
-from meshes import gathered
+pytest.importorskip("transformers")
 
-pytestmark = [pytest.mark.slow, pytest.mark.cuda]
+from accelerate.state import AcceleratorState
+
+from fused_optim import FusedAdamW
+from fused_optim.integrations.transformers import optimizer_of
+from harness import assert_same
+from meshes import gathered, offloading_here, whole
+from rank_pool import DEVICE
+from trainers import assert_follows_the_stock_trainer, llama, trained, trainer_of
+
+pytestmark = pytest.mark.slow
+
+RECIPE = {"master_weights": True, "state_dtype": "int8"}
+WAYS = [
+    ("cpu", "DDP"),
+    *(
+        pytest.param("cuda", way, marks=pytest.mark.cuda)
+        for way in ("DDP", "FULL_STATE_DICT", "SHARDED_STATE_DICT")
+    ),
+]
+
+
+def trainer_for(way, folder, dtype=torch.float32, **arguments):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    if way != "DDP":
+        arguments.update(fsdp="full_shard", fsdp_config={"version": 2, "state_dict_type": way})
+    trainer = trainer_of(folder, DEVICE, llama(dtype), **arguments)
+    assert (trainer.args.world_size, trainer.is_fsdp_enabled) == (2, way != "DDP")
+    return trainer
 
 
 @mock.patch.dict(os.environ)
-def train_and_resume(folder, state_dict_type, offload):
-    from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
+def follow_the_stock_trainer(folder, way):
+    make = functools.partial(trainer_for, way, folder, save_strategy="no")
+    assert_follows_the_stock_trainer(make, whole)
 
+
+@pytest.mark.parametrize(("device", "way"), WAYS[:3])
+def test_attach_follows_the_stock_trainer(ranks, tmp_path, device, way):
+    ranks.run(device, 2, follow_the_stock_trainer, tmp_path, way)
+
+
+@mock.patch.dict(os.environ)
+@offloading_here()
+def attach_and_resume(folder, way, options):
     def train(output, checkpoint=None):
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 67}
-        config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, use_cache=False)
-        options = {"master_weights": True, "state_dtype": "int8", "offload": offload}
-        trainer = Trainer(
-            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16),
-            TrainingArguments(
-                folder / output,
-                max_steps=4,
-                save_steps=2,
-                per_device_train_batch_size=2,
-                gradient_accumulation_steps=2,
-                max_grad_norm=0,
-                fsdp="full_shard",
-                fsdp_config={"version": 2, "state_dict_type": state_dict_type},
-            ),
-            train_dataset=[{"input_ids": row, "labels": row} for row in torch.randint(67, (64, 8))],
-            optimizer_cls_and_kwargs=(FusedAdamW, {"lr": 0.01, "max_grad_norm": 1.0, **options}),
-        )
+        trainer = trainer_for(way, folder / output, torch.bfloat16)
+        return optimizer_of(trained(trainer, checkpoint, **RECIPE, **options))
+
+    def load_from_the_host(optimizer, saved, load=FusedAdamW.load_state_dict):
+        arrays = [array for entry in saved["state"].values() for array in entry.values()]
+        assert not any(torch.is_tensor(array) and array.is_cuda for array in arrays)
+        load(optimizer, saved)
+
+    unbroken = gathered(train("unbroken"))
+    assert unbroken[0]["step"] == 4
+    with mock.patch.object(FusedAdamW, "load_state_dict", load_from_the_host):
+        resumed = train("resumed", folder / "unbroken/checkpoint-2")
+    assert_same(gathered(resumed), unbroken)
+    if "offload" in options:
+        assert resumed.memory_report()["by_device"].keys() == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"offload": "state"}, {"offload": "gradients", "ema_decay": 0.5}, {"optimizer": "muon"}],
+    ids=["state", "gradients", "muon"],
+)
+@pytest.mark.parametrize(("device", "way"), WAYS)
+def test_an_attached_trainer_resumes_exactly(ranks, tmp_path, device, way, options):
+    ranks.run(device, 2, attach_and_resume, tmp_path, way, options)
+
+
+@mock.patch.dict(os.environ)
+def resume_without_attach(folder, way, offload):
+    def train(output, checkpoint=None):
+        trainer = trainer_for(way, folder / output, torch.bfloat16, max_grad_norm=0)
+        options = {"lr": 0.01, "max_grad_norm": 1.0, "offload": offload, **RECIPE}
+        trainer.optimizer_cls_and_kwargs = FusedAdamW, options
         trainer.train(checkpoint and str(checkpoint))
         return gathered(trainer.optimizer)
 
@@ -47,7 +97,6 @@ def train_and_resume(folder, state_dict_type, offload):
 
 
 @pytest.mark.parametrize("offload", [None, "state", "gradients"])
-@pytest.mark.parametrize("state_dict_type", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
-def test_a_resumed_trainer_ends_as_the_unbroken_one(ranks, tmp_path, state_dict_type, offload):
-    pytest.importorskip("transformers")
-    ranks.run("cuda", 2, train_and_resume, tmp_path, state_dict_type, offload)
+@pytest.mark.parametrize(("device", "way"), WAYS[2:])
+def test_a_trainer_that_is_given_the_class_resumes_exactly(ranks, tmp_path, device, way, offload):
+    ranks.run(device, 2, resume_without_attach, tmp_path, way, offload)

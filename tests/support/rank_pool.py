@@ -20,6 +20,7 @@ SLOW_IMPORTS = [
     "torch.testing._comparison",
     "pytest",
     "accelerate",
+    "transformers.trainer",
     "lightning",
 ]
 # In a rank, this is its kind of device by the time that any scenario is imported.

@@ -16,7 +16,7 @@ from .._state.builder import Entry
 from .._state.random_ids import RandomIds
 from .._step.core import Core
 from .._tensors import layouts
-from . import deferred, foreign, peers
+from . import bitsandbytes, deferred, foreign, peers
 
 
 class Loader:
@@ -78,6 +78,8 @@ class Loader:
     ) -> None:
         core, schema = self._core, self._core.spec.schema.for_group(group)
         core.spec.check_param(param, group, tables.defaults, what)
+        if isinstance(entry, dict):
+            bitsandbytes.convert(entry, group, schema, what)
         shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
         checks.check_entry(shown, param, schema, core.counts.is_needed(group), what)
         if peers.KEY not in core.spec.buffers:

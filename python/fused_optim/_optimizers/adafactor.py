@@ -4,10 +4,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _C
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, CommonOptions, Params
 from .._options.groups import Group
 from .._options.rule_spec import RuleSpec
 from .._options.signatures import spelling_out
+from .adam import FusedAdam
 from .base import FusedOptimizer
 
 
@@ -31,6 +33,7 @@ _SPEC = _AdafactorSpec(
 )
 
 
+@arguments_as_in(FusedAdam)
 class FusedAdafactor(FusedOptimizer, spec=_SPEC):
     """torch.optim.Adafactor, on CUDA and CPU parameters. At step t, with b = t**beta2_decay::
 

@@ -6,10 +6,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _C
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, LaterOptions, Params
 from .._options.groups import Group
 from .._options.rule_spec import RuleSpec
 from .._options.signatures import spelling_out
+from .adam import FusedAdam
 from .base import FusedOptimizer
 
 
@@ -27,6 +29,7 @@ _SPEC = _AdagradSpec(
 )
 
 
+@arguments_as_in(FusedAdam)
 class FusedAdagrad(FusedOptimizer, spec=_SPEC):
     """torch.optim.Adagrad for dense gradients, on CUDA and CPU parameters. At step t::
 
@@ -34,7 +37,7 @@ class FusedAdagrad(FusedOptimizer, spec=_SPEC):
         s += g**2
         p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
-    s starts at `initial_accumulator_value`, and is kept as "sum".
+    The state holds s under the key "sum".
 
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = FusedAdagrad([weight], lr=0.5, initial_accumulator_value=9.0)
@@ -42,6 +45,11 @@ class FusedAdagrad(FusedOptimizer, spec=_SPEC):
     >>> optimizer.step()
     >>> weight.detach()
     tensor([0.6000, 1.0000])
+
+    Args:
+        lr_decay: how fast the learning rate falls with the count of steps.
+        initial_accumulator_value: the value of s before the first step.
+        eps: added to the root of s, so that nothing is divided by zero.
 
     The other keywords are FusedAdam's.
     """

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from .. import _C
 from .._options import offload
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Betas, CommonOptions, Params
 from .._options.groups import check_betas_alike, decay_mode
 from .._options.offload import Offload, StateDir
@@ -41,30 +42,38 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
     tensor([0.7500, 1.2500])
 
     Args:
-        amsgrad: divide by the largest v so far.
-        decoupled_weight_decay: if False, add weight_decay * p to g instead, as torch.optim.Adam
-            does. `adamw_mode` and `adam_w_mode` are other names for it.
+        params: the tensors to update, or dicts that define groups of them.
+        lr: the learning rate, as a number or a tensor of one element.
+        betas: the decays of the gradients' running mean, and of the mean of their squares.
+        eps: added to the root of that second mean, so that nothing is divided by zero.
+        weight_decay: how strongly the weights are pulled towards zero.
+        amsgrad: divide by the largest mean of squares so far, instead of the current one.
+        decoupled_weight_decay: if False, add weight_decay * p to the gradient, as torch.optim.Adam
+            does, instead of shrinking the weights directly.
+        adamw_mode, adam_w_mode: another name for `decoupled_weight_decay`.
         bias_correction: if False, leave out the divisions by 1 - beta**t.
-        maximize: negate g.
-        master_weights: let 16-bit parameters follow an exact float32 trajectory. None is on under
-            `offload`, and otherwise off, with a warning for bfloat16 parameters.
-        stochastic_rounding: round bfloat16 parameters without bias, in place of a master.
-        seed: of all stochastic rounding, which torch's own seed does not touch.
+        maximize: move up the gradient instead of down.
+        master_weights: keep float32 precision for 16-bit parameters. By default this is on under
+            `offload`. Elsewhere it is off, and bfloat16 parameters give a warning.
+        stochastic_rounding: round bfloat16 parameters without bias, instead of keeping masters.
+        seed: the seed of all stochastic rounding. torch's own seed has no effect on that rounding.
         state_dtype: torch.float32, torch.bfloat16 or torch.int8, or a name such as "bf16".
         ema_decay: keep a float32 average of the weights, which each update moves to
             ema_decay * average + (1 - ema_decay) * weights. See `ema_weights`.
-        max_grad_norm: clip the gradients, in the step, to this global L2 norm. None or 0 is off;
-            inf only measures `grad_norm`.
+        max_grad_norm: clip the gradients to this global L2 norm, inside the step. None or 0 turns
+            clipping off, and inf only measures `grad_norm`.
         norm_group: a process group, or "world", whose ranks hold different gradients. The norm
-            and overflow then span them. DTensors use their mesh without it.
-        skip_nonfinite: let a step with an inf or NaN gradient change nothing.
-        fuse_grad_scaler: take torch.amp.GradScaler's scale and overflow flag in the kernel. None
-            does so only if a parameter is float16.
-        num_threads: for CPU parameters. None follows torch or, under a launcher that has set one
-            thread, takes this rank's share of the cores.
-        offload: "state" keeps the state and the masters in host memory. An Offload, or a mapping
-            of its fields, gives finer control.
-        foreach, fused, capturable: accepted as torch.optim's are, and change nothing.
+            and the check for overflow then span those ranks. DTensors need no such group.
+        skip_nonfinite: skip a step in which any gradient is inf or NaN.
+        fuse_grad_scaler: let the kernel unscale and skip for torch.amp.GradScaler. By default this
+            is on only when some parameter is float16. It is off otherwise because Lightning
+            refuses `gradient_clip_val` for an optimizer that unscales its own gradients.
+        num_threads: the threads that update host memory. By default they are as many as torch
+            has or, under a launcher that has set one thread, this rank's share of the cores.
+        offload: "state" keeps the state and the masters in host memory, and "gradients" keeps the
+            gradients there too. An Offload, or a mapping of its fields, gives finer control.
+        foreach, fused, capturable: accepted as in torch.optim, and has no effect.
+        differentiable: must be False.
     """
 
     @spelling_out(KEYWORDS)
@@ -97,17 +106,23 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         )
 
 
+@arguments_as_in(FusedAdam)
 class FusedAdamW(FusedAdam, spec=_ADAMW):
     """FusedAdam with torch.optim.AdamW's default, weight_decay=1e-2."""
 
     __init__ = with_defaults(FusedAdam.__init__, weight_decay=1e-2)
 
 
+@arguments_as_in(FusedAdam)
 class HybridAdam(FusedAdam):
     """FusedAdam with `offload`, which keeps on each GPU as much state as a budget allows.
 
-    `offload_compute`, `state_dir` and `gpu_state_bytes` are the fields of Offload, but here the
-    budget has no limit by default. The other arguments are FusedAdam's.
+    It takes FusedAdam's arguments and three more.
+
+    Args:
+        offload_compute: "cpu", "gpu" or "auto": which device updates the state that is on the host.
+        state_dir: a directory in which to keep host state, as memory-mapped files.
+        gpu_state_bytes: how much state each GPU may keep. None is no limit.
     """
 
     @spelling_out(keywords_of(FusedAdam.__init__), first=True)
@@ -136,15 +151,17 @@ class HybridAdam(FusedAdam):
         )
 
 
+@arguments_as_in(HybridAdam)
 class CPUAdam(HybridAdam):
     """FusedAdam with offload="state": all its state is in host memory.
 
-    It takes HybridAdam's arguments, but for `gpu_state_bytes`.
+    It takes HybridAdam's arguments, except for `gpu_state_bytes`.
     """
 
     __init__ = without(HybridAdam.__init__, gpu_state_bytes=0)
 
 
+@arguments_as_in(HybridAdam)
 class CPUAdamW(CPUAdam, spec=_ADAMW):
     """CPUAdam with torch.optim.AdamW's default, weight_decay=1e-2."""
 

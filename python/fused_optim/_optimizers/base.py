@@ -101,7 +101,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Updates every parameter that has a gradient, and returns the closure's result."""
+        """Updates every parameter that has a gradient, and returns the closure's result.
+
+        Args:
+            closure: a function that computes the loss and its gradients, called before the update.
+        """
         loss = evaluate(closure)
         update(self)
         return loss
@@ -109,8 +113,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step_in_backward(self) -> contextlib.AbstractContextManager[None]:
         """A block in which backward takes the step, and frees each gradient once it is used.
 
-        It gives the bits of `step()`, and counts as one for hooks and schedulers. Earlier
-        micro-batches run before the block. Options that need all gradients at once are refused.
+        The block gives exactly the weights of `step()`, and hooks and schedulers treat it as one
+        call of `step()`. Run earlier micro-batches before the block.
+        Options that need all gradients at once are refused.
 
         >>> from fused_optim import FusedSGD
         >>> weight = torch.ones(2, requires_grad=True)
@@ -127,6 +132,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         return step_hooks.around(func)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds parameters, which start with no state.
+
+        Args:
+            param_group: a dict with "params", and any options that differ from the constructor's.
+        """
         if isinstance(param_group, dict):
             normalize(param_group, self.defaults)
         # Hide the existing groups from torch, whose duplicate check is quadratic; ours runs below.
@@ -138,6 +148,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.param_groups.append(param_group)
 
     def state_dict(self) -> dict[str, Any]:
+        """The state and the groups, as tensors and plain values, in the formats that they have."""
         if reason := self._core.status.unfinished:
             warnings.warn(f"This state is not whole: {reason}", stacklevel=2)
 
@@ -148,7 +159,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a copy, unrounded. A checkpoint that does not fit raises and changes nothing."""
+        """Loads a copy, unrounded. A checkpoint that does not fit raises and changes nothing.
+
+        Args:
+            state_dict: a checkpoint of this optimizer in any precision, or of a peer's with the
+                same rule.
+        """
         self._core.status.refuse_inside_block("load_state_dict")
         loader = Loader(self._core)
         with (
@@ -162,21 +178,30 @@ class FusedOptimizer(torch.optim.Optimizer):
     def torch_state_dict(self, device: torch.device | str | None = None) -> dict[str, Any]:
         """A state dict for torch.optim: a copy with float32 buffers, and no masters or averages.
 
-        The buffers stay on their devices, or go one by one to `device`.
+        Args:
+            device: where to put the buffers, one by one. By default each stays on its device.
         """
         return export.for_torch(self.state_dict(), self._core, Tables.of(self), device)
 
     @entry_point
     def master_weight(self, param: Tensor) -> Tensor:
-        """A float32 copy of the weights that the next step starts from; wider if `param` is."""
+        """A float32 copy of the weights that the next step starts from; wider if `param` is.
+
+        Args:
+            param: one of this optimizer's parameters.
+        """
         return by_hand.master_weight(self._core, Tables.of(self), param)
 
     @entry_point
     def set_master_weight(self, param: Tensor, value: Tensor) -> None:
         """Sets the parameter, and its master if its group keeps one, from float32 weights.
 
-        For a DTensor, `value` has the same placements or is the whole tensor. If a master is
-        needed and there is none yet, this calls `init_state` first.
+        If a master is needed and there is none yet, this calls `init_state` first.
+
+        Args:
+            param: one of this optimizer's parameters.
+            value: the new weights. For a DTensor it has the same placements, or is the whole
+                tensor.
 
         >>> from fused_optim import FusedAdamW
         >>> weight = torch.zeros(1, dtype=torch.bfloat16, requires_grad=True)
@@ -189,7 +214,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @entry_point
     def ema_weight(self, param: Tensor) -> Tensor:
-        """A float32 copy of the parameter's average under `ema_decay`; wider if `param` is."""
+        """A float32 copy of the parameter's average under `ema_decay`; wider if `param` is.
+
+        Args:
+            param: one of this optimizer's parameters.
+        """
         return averages.ema_weight(self._core, Tables.of(self), param)
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:

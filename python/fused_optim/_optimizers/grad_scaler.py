@@ -17,9 +17,24 @@ class GradScaler(torch.amp.GradScaler):
     An optimizer of this package finds overflow while it takes the gradients' norm, unscales in
     its update, and skips on the device, so `.grad` stays scaled and nothing waits for the GPU.
     Any other optimizer is stepped as torch does it.
+
+    Args:
+        device: "cuda" or "cpu".
+        init_scale: the first factor by which losses are multiplied.
+        growth_factor: multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: multiplies the scale after an overflow.
+        growth_interval: how many steps without an overflow make the scale grow.
+        enabled: if False, nothing is scaled and `step` only calls the optimizer.
     """
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        """Unscales the gradients and takes a step, unless a gradient has overflowed.
+
+        Args:
+            optimizer: any optimizer whose gradients come from a loss that this scaler has scaled.
+            *args: passed on to the optimizer's `step`.
+            **kwargs: passed on to the optimizer's `step`.
+        """
         if not (self._enabled and isinstance(optimizer, FusedOptimizer)):
             return super().step(optimizer, *args, **kwargs)
         return self._step_fused(optimizer, *args, **kwargs)

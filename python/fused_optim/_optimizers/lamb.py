@@ -4,10 +4,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _C
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Betas, CommonOptions, Params
 from .._options.groups import check_betas_alike, decay_mode
 from .._options.rule_spec import RADAM, Lookalike, RuleSpec
 from .._options.signatures import spelling_out
+from .adam import FusedAdam
 from .base import FusedOptimizer, core_of
 
 SPEC = RuleSpec(
@@ -25,6 +27,7 @@ SPEC = RuleSpec(
 )
 
 
+@arguments_as_in(FusedAdam)
 class FusedLAMB(FusedOptimizer, spec=SPEC):
     """LAMB as apex and ColossalAI define it, on CUDA and CPU parameters.
 
@@ -44,8 +47,8 @@ class FusedLAMB(FusedOptimizer, spec=SPEC):
     tensor([1.8000, 1.8000, 1.8000, 1.8000])
 
     Args:
-        grad_averaging: if False, m = beta1 * m + g.
-        use_nvlamb: apply the ratio where weight_decay is 0 too.
+        grad_averaging: if False, add the whole gradient to its running mean: m = beta1 * m + g.
+        use_nvlamb: apply the ratio of the norms where weight_decay is 0 too.
 
     The other keywords are FusedAdam's.
     """

@@ -4,9 +4,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _C
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Betas, CommonOptions, Params
 from .._options.rule_spec import RuleSpec
 from .._options.signatures import spelling_out
+from .adam import FusedAdam
 from .base import FusedOptimizer
 
 SPEC = RuleSpec(
@@ -17,6 +19,7 @@ SPEC = RuleSpec(
 )
 
 
+@arguments_as_in(FusedAdam)
 class FusedLion(FusedOptimizer, spec=SPEC):
     """Lion (Chen et al., 2023), on CUDA and CPU parameters. With gradient g::
 
@@ -29,6 +32,9 @@ class FusedLion(FusedOptimizer, spec=SPEC):
     >>> optimizer.step()
     >>> weight.detach()
     tensor([0.7500, 1.2500])
+
+    Args:
+        betas: the weight of m in the direction of an update, and the decay of m.
 
     The other keywords are FusedAdam's.
     """

@@ -9,12 +9,14 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _C
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, CommonOptions, Params
 from .._options.groups import Group
 from .._options.plain_values import plain
 from .._options.rule_spec import RuleSpec
 from .._options.settings import RankGroup
 from .._options.signatures import spelling_out
+from .adam import FusedAdam
 from .base import FusedOptimizer
 
 _FIX = (
@@ -103,6 +105,7 @@ _SPEC = _MuonSpec(
 )
 
 
+@arguments_as_in(FusedAdam)
 class FusedMuon(FusedOptimizer, spec=_SPEC):
     """torch.optim.Muon, on CUDA and CPU parameters. For a matrix p with gradient g::
 
@@ -116,6 +119,10 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
     0.2 * sqrt(max(rows, columns)).
 
     Args:
+        momentum: the decay of the buffer b.
+        nesterov: look one step of momentum ahead.
+        eps: the least norm by which x is divided.
+        adjust_lr_fn: None or "original" for the first gain above, or "match_rms_adamw".
         ns_coefficients: (a, b, c), a list with such a triple for each round, or "polar_express".
         ns_steps: the number of rounds: by default that list's length, or else 5.
         replica_group: a process group, or "world", whose ranks have identical parameters and

@@ -31,8 +31,12 @@ def muon_groups(model: nn.Module, **adamw: Any) -> list[dict[str, Any]]:
     """Parameter groups for FusedMuon, of the model's parameters that are not frozen.
 
     Hidden matrices and filters come first, then stacked experts, then what gets AdamW: embeddings,
-    the output head, routers, norms, biases and other vectors. Empty groups are left out. `adamw`
-    has the options of that last group, which otherwise takes FusedMuon's `lr` and `weight_decay`.
+    the output head, routers, norms, biases and other vectors. Empty groups are left out.
+
+    Args:
+        model: the whole model, whose modules' names and types show what each parameter is for.
+        **adamw: the options of the last group, which otherwise takes FusedMuon's `lr` and
+            `weight_decay`.
 
     >>> from torch import nn
     >>> model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 8), nn.Linear(8, 9, bias=False))

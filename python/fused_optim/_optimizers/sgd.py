@@ -7,6 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import _C
+from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, CommonOptions, Params
 from .._options.groups import Group
 from .._options.rule_spec import RuleSpec
@@ -14,6 +15,7 @@ from .._options.signatures import spelling_out
 from .._state import checks, formats
 from .._state.builder import Entry
 from .._state.counts import RESTARTED, StepCounts, has_been_updated
+from .adam import FusedAdam
 from .base import FusedOptimizer
 
 _OWN = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
@@ -51,6 +53,7 @@ class _SgdCounts(StepCounts):
         return entry
 
 
+@arguments_as_in(FusedAdam)
 class FusedSGD(FusedOptimizer, spec=_SPEC, counts=_SgdCounts):
     """torch.optim.SGD, on CUDA and CPU parameters. With gradient g::
 
@@ -68,6 +71,9 @@ class FusedSGD(FusedOptimizer, spec=_SPEC, counts=_SgdCounts):
     tensor([0.5000, 1.2500])
 
     Args:
+        momentum: the decay of the buffer b.
+        dampening: the share of each gradient that is kept out of b.
+        nesterov: look one step of momentum ahead.
         wd_after_momentum: add weight_decay * p to the final change instead, as apex can.
 
     The other keywords are FusedAdam's.

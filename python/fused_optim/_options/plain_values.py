@@ -39,7 +39,7 @@ def plain(value: Any) -> Any:
         return str(value).removeprefix("torch.")
     if isinstance(value, str | os.PathLike):
         return str.__str__(os.fspath(value))  # str() would give an enum's name
-    if hasattr(value, "tolist"):  # numpy's numbers and arrays
+    if hasattr(type(value), "tolist"):  # numpy's numbers and arrays
         value = value.tolist()
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -19,7 +19,13 @@ def check_ipc_version_support(
     software_version: str | None = None,
     cann_version: str | None = None,
 ) -> bool:
-    """Whether the driver is at least 25.3.rc1, and CANN 8.3.rc1. The longer names are verl's.
+    """Whether the driver is at least 25.3.rc1, and CANN at least 8.3.rc1.
+
+    Args:
+        software: the version of Ascend's driver.
+        cann: the version of the CANN toolkit.
+        software_version: verl's name for `software`.
+        cann_version: verl's name for `cann`.
 
     >>> check_ipc_version_support("25.5.t3.b001", "8.3.RC1.2")
     True

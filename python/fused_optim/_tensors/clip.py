@@ -24,7 +24,14 @@ def clip_grad_norm_(
     """torch.nn.utils.clip_grad_norm_, in one pass to measure and, if needed, one to scale.
 
     Returns the norm before clipping: float32 even for 16-bit gradients, float64 if the first
-    gradient is. Only `error_if_nonfinite` waits for the GPU. `foreach` changes nothing.
+    gradient is.
+
+    Args:
+        parameters: the tensors whose gradients are clipped together.
+        max_norm: the largest norm that the gradients may have afterwards.
+        norm_type: the order of the norm, which may be inf.
+        error_if_nonfinite: raise if the norm is inf or NaN. Only this option waits for the GPU.
+        foreach: accepted as in torch, and has no effect.
 
     >>> weight = torch.zeros(2, requires_grad=True)
     >>> weight.grad = torch.tensor([30.0, 40.0])

@@ -272,6 +272,7 @@ CASES = {
         {
             "flashoptim": lambda params: _peers.flashoptim_adamw(params, **_ADAMW).step,
             "torchao": lambda params: _peers.torchao_adamw_8bit(params, **_ADAMW).step,
+            "bitsandbytes": lambda params: _peers.bitsandbytes_adamw_8bit(params, **_ADAMW).step,
         },
         master_weights=True,
         state_dtype=torch.int8,

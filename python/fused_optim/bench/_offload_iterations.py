@@ -13,13 +13,13 @@ from torch.nn import Module
 
 from .. import FusedAdamW, FusedMuon, muon_groups
 from .._runtime import meminfo
-from . import _offload_peers, _timing
+from . import _models, _offload_peers, _timing
 from ._offload_peers import Loop, is_installed, usual_loop
 from ._rules import AdamWRule
 
 _GPU = torch.device("cuda", 0)
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
-_VOCABULARY, _MICRO_BATCH = 128256, (4, 2048)
+_MICRO_BATCH = (4, 2048)
 _WARM_UPS = 2
 _COLUMNS = ["ms", "forward and backward", "GPU GiB", "host bytes a parameter", "last loss"]
 
@@ -98,8 +98,8 @@ def _table(
 
 
 def _iterate(make: Callable[[Module], Loop], micro_batches: int, repeats: int) -> list[str]:
-    model = _llama()
-    batches = torch.randint(_VOCABULARY, (micro_batches, *_MICRO_BATCH), device=_GPU)
+    model = _models.llama(_models.LLAMA_1B, torch.bfloat16)
+    batches = torch.randint(_models.VOCABULARY, (micro_batches, *_MICRO_BATCH), device=_GPU)
     model(batches[0], labels=batches[0]).loss.backward()  # the libraries take host memory to load
     model.zero_grad()
     _release_memory()
@@ -128,25 +128,6 @@ def _iterate(make: Callable[[Module], Loop], micro_batches: int, repeats: int) -
         f"{max(host, 0):.1f}",
         f"{losses[-1]:.2f}",
     ]
-
-
-def _llama() -> Module:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    config = LlamaConfig(
-        vocab_size=_VOCABULARY,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-        use_cache=False,
-    )
-    torch.manual_seed(0)
-    with _GPU:
-        model: Module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return model
 
 
 def _release_memory() -> None:

@@ -40,6 +40,14 @@ def torchao_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimiz
     return optimizer
 
 
+def bitsandbytes_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """It has no master weights either."""
+    from bitsandbytes.optim import AdamW8bit
+
+    optimizer: torch.optim.Optimizer = AdamW8bit(params, **options)
+    return optimizer
+
+
 def timm_cautious_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
     from timm.optim import AdamWLegacy
 

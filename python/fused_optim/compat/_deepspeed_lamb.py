@@ -12,9 +12,11 @@ import fused_optim
 from .. import _C
 from .._optimizers import lamb
 from .._optimizers.base import core_of, evaluate, update
+from .._options.argument_docs import arguments_as_in
 from .._options.common import Betas, Params
 from .._options.tables import Tables
 from .._step.request import StepRequest
+from ._arguments import OF_CLASSES, OF_STEPS
 from ._mixins import PLAIN
 
 _SPEC = dataclasses.replace(
@@ -25,6 +27,7 @@ _SPEC = dataclasses.replace(
 )
 
 
+@arguments_as_in(OF_CLASSES)
 class FusedLamb(fused_optim.FusedLAMB, spec=_SPEC):
     """With FusedAdam's m and v::
 
@@ -32,7 +35,13 @@ class FusedLamb(fused_optim.FusedLAMB, spec=_SPEC):
         r = clamp(norm(p) / norm(u), min_coeff, max_coeff), or 1 if either norm is 0
         p -= lr * sqrt(1 - beta2**t) / (1 - beta1**t) * r * u
 
-    `max_grad_norm` clips by the `grad_norms` given to step(), and without those by the global norm.
+    Args:
+        eps_inside_sqrt: add `eps` before the root is taken, instead of afterwards.
+        max_grad_norm: clip by the `grad_norms` given to step(), or without them by the global norm.
+            0 turns clipping off.
+        max_coeff: the largest value of r.
+        min_coeff: the least value of r.
+        amsgrad: must be False.
     """
 
     def __init__(
@@ -58,6 +67,7 @@ class FusedLamb(fused_optim.FusedLAMB, spec=_SPEC):
             params, lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm, **options
         )
 
+    @arguments_as_in(OF_STEPS)
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], float] | None = None,
@@ -66,9 +76,13 @@ class FusedLamb(fused_optim.FusedLAMB, spec=_SPEC):
         scale: float = 1.0,
         grad_norms: Any = None,
     ) -> float | None:
-        """`grads` stand in for .grad, and `output_params` get copies of the new weights.
+        """Takes a step. `grads`, `output_params` and `grad_norms` have a list for each group.
 
-        Those two, and `grad_norms`, are lists for each group. Gradients are divided by `scale`.
+        Args:
+            grads: gradients to use instead of `.grad`.
+            output_params: tensors that get copies of the new weights.
+            scale: the gradients are divided by this number.
+            grad_norms: the norm by which to clip each parameter's gradient.
         """
         loss = evaluate(closure)
         params = [param for group in self.param_groups for param in group["params"]]

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._optimizers.base import FusedOptimizer, evaluate, update
+from .._options.argument_docs import arguments_as_in
 from .._step.request import StepRequest
+from ._arguments import OF_STEPS
 
 # No peer keeps masters unasked, or takes a GradScaler's scale in its kernel.
 PLAIN = {"master_weights": False, "fuse_grad_scaler": False}
@@ -27,6 +29,12 @@ class ZeroGrad(FusedOptimizer):
     set_grad_none: bool
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Discards the gradients.
+
+        Args:
+            set_to_none: whether to set them to None, or fill them with zeros. By default
+                `set_grad_none` decides.
+        """
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -36,6 +44,7 @@ class ZeroGrad(FusedOptimizer):
 class OldArguments(FusedOptimizer):
     """step() names arguments that raise. If it named grad_scaler, torch's scaler would pass one."""
 
+    @arguments_as_in(OF_STEPS)
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], float] | None = None,
@@ -45,6 +54,7 @@ class OldArguments(FusedOptimizer):
         grad_norms: None = None,
         **others: None,
     ) -> float | None:
+        """Takes a step."""
         refuse(
             grads=grads, output_params=output_params, scale=scale, grad_norms=grad_norms, **others
         )

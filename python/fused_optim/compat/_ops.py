@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from .. import FusedAdam, FusedLAMB, FusedSGD, ops
+from .._options.argument_docs import arguments_as_in
 from .._step.request import Scaling
+from ._arguments import OF_OPS
 from ._tensor_lists import Lists, check_lists, step_on
 
 
 class MultiTensorApply:
+    """Calls one of the multi_tensor_* ops.
+
+    Args:
+        chunk_size: passed on to the op, where it has no effect.
+    """
+
     available = True
 
     def __init__(self, chunk_size: int) -> None:
@@ -21,24 +29,46 @@ class MultiTensorApply:
     def __call__(
         self, op: Callable[..., Any], noop_flag_buffer: Tensor, tensor_lists: Lists, *args: Any
     ) -> Any:
+        """Returns what the op returns.
+
+        Args:
+            op: one of the multi_tensor_* functions.
+            noop_flag_buffer: the op's `noop_flag`.
+            tensor_lists: the op's lists of tensors.
+            *args: the op's other arguments.
+        """
         return op(self.chunk_size, noop_flag_buffer, tensor_lists, *args)
 
 
 multi_tensor_applier = MultiTensorApply(65536)
 
 
+@arguments_as_in(OF_OPS)
 def multi_tensor_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, scale: float | Tensor
 ) -> None:
-    """Lists: inputs, outputs. Sets the flag if an input is inf or NaN."""
+    """Multiplies tensors by a number.
+
+    Args:
+        noop_flag: set to 1 if an input is inf or NaN.
+        tensor_lists: the inputs, and the outputs.
+        scale: the factor.
+    """
     check_lists(tensor_lists, 2)
     _raise_flag(noop_flag, ops.scale_(tensor_lists[0], scale, out=tensor_lists[1]))
 
 
+@arguments_as_in(OF_OPS)
 def multi_tensor_l2norm(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, per_tensor: bool | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The norm of all, and of each if asked. Sets the flag if it is not finite."""
+    """Returns the norm of all the tensors, and a vector that is empty unless `per_tensor` is set.
+
+    Args:
+        noop_flag: set to 1 if the norm is not finite.
+        tensor_lists: one list of tensors.
+        per_tensor: also return the norm of each tensor.
+    """
     check_lists(tensor_lists, 1)
     if per_tensor:
         each = ops.l2norm(tensor_lists[0], per_tensor=True)
@@ -51,6 +81,7 @@ def multi_tensor_l2norm(
     return total.reshape(1).to(device), each.to(device)
 
 
+@arguments_as_in(OF_OPS)
 def multi_tensor_adam(
     chunk_size: int,
     noop_flag: Tensor | None,
@@ -65,7 +96,11 @@ def multi_tensor_adam(
     weight_decay: float,
     div_scale: float = -1,
 ) -> None:
-    """Lists: gradients, parameters, both moments, and perhaps masters. The flag is not read."""
+    """Takes a step of Adam, in place.
+
+    Args:
+        tensor_lists: gradients, parameters, both moments, and perhaps float32 masters.
+    """
     check_lists(tensor_lists, 4, 5)
     grads, params, means, squares, *masters = tensor_lists
     make = functools.partial(
@@ -86,6 +121,7 @@ def multi_tensor_adam(
         ops.scale_(tensors, 1.0, out=params)
 
 
+@arguments_as_in(OF_OPS, FusedSGD)
 def multi_tensor_sgd(
     chunk_size: int,
     noop_flag: Tensor,
@@ -99,7 +135,16 @@ def multi_tensor_sgd(
     wd_after_momentum: bool,
     scale: float,
 ) -> None:
-    """Lists: gradients, parameters, momenta, and perhaps their copies. A set flag skips it."""
+    """Takes a step of SGD, in place.
+
+    Args:
+        noop_flag: if it is not 0, nothing is changed.
+        tensor_lists: gradients, parameters, momenta, and perhaps tensors that get copies of the new
+            weights.
+        wd: the weight decay.
+        first_run: start the momenta afresh from the gradients.
+        scale: the gradients are multiplied by this number.
+    """
     check_lists(tensor_lists, 3, 4)
     grads, params, momenta, *copies = tensor_lists
     group = {"momentum": momentum, "dampening": dampening, "nesterov": bool(nesterov)}
@@ -118,6 +163,7 @@ def multi_tensor_sgd(
             copy.detach().copy_(torch.where(is_skipped, copy.detach(), param.detach()))
 
 
+@arguments_as_in(OF_OPS, FusedLAMB)
 def multi_tensor_lamb(
     chunk_size: int,
     noop_flag: Tensor | None,
@@ -135,7 +181,13 @@ def multi_tensor_lamb(
     max_grad_norm: float,
     use_nvlamb: bool | None = None,
 ) -> None:
-    """Lists: gradients, parameters, both moments. The flag is not read."""
+    """Takes a step of LAMB, in place.
+
+    Args:
+        tensor_lists: gradients, parameters, and both moments.
+        global_grad_norm: the norm of all the gradients, by which they are clipped.
+        max_grad_norm: the limit of that norm. 0 turns clipping off.
+    """
     check_lists(tensor_lists, 4)
     grads, params, means, squares = tensor_lists
     make = functools.partial(

@@ -12,9 +12,11 @@ import fused_optim
 
 from .. import _C, clip_grad_norm_
 from .._optimizers.base import FusedOptimizer
+from .._options.argument_docs import arguments_as_in
 from .._options.common import Betas, Params
 from .._options.rule_spec import RuleSpec
 from . import _ops as amp_C
+from ._arguments import OF_CLASSES
 from ._group_counts import CapturableGroupCounts, GroupCounts
 from ._mixins import PLAIN, OldArguments, ZeroGrad
 from ._ops import (
@@ -53,8 +55,13 @@ _ADAGRAD = RuleSpec(
 )
 
 
+@arguments_as_in(fused_optim.FusedAdagrad, OF_CLASSES)
 class FusedAdagrad(ZeroGrad, fused_optim.FusedAdagrad, spec=_ADAGRAD):
-    """With `adagrad_w_mode`, the weight decay is decoupled from the gradient."""
+    """apex's FusedAdagrad.
+
+    Args:
+        adagrad_w_mode: decouple the weight decay from the gradient.
+    """
 
     def __init__(
         self,
@@ -71,8 +78,14 @@ class FusedAdagrad(ZeroGrad, fused_optim.FusedAdagrad, spec=_ADAGRAD):
         FusedOptimizer.__init__(self, params, {**PLAIN, **options}, **own)
 
 
+@arguments_as_in(OF_CLASSES)
 class FusedAdam(OldArguments, ZeroGrad, fused_optim.FusedAdam, counts=CapturableGroupCounts):
-    """With `capturable`, each group's lr and step are tensors beside its parameters."""
+    """apex's FusedAdam.
+
+    Args:
+        capturable: keep each group's `lr` and `step` as tensors beside its parameters.
+        master_weights: keep float32 precision for 16-bit parameters.
+    """
 
     def __init__(
         self,
@@ -104,7 +117,14 @@ class FusedAdam(OldArguments, ZeroGrad, fused_optim.FusedAdam, counts=Capturable
             param_group["lr"] = torch.as_tensor(param_group["lr"], dtype=torch.float32).to(device)
 
 
+@arguments_as_in(OF_CLASSES, fused_optim.FusedLAMB)
 class FusedLAMB(ZeroGrad, fused_optim.FusedLAMB, counts=GroupCounts):
+    """apex's FusedLAMB, which ColossalAI has too.
+
+    Args:
+        amsgrad: must be False.
+    """
+
     def __init__(
         self,
         params: Params,
@@ -131,8 +151,13 @@ class FusedLAMB(ZeroGrad, fused_optim.FusedLAMB, counts=GroupCounts):
         fused_optim.FusedLAMB.__init__(self, params, lr, betas, eps, weight_decay, **options)
 
 
+@arguments_as_in(fused_optim.FusedSGD, OF_CLASSES)
 class FusedSGD(ZeroGrad, fused_optim.FusedSGD):
-    """`materialize_master_grads` concerned only apex.amp, and changes nothing."""
+    """apex's FusedSGD.
+
+    Args:
+        materialize_master_grads: concerned only apex.amp, and has no effect.
+    """
 
     def __init__(
         self,

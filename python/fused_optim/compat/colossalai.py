@@ -14,9 +14,11 @@ from torch.optim.optimizer import required
 import fused_optim
 
 from .._optimizers.base import evaluate, update
+from .._options.argument_docs import arguments_as_in
 from .._options.common import Betas, Params
 from .._options.offload import StateDir
 from . import _ops
+from ._arguments import OF_CLASSES, OF_OPS, OF_STEPS
 from ._group_counts import GroupCounts
 from ._mixins import PLAIN, ZeroGrad, divided_by, refuse
 from ._ops import multi_tensor_applier
@@ -37,7 +39,10 @@ __all__ = [
 ]
 
 
+@arguments_as_in(OF_CLASSES)
 class FusedAdam(ZeroGrad, fused_optim.FusedAdam, counts=GroupCounts):
+    """ColossalAI's FusedAdam."""
+
     def __init__(
         self,
         params: Params,
@@ -57,6 +62,7 @@ class FusedAdam(ZeroGrad, fused_optim.FusedAdam, counts=GroupCounts):
             self, params, lr, betas, eps, weight_decay, amsgrad, **options
         )
 
+    @arguments_as_in(OF_STEPS)
     def step(  # type: ignore[override]
         self,
         closure: Callable[[], float] | None = None,
@@ -66,13 +72,17 @@ class FusedAdam(ZeroGrad, fused_optim.FusedAdam, counts=GroupCounts):
         grad_norms: None = None,
         div_scale: float = -1,
     ) -> float | None:
+        """Takes a step."""
         refuse(grads=grads, output_params=output_params, scale=scale, grad_norms=grad_norms)
         loss = evaluate(closure)
         update(self, divided_by(div_scale))
         return loss
 
 
+@arguments_as_in(fused_optim.FusedSGD, OF_CLASSES)
 class FusedSGD(fused_optim.FusedSGD):
+    """ColossalAI's FusedSGD."""
+
     def __init__(
         self,
         params: Params,
@@ -88,11 +98,14 @@ class FusedSGD(fused_optim.FusedSGD):
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **options)
 
 
+@arguments_as_in(OF_CLASSES)
 class CPUAdam(fused_optim.CPUAdam):
-    """As in ColossalAI, state stays on its parameter's device.
+    """ColossalAI's CPUAdam. As there, state stays on its parameter's device.
 
-    With any `nvme_offload_fraction` above 0, all host state is in memory-mapped files, and the
-    operating system chooses how much of it stays in memory.
+    Args:
+        nvme_offload_fraction: if above 0, all host state is in memory-mapped files, and the
+            operating system chooses how much of it stays in memory.
+        nvme_offload_dir: the directory for those files; by default the temporary directory.
     """
 
     num_fp32_shards_per_param = 4
@@ -117,20 +130,24 @@ class CPUAdam(fused_optim.CPUAdam):
             options["state_dir"] = nvme_offload_dir or tempfile.gettempdir()
         fused_optim.HybridAdam.__init__(self, model_params, lr, betas, eps, weight_decay, **options)
 
+    @arguments_as_in(OF_STEPS)
     def step(  # type: ignore[override]
         self, closure: Callable[[], float] | None = None, div_scale: float = -1
     ) -> float | None:
+        """Takes a step."""
         loss = evaluate(closure)
         update(self, divided_by(div_scale))
         return loss
 
 
+@arguments_as_in(CPUAdam)
 class HybridAdam(CPUAdam):
     """CPUAdam, which takes parameters on either device already."""
 
 
+@arguments_as_in(OF_OPS)
 class CPUAdamOptimizer:
-    """Only `adamw_mode` is kept: each step is given the rest."""
+    """ColossalAI's CPU kernel. It keeps only `adamw_mode`, since each step is given the rest."""
 
     def __init__(
         self,
@@ -143,6 +160,7 @@ class CPUAdamOptimizer:
     ) -> None:
         self._mode = int(adamw_mode)
 
+    @arguments_as_in(OF_OPS)
     def step(
         self,
         step: int,
@@ -158,19 +176,41 @@ class CPUAdamOptimizer:
         exp_avg_sq: Tensor,
         loss_scale: float,
     ) -> None:
+        """Updates one tensor and its moments in place.
+
+        Args:
+            param: the weights.
+            grad: their gradient.
+            exp_avg: the gradient's running mean.
+            exp_avg_sq: the mean of its squares.
+            loss_scale: the gradient is divided by this number, if it is positive.
+        """
         lists = [[grad], [param], [exp_avg], [exp_avg_sq]]
         options = (lr, beta1, beta2, eps, step, self._mode, bias_correction, weight_decay)
         _ops.multi_tensor_adam(0, None, lists, *options, loss_scale)
 
 
 class FusedOptimBuilder:
+    """Stands in for the builder of ColossalAI's CUDA kernels, and compiles nothing."""
+
     def load(self, verbose: bool | None = None) -> types.ModuleType:
-        """Has multi_tensor_adam, _sgd, _lamb, _l2norm and _scale."""
+        """A module with multi_tensor_adam, _sgd, _lamb, _l2norm and _scale.
+
+        Args:
+            verbose: accepted, and has no effect.
+        """
         return _ops
 
 
 class CPUAdamBuilder:
+    """Stands in for the builder of ColossalAI's CPU kernel, and compiles nothing."""
+
     def load(self, verbose: bool | None = None) -> types.SimpleNamespace:
+        """A namespace with CPUAdamOptimizer.
+
+        Args:
+            verbose: accepted, and has no effect.
+        """
         return types.SimpleNamespace(CPUAdamOptimizer=CPUAdamOptimizer)
 
 
@@ -178,6 +218,11 @@ class FusedOptimizerLoader:
     """What later releases of ColossalAI call FusedOptimBuilder."""
 
     def load(self, ext_name: str | None = None) -> types.ModuleType:
+        """A module with multi_tensor_adam, _sgd, _lamb, _l2norm and _scale.
+
+        Args:
+            ext_name: accepted, and has no effect.
+        """
         return FusedOptimBuilder().load()
 
 
@@ -185,4 +230,9 @@ class CPUAdamLoader:
     """What later releases of ColossalAI call CPUAdamBuilder."""
 
     def load(self, ext_name: str | None = None) -> types.SimpleNamespace:
+        """A namespace with CPUAdamOptimizer.
+
+        Args:
+            ext_name: accepted, and has no effect.
+        """
         return CPUAdamBuilder().load()

@@ -13,9 +13,11 @@ import fused_optim
 from .. import _C
 from .._optimizers import lion
 from .._optimizers.base import FusedOptimizer
+from .._options.argument_docs import arguments_as_in
 from .._options.common import Betas, Params
 from .._options.rule_spec import RuleSpec
 from .._state.counts import SavedGroups, StepCounts
+from ._arguments import OF_CLASSES
 from ._deepspeed_lamb import FusedLamb
 from ._mixins import PLAIN, OldArguments, ZeroGrad
 
@@ -31,7 +33,10 @@ __all__ = [
 _ON_HOST = {**PLAIN, "offload": "state"}
 
 
+@arguments_as_in(OF_CLASSES)
 class FusedAdam(OldArguments, ZeroGrad, fused_optim.FusedAdam):
+    """DeepSpeed's FusedAdam."""
+
     def __init__(
         self,
         params: Params,
@@ -79,7 +84,10 @@ class _StatePrecision(FusedOptimizer):
         param_group["state_dtype"] = torch.bfloat16
 
 
+@arguments_as_in(OF_CLASSES)
 class DeepSpeedCPUAdam(_StatePrecision, fused_optim.CPUAdam):
+    """DeepSpeed's Adam with its state in host memory."""
+
     def __init__(
         self,
         model_params: Params,
@@ -100,12 +108,21 @@ class DeepSpeedCPUAdam(_StatePrecision, fused_optim.CPUAdam):
         )
 
     def step_subgroup(self, *args: Any, **kwargs: Any) -> None:
+        """Is not supported, and raises.
+
+        Args:
+            *args: ignored.
+            **kwargs: ignored.
+        """
         raise NotImplementedError("step_subgroup and rollback_subgroup are not supported")
 
     rollback_subgroup = step_subgroup
 
 
+@arguments_as_in(fused_optim.FusedLion, OF_CLASSES)
 class FusedLion(OldArguments, ZeroGrad, fused_optim.FusedLion):
+    """DeepSpeed's FusedLion."""
+
     def __init__(
         self,
         params: Params,
@@ -132,9 +149,12 @@ class _CpuLionCounts(StepCounts):
 _CPU_LION = dataclasses.replace(lion.SPEC, proving_key="amsgrad")
 
 
+@arguments_as_in(fused_optim.FusedLion, OF_CLASSES)
 class DeepSpeedCPULion(
     _StatePrecision, fused_optim.FusedLion, spec=_CPU_LION, counts=_CpuLionCounts
 ):
+    """DeepSpeed's Lion with its state in host memory."""
+
     def __init__(
         self,
         model_params: Params,
@@ -157,7 +177,14 @@ _CPU_ADAGRAD = RuleSpec(
 )
 
 
+@arguments_as_in(fused_optim.FusedAdagrad, OF_CLASSES)
 class DeepSpeedCPUAdagrad(_StatePrecision, fused_optim.FusedAdagrad, spec=_CPU_ADAGRAD):
+    """DeepSpeed's Adagrad with its state in host memory.
+
+    Args:
+        amsgrad: must be False.
+    """
+
     def __init__(
         self,
         model_params: Params,

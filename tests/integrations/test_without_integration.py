@@ -1,4 +1,4 @@
-"""Under each framework: train, checkpoint, resume, and end where the unbroken run does."""
+"""Frameworks that are given only our classes train, resume, and end as the unbroken run does."""
 
 import functools
 import importlib.util

@@ -1,0 +1,157 @@
+"""Times clipping and AdamW in a Hugging Face Trainer, and in a plain loop over the same model."""
+
+import argparse
+import dataclasses
+import functools
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from tqdm import tqdm
+
+from .. import FusedAdamW
+from .._runtime import machine
+from . import _models, _report
+from ._offload_peers import is_installed
+
+_WARM_UPS, _CONTEXT, _LR = 3, 2048, 1e-4
+
+
+@dataclasses.dataclass
+class _Clock:
+    """The times at which each backward pass and each step had ended on the GPU."""
+
+    backwards: list[float] = dataclasses.field(default_factory=list)
+    steps: list[float] = dataclasses.field(default_factory=list)
+
+    def step_ms(self) -> float:
+        return _median_ms(self.backwards, self.steps)
+
+    def iteration_ms(self) -> float:
+        return _median_ms(self.steps[:-1], self.steps[1:])
+
+
+def _now() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _median_ms(starts: list[float], ends: list[float]) -> float:
+    spans = [end - start for start, end in zip(starts, ends, strict=True)]
+    return 1e3 * statistics.median(spans[_WARM_UPS:])
+
+
+def _lora() -> Module:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    model: Module = get_peft_model(_models.llama(_models.LLAMA_8B, torch.bfloat16), config)
+    return model
+
+
+# How to make each model, and the sequences in its batch.
+_WORKLOADS: dict[str, tuple[Callable[[], Module], int]] = {
+    "LoRA on Llama 3 8B": (_lora, 1),
+    "Llama 3.2 1B": (functools.partial(_models.llama, _models.LLAMA_1B, torch.float32), 4),
+}
+
+
+def _in_a_loop(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
+    params, clock = [param for param in model.parameters() if param.requires_grad], _Clock()
+    optimizer = (
+        FusedAdamW(params, _LR, max_grad_norm=1.0)
+        if is_ours
+        else torch.optim.AdamW(params, _LR, fused=True)
+    )
+    for tokens in batches.cuda():
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        clock.backwards.append(_now())
+        if not is_ours:
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        clock.steps.append(_now())
+        optimizer.zero_grad()
+    return clock
+
+
+def _in_a_trainer(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
+    from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+    from ..integrations.transformers import attach
+
+    clock = _Clock()
+
+    class Timed(Trainer):  # type: ignore[misc]
+        def floating_point_ops(self, inputs: Any) -> Any:
+            """Counting these is the last thing that the Trainer does before it clips."""
+            count = super().floating_point_ops(inputs)
+            clock.backwards.append(_now())
+            return count
+
+    class AfterTheStep(TrainerCallback):  # type: ignore[misc]
+        def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+            clock.steps.append(_now())
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            max_steps=len(batches),
+            per_device_train_batch_size=batches.shape[1],
+            learning_rate=_LR,
+            weight_decay=0.01,
+            bf16=True,
+            optim="adamw_torch_fused",
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        examples = [{"input_ids": row, "labels": row} for row in batches.flatten(0, 1)]
+        trainer = Timed(model, arguments, train_dataset=examples, callbacks=[AfterTheStep()])
+        trainer.remove_callback(PrinterCallback)
+        if is_ours:
+            attach(trainer)
+        trainer.train()
+    return clock
+
+
+def _table(name: str, repeats: int) -> list[list[str]]:
+    make, sequences = _WORKLOADS[name]
+    batches = torch.randint(_models.VOCABULARY, (_WARM_UPS + repeats + 1, sequences, _CONTEXT))
+    lines = [[f"{name}, ms", "torch fused", "ours", "speed-up"]]
+    for place, run in tqdm({"loop": _in_a_loop, "Trainer": _in_a_trainer}.items(), leave=False):
+        clocks = []
+        for is_ours in (False, True):
+            gc.collect()
+            clocks.append(run(make(), batches, is_ours))
+        for part, measure in ("clip + step", _Clock.step_ms), ("iteration", _Clock.iteration_ms):
+            theirs, ours = map(measure, clocks)
+            lines.append(
+                [f"{place}: {part}", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
+            )
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m fused_optim.bench.trainer", description=__doc__)
+    parser.add_argument("--repeats", type=int, default=12, help="timed iterations of each")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if torch.cuda.device_count() != 1:
+        parser.error("torch must see exactly one GPU; choose it with CUDA_VISIBLE_DEVICES")
+    if not all(map(is_installed, ("transformers", "accelerate", "peft"))):
+        parser.error("it needs the models: pip install transformers accelerate peft")
+    print(f"{machine.describe(torch.device('cuda', 0))}, torch {torch.__version__}")
+    for name in _WORKLOADS:
+        print(f"\n{_report.markdown(_table(name, arguments.repeats))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Finding an optimizer's class from the name that a configuration gives."""
+
+import pkgutil
+
+import fused_optim
+
+from .._optimizers.base import FusedOptimizer
+
+
+def is_ours(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, FusedOptimizer)
+
+
+def optimizer_class(given: type | str) -> type[FusedOptimizer]:
+    """`given` is a class, its name in any letter case and with or without "Fused", or its path."""
+    found: object = given
+    if isinstance(given, str) and "." in given:
+        found = pkgutil.resolve_name(given.strip())
+    elif isinstance(given, str):
+        modules = (fused_optim, fused_optim.extras)  # type: ignore[attr-defined]
+        classes = {n: getattr(m, n) for m in modules for n in m.__all__ if is_ours(getattr(m, n))}
+        found = {_key(name): cls for name, cls in classes.items()}.get(_key(given))
+        if found is None:
+            raise ValueError(f"there is no optimizer named {given!r}; choose from {list(classes)}")
+    if not (isinstance(found, type) and issubclass(found, FusedOptimizer)):
+        raise TypeError(
+            f"expected one of fused_optim's optimizer classes or its name, not {given!r}"
+        )
+    return found
+
+
+def _key(name: str) -> str:
+    return name.strip().lower().replace("_", "").removeprefix("fused")

@@ -1,0 +1,261 @@
+"""`attach` in one process, beside the stock Trainer."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+import transformers
+
+import fused_optim
+from fused_optim import FusedAdafactor, FusedLion, FusedMuon, FusedSGD
+from fused_optim.integrations.transformers import attach, ema_weights, optimizer_of
+from harness import assert_same, params_of, python, snapshot
+from trainers import ROWS, assert_follows_the_stock_trainer, llama, logged, trained, trainer_of
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("fresh_accelerate"),
+    pytest.mark.slow,
+]
+
+
+def test_with_the_defaults_it_follows_the_stock_trainer(device, tmp_path):
+    assert_follows_the_stock_trainer(lambda: trainer_of(tmp_path, device))
+
+
+def test_the_norm_is_logged_without_clipping_too(device, tmp_path):
+    assert_follows_the_stock_trainer(lambda: trainer_of(tmp_path, device, max_grad_norm=0))
+
+
+def test_lora(device, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = {"target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+
+    def make(folder=tmp_path):
+        return trainer_of(folder, device, peft.get_peft_model(llama(), peft.LoraConfig(**config)))
+
+    assert_follows_the_stock_trainer(make)
+    unbroken = optimizer_of(trained(make()))
+    assert len(params_of(unbroken)) == 14
+    assert_same(optimizer_of(trained(make(tmp_path / "b"), tmp_path / "checkpoint-2")), unbroken)
+
+
+def test_trls_sft_trainer(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    from tokenizers import Tokenizer, models
+
+    from trainers import ARGUMENTS
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(67)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
+    assert_follows_the_stock_trainer(
+        lambda: trl.SFTTrainer(
+            llama(),
+            trl.SFTConfig(tmp_path, use_cpu=True, bf16=False, **ARGUMENTS),
+            train_dataset=datasets.Dataset.from_dict({"input_ids": ROWS.tolist()}),
+            processing_class=tokenizer,
+        )
+    )
+
+
+def test_the_trainer_takes_no_norm_and_only_that_trainer_changes(tmp_path):
+    with mock.patch("accelerate.Accelerator.clip_grad_norm_", return_value=7.0) as norm:
+        trainer = trained(trainer_of(tmp_path))
+        assert not norm.called
+        assert logged(trainer, "grad_norm")[-1] == optimizer_of(trainer).grad_norm.item()
+        (other := trainer_of(tmp_path)).train()
+    assert logged(other, "grad_norm") == [7.0] * 4
+    assert type(trainer) is transformers.Trainer
+
+
+def test_explicit_options_win_and_the_exclusions_stay(tmp_path):
+    options = {"lr": 0.5, "betas": [0.5, 0.75], "eps": 0.125, "weight_decay": 0.25}
+    attach(trainer := trainer_of(tmp_path), max_grad_norm=None, **options)
+    decayed, excluded = trainer.create_optimizer().param_groups
+    assert {key: decayed[key] for key in options} == {**options, "betas": (0.5, 0.75)}
+    assert excluded["weight_decay"] == 0
+    assert {param.ndim for param in excluded["params"]} == {1}
+    assert trainer.args.weight_decay == 0.5
+    trainer.train()
+    assert logged(trainer, "grad_norm") == []
+
+
+@pytest.mark.parametrize(
+    ("given", "cls"),
+    [
+        (FusedLion, FusedLion),
+        ("FusedSGD", FusedSGD),
+        (" muon", FusedMuon),
+        ("FUSED_ADAFACTOR", FusedAdafactor),
+        ("fused_optim.FusedLion", FusedLion),
+    ],
+)
+def test_an_optimizer_by_class_or_name(tmp_path, given, cls):
+    trainer = trained(trainer_of(tmp_path, save_strategy="no"), optimizer=given)
+    assert type(optimizer_of(trainer)) is cls
+    assert {group["initial_lr"] for group in optimizer_of(trainer).param_groups} == {3e-3}
+    assert not any(map(torch.equal, trainer.model.parameters(), llama().parameters()))
+
+
+@pytest.mark.compiler
+def test_a_rule_keeps_its_third_beta(tmp_path):
+    optimizer = optimizer_of(trained(trainer_of(tmp_path, max_steps=1), optimizer="ademamix"))
+    assert optimizer.param_groups[0]["betas"] == (0.8, 0.9, 0.9999)
+
+
+def test_adafactor_is_the_one_that_the_trainer_has(tmp_path):
+    (stock := trainer_of(tmp_path, optim="adafactor")).train()
+    ours = trained(trainer_of(tmp_path), optimizer="adafactor")
+    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-5)
+
+
+def test_muon_gets_its_groups(tmp_path):
+    attach(trainer := trainer_of(tmp_path), "muon", adamw={"lr": 0.125})
+    names = {param: name for name, param in trainer.model.named_parameters()}
+    groups = {names[p]: g for g in trainer.create_optimizer().param_groups for p in g["params"]}
+    described = {
+        name.removeprefix("model."): (g.get("use_muon", True), g["lr"], g["weight_decay"])
+        for name, g in groups.items()
+    }
+    assert described["layers.0.mlp.up_proj.weight"] == (True, 3e-3, 0.5)
+    assert described["embed_tokens.weight"] == described["lm_head.weight"] == (False, 0.125, 0.5)
+    assert described["layers.0.self_attn.q_proj.bias"] == (False, 0.125, 0)
+    assert groups["lm_head.weight"]["betas"] == (0.8, 0.9)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_standard_recipe_resumes_exactly_at_any_offload(offloading, tmp_path, optimizer):
+    def run(offload, checkpoint=None):
+        trainer = trainer_of(tmp_path / str(offload), offloading, llama(torch.bfloat16))
+        options = {"master_weights": True, "state_dtype": "int8", "ema_decay": 0.5}
+        return optimizer_of(
+            trained(trainer, checkpoint, optimizer=optimizer, offload=offload, **options)
+        )
+
+    unbroken, resident = run("gradients"), run(None)
+    resumed = run("gradients", tmp_path / "gradients/checkpoint-2")
+    assert_same(resumed, unbroken)
+    assert resumed.memory_report()["by_device"].keys() == {"cpu"}
+    assert "grad" in resumed.memory_report()["by_key"]
+    assert_same(run(None, tmp_path / "None/checkpoint-2"), resident)
+    torch.testing.assert_close(unbroken.grad_norm, resident.grad_norm, rtol=1e-3, atol=0)
+
+
+def test_it_resumes_what_the_stock_trainer_saved(tmp_path):
+    (stock := trainer_of(tmp_path)).train()
+    ours = trained(trainer_of(tmp_path / "ours"), tmp_path / "checkpoint-2")
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=0, atol=2e-6)
+
+
+def test_what_a_subclass_adds_to_resuming_still_runs(tmp_path):
+    class Subclass(transformers.Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            self.counts = {int(entry["step"]) for entry in self.optimizer.state.values()}
+
+    trained(trainer_of(tmp_path))
+    resumed = trained(trainer_of(tmp_path, cls=Subclass), tmp_path / "checkpoint-2")
+    assert (resumed.counts, type(resumed)) == ({2}, Subclass)
+
+
+class Overflowing(transformers.Trainer):
+    def compute_loss(self, *arguments, **keywords):
+        loss = super().compute_loss(*arguments, **keywords)
+        return loss * math.inf if self.state.global_step == 1 else loss
+
+
+def test_a_skipped_step_holds_the_schedule(device, tmp_path):
+    trainer = trained(trainer_of(tmp_path, device, cls=Overflowing), skip_nonfinite=True)
+    assert trainer.lr_scheduler.last_epoch == 3
+    assert all(entry["step"] == 3 for entry in optimizer_of(trainer).state.values())
+
+
+@pytest.mark.cuda
+def test_float16_skips_and_scales_as_the_stock_trainer_does(tmp_path):
+    def make(name):
+        return trainer_of(tmp_path / name, "cuda", cls=Overflowing, fp16=True)
+
+    (stock := make("stock")).train()
+    ours = trained(make("ours"))
+    assert ours.lr_scheduler.last_epoch == stock.lr_scheduler.last_epoch < 4
+    assert ours.accelerator.scaler.get_scale() == stock.accelerator.scaler.get_scale()
+    assert logged(ours, "grad_norm")[-1] == pytest.approx(logged(stock, "grad_norm")[-1], rel=1e-3)
+    resumed = trained(make("resumed"), tmp_path / "ours/checkpoint-2")
+    assert_same(optimizer_of(resumed), optimizer_of(ours))
+
+
+def test_the_averages_can_be_evaluated_and_saved(device, tmp_path):
+    trainer = trained(trainer_of(tmp_path, device), ema_decay=0.9)
+    before, loss = snapshot(optimizer := optimizer_of(trainer)), trainer.evaluate()["eval_loss"]
+    with ema_weights(trainer):
+        averaged_loss = trainer.evaluate()["eval_loss"]
+        trainer.save_model(tmp_path / "averaged")
+    assert_same(optimizer, before)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "averaged")
+    assert_same(list(saved.parameters()), [*map(optimizer.ema_weight, trainer.model.parameters())])
+    assert trainer_of(tmp_path, device, saved).evaluate()["eval_loss"] == averaged_loss != loss
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "error", "message"),
+    [
+        ("adamw_8bit", ValueError, "no optimizer named 'adamw_8bit'; choose from .*FusedAdamW"),
+        (torch.optim.AdamW, TypeError, "one of fused_optim's optimizer classes"),
+        ("torch.optim.AdamW", TypeError, "one of fused_optim's optimizer classes"),
+    ],
+)
+def test_another_optimizer_is_refused(tmp_path, optimizer, error, message):
+    with pytest.raises(error, match=message):
+        attach(trainer_of(tmp_path), optimizer)
+
+
+def test_what_it_cannot_support_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="not a Linear"):
+        attach(torch.nn.Linear(1, 1))
+    with pytest.raises(RuntimeError, match="Call attach and then train"):
+        ema_weights(trainer := trainer_of(tmp_path))
+    with (
+        mock.patch.object(trainer, "is_deepspeed_enabled", True),
+        pytest.raises(ValueError, match="DeepSpeed"),
+    ):
+        attach(trainer)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'learning_rate'"):
+        trained(trainer_of(tmp_path), learning_rate=0.1)
+    trainer.create_optimizer()
+    with pytest.raises(ValueError, match="has an optimizer already"):
+        attach(trainer)
+
+
+@pytest.mark.parametrize("hook", [None, lambda self, model, limit: None], ids=["gone", "changed"])
+def test_a_release_whose_hooks_have_changed_is_refused(tmp_path, monkeypatch, hook):
+    monkeypatch.setattr(transformers.Trainer, "_clip_grad_norm", hook)
+    with pytest.raises(RuntimeError, match=r"needs Trainer._clip_grad_norm\(self, model\)"):
+        attach(trainer_of(tmp_path))
+
+
+def test_a_loop_that_takes_its_own_norm_stops_before_the_first_step(tmp_path):
+    attach(trainer := trainer_of(tmp_path))
+    del trainer._get_grad_norm
+    with pytest.raises(RuntimeError, match="does not call _clip_grad_norm and _get_grad_norm"):
+        trainer.train()
+    assert_same(trainer.model.state_dict(), llama().state_dict())
+
+
+def test_a_subclass_that_makes_its_own_optimizer_is_refused(tmp_path):
+    class Subclass(transformers.Trainer):
+        def create_optimizer(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+            return self.optimizer
+
+    with pytest.raises(RuntimeError, match="this Trainer's optimizer is SGD"):
+        trained(trainer_of(tmp_path, cls=Subclass))
+
+
+def test_the_package_imports_no_framework():
+    frameworks = {"transformers", "lightning", "timm", "axolotl"}
+    script = f"import sys, {fused_optim.__name__}.integrations; print(*sys.modules)"
+    assert not frameworks & set(python("-c", script).stdout.split())
