@@ -95,8 +95,9 @@ def perplexity(trainer: Trainer) -> str:
 def main() -> None:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
+        # Evaluating draws random numbers, so the Trainer that trains is a new one.
+        before = perplexity(make_trainer(arguments, folder))
         trainer = make_trainer(arguments, folder)
-        before = perplexity(trainer)
         if arguments.compare:
             trainer.add_callback(StopHalfway)
             trainer.train()

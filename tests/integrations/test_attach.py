@@ -142,7 +142,7 @@ def test_the_standard_recipe_resumes_exactly_at_any_offload(offloading, tmp_path
     assert resumed.memory_report()["by_device"].keys() == {"cpu"}
     assert "grad" in resumed.memory_report()["by_key"]
     assert_same(run(None, tmp_path / "None/checkpoint-2"), resident)
-    torch.testing.assert_close(unbroken.grad_norm, resident.grad_norm, rtol=1e-3, atol=0)
+    assert unbroken.grad_norm.item() == pytest.approx(resident.grad_norm.item(), rel=1e-3)
 
 
 def test_it_resumes_what_the_stock_trainer_saved(tmp_path):
@@ -177,7 +177,8 @@ def test_a_skipped_step_holds_the_schedule(device, tmp_path):
 @pytest.mark.cuda
 def test_float16_skips_and_scales_as_the_stock_trainer_does(tmp_path):
     def make(name):
-        return trainer_of(tmp_path / name, "cuda", cls=Overflowing, fp16=True)
+        # With torch's fused AdamW, the stock Trainer does not notice a skipped step.
+        return trainer_of(tmp_path / name, "cuda", cls=Overflowing, fp16=True, optim="adamw_torch")
 
     (stock := make("stock")).train()
     ours = trained(make("ours"))
