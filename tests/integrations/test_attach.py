@@ -151,6 +151,14 @@ def test_it_resumes_what_the_stock_trainer_saved(tmp_path):
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=0, atol=2e-6)
 
 
+def test_it_resumes_what_the_trainer_saved_with_bitsandbytes(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    (stock := trainer_of(tmp_path, optim="adamw_8bit")).train()
+    ours = trained(trainer_of(tmp_path / "ours"), tmp_path / "checkpoint-2", state_dtype="int8")
+    assert all(entry["step"] == 4 for entry in optimizer_of(ours).state.values())
+    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-4)
+
+
 def test_what_a_subclass_adds_to_resuming_still_runs(tmp_path):
     class Subclass(transformers.Trainer):
         def _load_optimizer_and_scheduler(self, checkpoint):

@@ -155,9 +155,8 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         if self._norm is not None and optimizer.grad_norm is not None:
             self._norm.data = optimizer.grad_norm
         if self._trainer.accelerator.scaler or core_of(optimizer).settings.skip_nonfinite:
-            self._trainer.optimizer._is_overflow = bool(
-                optimizer.step_skipped
-            )  # holds the schedule
+            # The Trainer advances its schedule only if this flag of accelerate's is off.
+            self._trainer.optimizer._is_overflow = bool(optimizer.step_skipped)
 
 
 class _LoadingOnTheHost(transformers.Trainer):  # type: ignore[misc]
