@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._optimizers.adam import FusedAdam
 from ._optimizers.rule import State, rule
+from ._options.argument_docs import arguments_as_in
 
 __all__ = ["AdEMAMix", "CautiousAdamW", "NovoGrad", "StableAdamW"]
 
 _MOMENTS = {"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)}
 
 
+@arguments_as_in(FusedAdam)
 @rule(state=_MOMENTS)
 def CautiousAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
@@ -37,6 +40,7 @@ def CautiousAdamW(
     )
 
 
+@arguments_as_in(FusedAdam)
 @rule(state=_MOMENTS)
 def StableAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
@@ -57,6 +61,7 @@ def StableAdamW(
     return param - lr / surprise.clamp(min=1) * change, exp_avg, exp_avg_sq
 
 
+@arguments_as_in(FusedAdam)
 @rule(state={**_MOMENTS, "exp_avg_slow": State(exact=True)})
 def AdEMAMix(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, exp_avg_slow: Tensor, *,
@@ -87,6 +92,7 @@ def AdEMAMix(
     return param - lr * (mean / root + weight_decay * param), exp_avg, exp_avg_sq, exp_avg_slow
 
 
+@arguments_as_in(FusedAdam)
 @rule(state={"exp_avg": State(), "exp_avg_sq": State(shape="scalar")})
 def NovoGrad(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, lr: float = 1e-3,

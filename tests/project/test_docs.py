@@ -95,6 +95,11 @@ def test_the_sharding_page(tmp_path):
 
 
 def test_the_trainers_recipes(tmp_path):
-    for framework in ("lightning", "peft", "timm", "trl"):
+    for framework in ("lightning", "peft", "trl"):
         pytest.importorskip(framework)
     python(recipes("Trainers", tmp_path), CHECKPOINTS=str(tmp_path))
+
+
+def test_the_timm_recipe(tmp_path):
+    pytest.importorskip("timm")
+    python(recipes("timm", tmp_path))

@@ -14,22 +14,14 @@ from .. import _C
 from .._jit import programs, source
 from .._jit.nodes import Level
 from .._options import signatures
-from .._options.argument_docs import arguments_as_in, descriptions_in
 from .._options.common import DEFAULTS, KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
 from .._options.rule_spec import RuleSpec
 from .._state import formats
-from .adam import FusedAdam
 from .base import FusedOptimizer
 
 # A rule may have a hyperparameter with one of the last names, and then does without that keyword.
 _RESERVED = {"self", "params", "param_names", *DEFAULTS} - {"offload", "ema_decay"}
-# FusedAdam's description of `eps`, say, need not be true of a rule's own `eps`.
-_SHARED_ARGUMENTS = {
-    name: text
-    for name, text in descriptions_in(FusedAdam.__doc__).items()
-    if name in ("params", *DEFAULTS)
-}
 _LEVELS = {
     "param": Level.ELEMENTS,
     "rows": Level.ROWS,
@@ -175,7 +167,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         states=states,
         refusals=refusals,
     )
-    return arguments_as_in(_SHARED_ARGUMENTS)(type(name, (RuleOptimizer,), members, spec=spec))
+    return type(name, (RuleOptimizer,), members, spec=spec)
 
 
 def _check_tensor_arguments(arguments: list[Parameter], states: dict[str, State]) -> None:
