@@ -27,6 +27,7 @@ LEAVING = inspect.getsource(leave) + "import sys; leave()"
 @pytest.mark.compiler
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(fused_optim.__path__, "fused_optim.")]
+    names = [name for name in names if ".integrations." not in name]  # each needs its framework
     modules = [fused_optim, *map(importlib.import_module, names)]
     results = [doctest.testmod(module, extraglobs={"torch": torch}) for module in modules]
     examples = sum(path.read_text().count(">>> ") for path in ROOT.glob("python/**/*.py"))
