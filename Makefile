@@ -28,7 +28,7 @@ train: $(BUILT) ## train a small GPT beside torch.optim.AdamW
 test: $(TESTABLE) ## run all the tests
 	$(BIN)/python -m pytest $(ARGS)
 
-quick: $(TESTABLE) ## run a subset of the tests, in about two minutes
+quick: $(TESTABLE) ## run a subset of the tests, in about a minute
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --quick -q -n 2 --dist worksteal $(ARGS)
 
 soak: $(TESTABLE) ## run the long forms of the fuzzing, the random histories and the memory checks
