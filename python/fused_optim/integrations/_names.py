@@ -1,13 +1,14 @@
 """Finding an optimizer's class from the name that a configuration gives."""
 
 import pkgutil
+from typing import TypeGuard
 
 import fused_optim
 
 from .._optimizers.base import FusedOptimizer
 
 
-def is_ours(value: object) -> bool:
+def _is_ours(value: object) -> TypeGuard[type[FusedOptimizer]]:
     return isinstance(value, type) and issubclass(value, FusedOptimizer)
 
 
@@ -18,11 +19,11 @@ def optimizer_class(given: type | str) -> type[FusedOptimizer]:
         found = pkgutil.resolve_name(given.strip())
     elif isinstance(given, str):
         modules = (fused_optim, fused_optim.extras)  # type: ignore[attr-defined]
-        classes = {n: getattr(m, n) for m in modules for n in m.__all__ if is_ours(getattr(m, n))}
+        classes = {n: getattr(m, n) for m in modules for n in m.__all__ if _is_ours(getattr(m, n))}
         found = {_key(name): cls for name, cls in classes.items()}.get(_key(given))
         if found is None:
             raise ValueError(f"there is no optimizer named {given!r}; choose from {list(classes)}")
-    if not (isinstance(found, type) and issubclass(found, FusedOptimizer)):
+    if not _is_ours(found):
         raise TypeError(
             f"expected one of fused_optim's optimizer classes or its name, not {given!r}"
         )
