@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.24...3.31)
 project(fused_optim LANGUAGES CXX)
 
 set(FUSED_OPTIM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+set(FUSED_OPTIM_HIP AUTO CACHE STRING "Build for AMD GPUs: ON, OFF, or AUTO (if ROCm is found, and no nvcc)")
+option(FUSED_OPTIM_PORTABLE "For tests: give a CUDA build the choices that are made for HIP" OFF)
 option(FUSED_OPTIM_WERROR "Treat compiler warnings as errors" OFF)
 option(FUSED_OPTIM_SANITIZE "Build the host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
@@ -26,7 +28,7 @@ endif()
 
 # NO_EXTRAS leaves out link-time optimisation, which could mix code for different instruction sets.
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/csrc/(cuda/[^/]*|cpu/kernels.cpp)$")
+list(FILTER sources EXCLUDE REGEX "/csrc/((gpu|vendor)/[^/]*|cpu/kernels.cpp)$")
 pybind11_add_module(_C MODULE NO_EXTRAS ${sources})
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # GCC would copy and clear each tensor's small records with x86's `rep`, which is slow to start.
@@ -40,8 +42,8 @@ target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 
 include(cmake/Dlpack.cmake)
 include(cmake/EmbeddedHeaders.cmake)
-# The CUDA kernels take the longest to compile, so they start before the CPU's.
-include(cmake/CudaKernels.cmake)
+# The GPU's kernels take the longest to compile, so they start before the CPU's.
+include(cmake/GpuBackend.cmake)
 include(cmake/CpuKernels.cmake)
 add_all_cpu_kernels(_C)
 

@@ -1,21 +1,26 @@
 # Each target installs what it needs into a virtual environment. CONTRIBUTING.md has the workflow.
 PYTHON ?= python3
 VENV ?= .venv
+# The interpreters that `make wheel` builds for: PYTHONS="python3.10 python3.12"
+PYTHONS ?= $(PYTHON)
 # A pip requirement. Pin it to choose the build of torch that a new environment gets.
 TORCH ?= torch
 # Passed on to pytest, the example or the benchmark: make train ARGS="--text book.txt"
 ARGS ?=
 # The extras of pyproject.toml that the tests run with, separated by commas.
 EXTRAS ?= test
+# The ROCm that `make hip` builds with. By default it is fetched from conda-forge.
+ROCM ?= build/rocm
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc -type f) tests/emulated/checksum.cpp
+SCRIPTS := .ci/run tests/compute_sanitizer tests/emulated/run $(wildcard release/*.sh tools/*.sh)
 BUILT := $(VENV)/.built
 TESTABLE := $(BUILT) $(VENV)/.extras-$(EXTRAS)
 LINTERS := $(VENV)/.extras-lint
 
-.PHONY: help build train test quick soak sanitize bench lint format wheel clean
+.PHONY: help build train test quick hip portable soak sanitize bench lint format wheel clean
 
 help: ## list these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -34,21 +39,39 @@ quick: $(TESTABLE) ## run a subset of the tests, in about a minute
 soak: $(TESTABLE) ## run the long forms of the fuzzing, the random histories and the memory checks
 	$(BIN)/python -m pytest --soak -m soak $(ARGS)
 
-# An editable install would win over PYTHONPATH, so the sanitized build has an environment of its own,
-# which borrows every other package. Python is not built with the sanitizers, so their runtime must
-# be loaded first, and the C++ library with it. Leaks are left to the soak tests, because Python
-# itself frees little at exit.
-SANITIZED := build/sanitized
+# $(call install_apart,NAME,FLAGS) installs another build, in the environment build/NAME/venv. An
+# editable install would win over PYTHONPATH, so each build needs an environment, which borrows every
+# other package.
 PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+WITH_TOOLS := PATH="$(abspath $(BIN)):$$PATH"
+define install_apart
+$(BIN)/python -m venv --without-pip build/$(1)/venv
+$(BIN)/python $(PACKAGES) > "$$(build/$(1)/venv/bin/python $(PACKAGES))/borrowed.pth"
+$(WITH_TOOLS) build/$(1)/venv/bin/python -m pip install --quiet --no-deps --no-build-isolation \
+	--ignore-installed --editable . $(2)
+endef
+# $(call platform,HIP,PORTABLE). These builds share one folder, and so every object but the GPU's.
+platform = -C build-dir=build/editable -C cmake.define.FUSED_OPTIM_HIP=$(1) \
+	-C cmake.define.FUSED_OPTIM_PORTABLE=$(2)
+
+hip: export ROCM_PATH := $(abspath $(ROCM))
+hip: export PYTORCH_ROCM_ARCH ?= gfx942
+hip: $(TESTABLE) $(ROCM)/include/hip ## build for an AMD GPU, and run the tests that need none
+	$(call install_apart,hip,$(call platform,ON,OFF))
+	$(WITH_TOOLS) build/hip/venv/bin/python -m pytest -m hip $(ARGS)
+
+portable: $(TESTABLE) ## run the GPU tests on a CUDA build that makes HIP's choices
+	$(call install_apart,portable,$(call platform,OFF,ON))
+	$(WITH_TOOLS) build/portable/venv/bin/python -m pytest -m cuda $(ARGS)
+
+# Python is not built with the sanitizers, so their runtime must be loaded first, and the C++ library
+# with it. Leaks are left to the soak tests, because Python itself frees little at exit.
 sanitize: $(VENV)/.builders $(VENV)/.extras-$(EXTRAS) ## run the tests under ASan and UBSan, on the CPU
-	$(BIN)/python -m venv --without-pip $(SANITIZED)/venv
-	$(BIN)/python $(PACKAGES) > "$$($(SANITIZED)/venv/bin/python $(PACKAGES))/borrowed.pth"
-	PATH="$(abspath $(BIN)):$$PATH" $(SANITIZED)/venv/bin/python -m pip install --quiet --no-deps \
-		--no-build-isolation --ignore-installed --editable . -C build-dir=$(SANITIZED)/cmake \
-		-C cmake.define.FUSED_OPTIM_SANITIZE=ON -C cmake.define.FUSED_OPTIM_CUDA=OFF -C install.strip=false
+	$(call install_apart,sanitized,-C build-dir=build/sanitized/cmake -C install.strip=false \
+		-C cmake.define.FUSED_OPTIM_SANITIZE=ON -C cmake.define.FUSED_OPTIM_CUDA=OFF)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 CUDA_VISIBLE_DEVICES= \
-		PATH="$(abspath $(BIN)):$$PATH" $(SANITIZED)/venv/bin/python -m pytest -m "not huge" $(ARGS)
+		$(WITH_TOOLS) build/sanitized/venv/bin/python -m pytest -m "not huge" $(ARGS)
 
 bench: $(BUILT) ## time the optimizers beside the peers that are installed
 	$(BIN)/python -m fused_optim.bench $(ARGS)
@@ -58,6 +81,8 @@ lint: $(LINTERS) ## check style, types and layers, compiling nothing
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(WITH_TOOLS) $(BIN)/actionlint
+	$(BIN)/shellcheck $(SCRIPTS)
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python tools/check_includes.py
@@ -71,10 +96,10 @@ format: $(LINTERS) ## reformat the Python and the C++, compiling nothing
 	$(BIN)/ruff format --quiet
 	@$(BIN)/clang-format -i $(NATIVE)
 
-wheel: ## build the sdist and a manylinux wheel into dist/
+wheel: ## build the sdist, and a manylinux wheel for each of PYTHONS, into dist/
 	$(PYTHON) -m venv build/release
 	build/release/bin/python -m pip install --quiet build auditwheel wheel
-	release/wheel.sh build/release/bin/python
+	release/wheel.sh build/release/bin/python $(PYTHONS)
 
 clean: ## remove builds and caches; the environment keeps its other packages
 	[ ! -e $(BUILT) ] || $(BIN)/python -m pip uninstall --quiet --yes fused-optim
@@ -98,8 +123,11 @@ $(VENV)/.builders: $(VENV)/.created pyproject.toml
 	$(INSTALL) --group build
 	touch $@
 
+build/rocm/include/hip: | $(VENV)/.created
+	tools/install_rocm.sh $(BIN)/python build/rocm
+
 # Python files are used where they stand. An isolated build would find its headers at new paths
 # each time, and so would compile everything again.
 $(BUILT): $(VENV)/.builders CMakeLists.txt $(wildcard cmake/*) $(NATIVE)
-	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable . -C build-dir=build/editable
+	$(WITH_TOOLS) $(INSTALL) --no-build-isolation --editable . $(call platform,AUTO,OFF)
 	touch $@

@@ -2,7 +2,9 @@
 # match it. Editing one of them runs CMake again.
 file(GLOB headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc"
   csrc/core/*.h csrc/formats/*.h csrc/rules/*.h csrc/passes/*.h
-  csrc/cpu/*.h csrc/cuda/*.h csrc/cuda/*.cuh)
+  csrc/cpu/*.h csrc/gpu/*.h csrc/gpu/*.cuh
+  csrc/vendor/limits.h csrc/vendor/*intrinsics.h csrc/vendor/*.cuh
+  csrc/vendor/*/intrinsics.h csrc/vendor/*/*.cuh)
 
 set(entries "")
 foreach(header IN LISTS headers)

@@ -1,4 +1,5 @@
 import collections
+import os
 import random
 import shutil
 import signal
@@ -58,12 +59,20 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a C++ compiler")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hip") and _C.GPU_PLATFORM != "HIP":
+        assert item.config.option.markexpr != "hip", "this is not a HIP build"
+        pytest.skip("needs the HIP build: make hip")
+    if item.get_closest_marker("vendor_libraries") and _C.GPU_IS_PORTABLE:
+        pytest.skip("a portable build has neither cuBLAS nor the symmetric kernel")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _kernel_cache(tmp_path_factory):
+    """It starts empty. The workers of one run share it, so that each rule is compiled once."""
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FUSED_OPTIM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FUSED_OPTIM_CACHE_DIR", str(of_the_run / "kernels"))
         yield
 
 

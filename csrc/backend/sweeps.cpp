@@ -7,8 +7,8 @@
 namespace fo {
 namespace {
 
-// A launch ends once it has this many partial sums (128 MiB), or this many tiles.
-constexpr i64 kEnoughPartials = 1 << 24, kEnoughTiles = 1 << 30;
+// A launch ends once it has this many partial sums (128 MiB).
+constexpr i64 kEnoughPartials = 1 << 24;
 
 Tiling add_on_grid(SweepLaunch& launch, const SweepKind& kind, const Frame& frame,
                    const SweepLimits& limits) {
@@ -49,7 +49,8 @@ std::vector<SweepLaunch> plan_sweep(const Job& job, const SweepLimits& limits) {
   std::vector<SweepLaunch> launches;
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     if (launches.empty() || launches.back().tilings.size() == limits.tensors ||
-        launches.back().partials >= kEnoughPartials || launches.back().tiles >= kEnoughTiles) {
+        launches.back().partials >= kEnoughPartials ||
+        launches.back().tiles >= limits.enough_tiles) {
       launches.push_back({index, {}, {}});
       launches.back().tilings.reserve(std::min(tensors.size() - index, limits.tensors));
     }

@@ -9,6 +9,7 @@ namespace fo {
 struct SweepLimits {
   i64 tile;  // elements, for a sweep in the order of memory
   std::size_t tensors;
+  i64 enough_tiles;  // a launch that has this many takes no further tensor
   // For a sweep on the grid: sets the members of a Tiling from `strips` to `units_in_tile`.
   Tiling (*cut)(const Box& box, bool is_transposed);
 };

@@ -4,7 +4,7 @@
 #include "backend/chunks.h"
 #include "bindings/definitions.h"
 #include "cpu/transfer_queue.h"
-#include "cuda/backend.h"
+#include "gpu/backend.h"
 #include "planner/list_op.h"
 #include "planner/orthogonalization.h"
 #include "planner/step.h"
@@ -87,12 +87,12 @@ void define_iteration(py::module_& module) {
       .def(py::init<const Schema&, py::dict, int>(), py::keep_alive<1, 2>())
       .def("add", &Orthogonalization::add)
       .def("run", &Orthogonalization::run);
-  using Use = cuda::SymmetricKernelUse;
+  using Use = vendor::SymmetricKernelUse;
   py::enum_<Use>(module, "SymmetricKernelUse", py::module_local())
       .value("NEVER", Use::kNever)
       .value("WHERE_IT_GAINS", Use::kWhereItGains)
       .value("ALWAYS", Use::kAlways);
-  module.def("use_symmetric_kernel", cuda::use_symmetric_kernel);
+  module.def("use_symmetric_kernel", vendor::use_symmetric_kernel);
 }
 
 }  // namespace

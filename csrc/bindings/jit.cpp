@@ -4,10 +4,11 @@
 #include "bindings/definitions.h"
 #include "cpu/backend.h"
 #include "cpu/dispatch.h"
-#include "cuda/backend.h"
 #include "engine/programs.h"
+#include "gpu/backend.h"
 #include "planner/schemas.h"
 #include "rules/rule.h"
+#include "vendor/compiler.h"
 
 namespace fo {
 namespace {
@@ -23,7 +24,7 @@ py::bytes compile_for_gpu(const std::string& source, const std::vector<std::stri
   std::string image;
   {
     const py::gil_scoped_release release;
-    image = cuda::compile(source, headers(), options);
+    image = vendor::compile(source, headers(), options);
   }
   return image;
 }
@@ -51,10 +52,10 @@ void define_jit(py::module_& module) {
   module.def("headers", headers);
   module.def("isa_flags", [] { return cpu::active_isa().flags; });
   module.def("load_for_cpu", cpu::load);
-  module.def("nvrtc_version", cuda::nvrtc_version);
-  module.def("nvrtc_architectures", cuda::nvrtc_architectures);
+  module.def("gpu_compiler_version", vendor::compiler_version);
+  module.def("gpu_compiler_targets", vendor::compiler_targets);
   module.def("compile_for_gpu", compile_for_gpu);
-  module.def("load_for_gpu", cuda::load, py::call_guard<py::gil_scoped_release>());
+  module.def("load_for_gpu", gpu::load, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace fo

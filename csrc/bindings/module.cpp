@@ -5,17 +5,21 @@
 #include "backend/tiles.h"
 #include "bindings/definitions.h"
 #include "cpu/dispatch.h"
-#include "cuda/backend.h"
+#include "gpu/backend.h"
 #include "torch/libraries.h"
 #include "torch/tensor_impl_probe.h"
 #include "torch/tensor_impl_reader.h"
+#include "vendor/platform.h"
+#include "vendor/shared_library.h"
 
 namespace fo {
 namespace {
 
 void define_facts(py::module_& module) {
-  module.attr("CUDA_VERSION") = FO_CUDA_VERSION;
-  module.attr("CUDA_ARCHITECTURES") = FO_CUDA_ARCHITECTURES;
+  module.attr("GPU_PLATFORM") = vendor::kPlatform.name;
+  module.attr("GPU_VERSION") = vendor::kPlatform.version;
+  module.attr("GPU_ARCHITECTURES") = vendor::kPlatform.architectures;
+  module.attr("GPU_IS_PORTABLE") = vendor::kPlatform.is_portable;
   module.attr("READS_TENSOR_FIELDS") = is_field_reader_in_use();
   module.def("active_isa", [] { return cpu::active_isa().name; });
   module.def("built_isas", [] {
@@ -59,8 +63,8 @@ PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
   fo::probe_torch();
   fo::check_field_reader();
-  fo::cuda::set_allocator(fo::allocate_on_gpu);
-  fo::cuda::set_locator(fo::locate_library);
+  fo::gpu::set_allocator(fo::allocate_on_gpu);
+  fo::vendor::g_locate = fo::locate_library;
   fo::define_schemas(module);
   fo::define_jit(module);
   fo::define_calls(module);

@@ -3,7 +3,7 @@
 namespace fo {
 
 struct Device {
-  int gpu = -1;  // the CUDA ordinal, or -1 for the CPU
+  int gpu = -1;  // the GPU's ordinal, or -1 for the CPU
 
   bool is_cpu() const { return gpu < 0; }
   bool operator==(Device other) const { return gpu == other.gpu; }

@@ -20,7 +20,7 @@ struct ScalarMath {
   static FO_INLINE void set_lane(T& x, int, T value) { x = value; }
 };
 
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
 #define FO_LIBM(name) ::name
 #else
 #define FO_LIBM(name) __builtin_##name
@@ -93,7 +93,7 @@ FO_INLINE bool any_nonfinite(V x) {
 FO_INLINE double infinity() { return bit_cast<double>(0x7ffull << 52); }
 
 FO_INLINE int bit_length(u32 x) {
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
   return 32 - __clz(x);
 #else
   return x == 0 ? 0 : 32 - __builtin_clz(x);

@@ -1,24 +1,34 @@
-// What code shared by nvcc, NVRTC and the host compilers uses in place of the standard library.
+// What code shared by the GPU's compilers and the host's uses in place of the standard library.
 #pragma once
 
-#if defined(__CUDACC__)
+// A GPU's compiler reads a file once for the host and once for each GPU. FO_GPU_COMPILER is defined
+// each time, and FO_ON_GPU only for a GPU. Nothing else outside vendor/ may ask which compiler it
+// is.
+#if defined(__CUDACC__) || defined(__HIP__)
+#define FO_GPU_COMPILER
+#endif
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define FO_ON_GPU
+#endif
+
+#if defined(FO_GPU_COMPILER)
 #define FO_INLINE __host__ __device__ __forceinline__
 #else
 // Forced, so that no copy built for one instruction set is left for the linker to share.
 #define FO_INLINE inline __attribute__((always_inline))
 #endif
 
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
 #define FO_UNROLL _Pragma("unroll")
 // Scalar code is no faster for being unrolled, and takes much longer to compile.
-#elif defined(__CUDACC__) || defined(FO_ISA_scalar)
+#elif defined(FO_GPU_COMPILER) || defined(FO_ISA_scalar)
 #define FO_UNROLL
 #else
 #define FO_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 // For a loop over a GPU thread's registers that is too long to unroll on a CPU.
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
 #define FO_UNROLL_ON_GPU FO_UNROLL
 #else
 #define FO_UNROLL_ON_GPU
@@ -36,7 +46,7 @@ template <class To, class From>
 FO_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
   memcpy(&to, &from, sizeof(To));
 #else
   __builtin_memcpy(&to, &from, sizeof(To));
@@ -46,7 +56,7 @@ FO_INLINE To bit_cast(const From& from) {
 
 template <class T>
 FO_INLINE void zero(T& object) {
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
   memset(&object, 0, sizeof(T));
 #else
   __builtin_memset(static_cast<void*>(&object), 0, sizeof(T));

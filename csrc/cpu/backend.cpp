@@ -122,7 +122,7 @@ Tiling cut_grid(const Box& box, bool is_transposed) {
   return tiling;
 }
 
-constexpr SweepLimits kSweepLimits{kTile, ~std::size_t{0}, cut_grid};
+constexpr SweepLimits kSweepLimits{kTile, ~std::size_t{0}, 1 << 30, cut_grid};
 
 void fold_sums(const FoldJob& job, const double* partials, const Sides& sides) {
   double* results = sides.sums + job.first_result;

@@ -40,7 +40,7 @@ class GridWalk {
     }
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      if (goes(j, Direction::kWhole)) sinks_[j].put(Pass::output(j).fold, tile, 0, whole_[j]);
+      if (goes<Pass>(j, Direction::kWhole)) sinks_[j].put(Pass::output(j).fold, tile, 0, whole_[j]);
     }
   }
 
@@ -53,16 +53,13 @@ class GridWalk {
   using Single = Lanes<Real, 1, true>;
 
   static FO_INLINE constexpr bool is_sum(int j) { return Pass::output(j).kind == Slot::kSum; }
-  static FO_INLINE constexpr bool goes(int j, Direction direction) {
-    return is_sum(j) && direction_of(Pass::output(j)) == direction;
-  }
 
   FO_INLINE void walk_unit(const Unit& unit) {
     const i64 columns = minimum<i64>(box_.columns - unit.first_column, tiling_.strip);
     const i64 end_row = minimum<i64>(unit.first_row + tiling_.band, box_.rows);
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      if (!goes(j, Direction::kDown)) continue;
+      if (!goes<Pass>(j, Direction::kDown)) continue;
       for (i64 at = 0; at < columns; ++at) down_[j][at] = identity_of(Pass::output(j).fold);
     }
     for (i64 row = unit.first_row; row < end_row; ++row) {
@@ -75,15 +72,15 @@ class GridWalk {
       FO_UNROLL
       for (int j = 0; j < Pass::kOutputs; ++j) {
         const Fold fold = Pass::output(j).fold;
-        if (goes(j, Direction::kWhole)) whole_[j] = combine_by(fold, whole_[j], sums[j]);
-        if (goes(j, Direction::kAcross)) {
+        if (goes<Pass>(j, Direction::kWhole)) whole_[j] = combine_by(fold, whole_[j], sums[j]);
+        if (goes<Pass>(j, Direction::kAcross)) {
           sinks_[j].put(fold, unit.strip, unit.matrix * box_.rows + row, sums[j]);
         }
       }
     }
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      if (!goes(j, Direction::kDown)) continue;
+      if (!goes<Pass>(j, Direction::kDown)) continue;
       const i64 first = unit.matrix * box_.columns + unit.first_column;
       for (i64 at = 0; at < columns; ++at) {
         sinks_[j].put(Pass::output(j).fold, unit.band, first + at, down_[j][at]);
@@ -128,7 +125,7 @@ class GridWalk {
     for (int j = 0; j < Pass::kOutputs; ++j) {
       const Slot slot = Pass::output(j);
       if (is_sum(j)) {
-        double& sum = goes(j, Direction::kDown) ? down_[j][at] : sums[j];
+        double& sum = goes<Pass>(j, Direction::kDown) ? down_[j][at] : sums[j];
         sum = fold_into<double>(slot.fold, sum, work.out[0][j]);
       } else {
         const i64 index = tensor_.frame.index_in(slot.space, Pass::kSpace, site);
@@ -155,7 +152,7 @@ class GridWalk {
       Pass::compute(tensor_, work);
       FO_UNROLL
       for (int j = 0; j < Pass::kOutputs; ++j) {
-        if (!goes(j, Direction::kDown)) {
+        if (!goes<Pass>(j, Direction::kDown)) {
           Pass::add_to(tallies[j], lanes, work, j);
           continue;
         }
@@ -171,7 +168,7 @@ class GridWalk {
     }
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      for (int i = 0; i < kLine && !goes(j, Direction::kDown); ++i) {
+      for (int i = 0; i < kLine && !goes<Pass>(j, Direction::kDown); ++i) {
         const double lane = Math<Wide>::lane(tallies[j][i / kWidth], i % kWidth);
         sums[j] = combine_by(Pass::output(j).fold, sums[j], lane);
       }

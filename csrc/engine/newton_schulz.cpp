@@ -29,7 +29,7 @@ double cost_of(const std::vector<int>& stretches, double aspect, double of_symme
 NewtonSchulz::NewtonSchulz(i64 rows, i64 columns, const std::vector<Round>& rounds,
                            const Multiplier& multiplier)
     : rows_(rows), columns_(columns), rounds_(rounds), stretches_(rounds.size(), 1) {
-  if (side() < kLeastSideForGram || !multiplier.is_as_fast_in_float16()) return;
+  if (side() < kLeastSideForGram || !multiplier.suits_float16()) return;
   // The choice must not depend on how many matrices one rank or one wave happens to have.
   constexpr i64 kMany = 1000;
   const double of_symmetric = multiplier.cost_of_symmetric(kMany, side()) / kMany;

@@ -9,8 +9,8 @@
 
 #include <variant>
 
-#include "backend/libraries.h"
 #include "engine/matrices.h"
+#include "vendor/libraries.h"
 
 namespace fo {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backend/chunks.h"
-#include "backend/libraries.h"
 #include "engine/worklist.h"
+#include "vendor/libraries.h"
 
 namespace fo {
 

@@ -21,13 +21,8 @@ struct BlockCode {
     u32 shift;  // from 16 to 23, so that powers of two lie on the grid
 
     static FO_INLINE Grid from_scale(u32 scale) { return {scale >> 3 << 18, 16 + (scale & 7)}; }
-    FO_INLINE u32 spacing() const {
-      u32 power = 1u << shift;
-#if defined(__CUDA_ARCH__)
-      asm("" : "+r"(power));  // so that a product stays one, off the busy integer unit
-#endif
-      return power;
-    }
+    // Opaque, so that a product with it stays a product, off a GPU's busy integer unit.
+    FO_INLINE u32 spacing() const { return vendor::opaque(1u << shift); }
     FO_INLINE u32 origin() const { return base - spacing(); }
     FO_INLINE u32 scale() const { return base >> 18 << 3 | (shift - 16); }
 
@@ -49,15 +44,15 @@ struct BlockCode {
   template <class V>
   static FO_INLINE auto magnitude_of(V x) {
     using Bits = typename Math<V>::Bits;
-#if defined(__CUDA_ARCH__)
-    const float magnitude = fmaxf(fabsf(x), 0);
-    return bit_cast<Bits>(kSigned ? fminf(magnitude, 0x1p127f) : magnitude);
-#else
-    const Bits bits = bit_cast<Bits>(x) & 0x7fffffffu;
-    Bits capped = bits;
-    if constexpr (kSigned) capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
-    return bit_cast<V>(bits) >= 0x1p-126f ? capped : Bits{};
-#endif
+    if constexpr (vendor::kHasFlushedMagnitude) {
+      const V magnitude = vendor::flushed_magnitude(x);
+      return bit_cast<Bits>(kSigned ? FO_LIBM(fminf)(magnitude, 0x1p127f) : magnitude);
+    } else {
+      const Bits bits = bit_cast<Bits>(x) & 0x7fffffffu;
+      Bits capped = bits;
+      if constexpr (kSigned) capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
+      return bit_cast<V>(bits) >= 0x1p-126f ? capped : Bits{};
+    }
   }
 
   template <class Lanes>

@@ -3,6 +3,7 @@
 
 #include "core/math.h"
 #include "core/operands.h"
+#include "vendor/intrinsics.h"
 
 namespace fo {
 
@@ -20,38 +21,8 @@ struct Narrow<float> {
   static FO_INLINE u32 extend_bytes(u8 bytes) { return bytes; }
   static FO_INLINE u8 truncate_to_bytes(u32 bits) { return static_cast<u8>(bits); }
 
-  static FO_INLINE float from_float16(u16 half) {
-#if defined(__CUDA_ARCH__)
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
-    return x;
-#else
-    const u32 sign = (half & 0x8000u) << 16;
-    const u32 rest = half & 0x7fffu;
-    if (rest < 0x400) return bit_cast<float>(sign | bit_cast<u32>(rest * 0x1p-24f));
-    const u32 exponent_shift = rest >= 0x7c00 ? 255 - 31 : 127 - 15;
-    return bit_cast<float>(sign | ((rest << 13) + (exponent_shift << 23)));
-#endif
-  }
-
-  static FO_INLINE u16 to_float16(float x) {
-#if defined(__CUDA_ARCH__)
-    u16 half;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
-    return half;
-#else
-    const u32 sign = (bit_cast<u32>(x) >> 16) & 0x8000;
-    const u32 rest = bit_cast<u32>(x) & 0x7fffffff;
-    if (x != x) return 0x7e00;
-    if (rest >= bit_cast<u32>(65520.0f)) return truncate(sign | 0x7c00);
-    if (rest < bit_cast<u32>(0x1p-14f)) {
-      // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so the sum does the rounding.
-      return truncate(sign | (bit_cast<u32>(bit_cast<float>(rest) + 0.5f) - bit_cast<u32>(0.5f)));
-    }
-    const u32 rounded = rest + 0xfff + ((rest >> 13) & 1);
-    return truncate(sign | ((rounded - ((127 - 15) << 23)) >> 13));
-#endif
-  }
+  static FO_INLINE float from_float16(u16 half) { return vendor::from_float16(half); }
+  static FO_INLINE u16 to_float16(float x) { return vendor::to_float16(x); }
 };
 
 template <class V>
@@ -74,13 +45,11 @@ FO_INLINE typename Narrow<V>::Halves truncate_to_bfloat16(V x, typename Math<V>:
 
 template <class V>
 FO_INLINE typename Narrow<V>::Halves to_bfloat16(V x) {
-#if __CUDA_ARCH__ >= 800
-  u16 half;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(x));
-  return half;
-#else
-  return truncate_to_bfloat16(x, 0x7fffu + (bit_cast<typename Math<V>::Bits>(x) >> 16 & 1u));
-#endif
+  if constexpr (vendor::kHasToBFloat16) {
+    return vendor::to_bfloat16(x);
+  } else {
+    return truncate_to_bfloat16(x, 0x7fffu + (bit_cast<typename Math<V>::Bits>(x) >> 16 & 1u));
+  }
 }
 
 template <class V>

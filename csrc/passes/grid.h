@@ -98,4 +98,10 @@ struct FoldJob {
   Fold fold;
 };
 
+// Whether output `j` of a sweep is a sum in that direction.
+template <class Pass>
+FO_INLINE constexpr bool goes(int j, Direction direction) {
+  return Pass::output(j).kind == Slot::kSum && direction_of(Pass::output(j)) == direction;
+}
+
 }  // namespace fo

@@ -123,7 +123,7 @@ struct Sweep : Body {
         V values[kValues];
       } run;
       if (slot.space == Space::kColumns) {
-#if defined(__CUDA_ARCH__)
+#if defined(FO_ON_GPU)
         run = *reinterpret_cast<const Run*>(from);
 #else
         __builtin_memcpy(run.values, from, sizeof(run.values));

@@ -1,9 +1,9 @@
 #include "planner/call.h"
 
 #include "cpu/backend.h"
-#include "cuda/backend.h"
 #include "engine/list_passes.h"
 #include "engine/overlap.h"
+#include "gpu/backend.h"
 #include "torch/tensor_impl_probe.h"
 
 namespace fo {
@@ -51,10 +51,11 @@ Worklist& Call::work_on(Device device, Route route, bool has_host_gradients) {
       return work;
     }
   }
+  if (!device.is_cpu()) admit(device.gpu);
   Worklist& work = parts_.emplace_back(
       device, route,
       device.is_cpu() ? cpu::make_backend(threads_)
-                      : cuda::make_backend(device.gpu, current_stream(device.gpu)));
+                      : gpu::make_backend(device.gpu, current_stream(device.gpu)));
   work.has_host_gradients = has_host_gradients;
   work.origins.reserve(expected_);
   return work;

@@ -15,7 +15,7 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  // The device of each part: a CUDA ordinal, or -1 for the CPU.
+  // The device of each part: a GPU's ordinal, or -1 for the CPU.
   std::vector<int> devices() const;
 
   std::size_t count(std::size_t part) const { return origins(part).size(); }

@@ -2,15 +2,16 @@
 
 #include "cpu/backend.h"
 #include "cpu/transfer_queue.h"
-#include "cuda/backend.h"
 #include "engine/pipeline.h"
+#include "gpu/backend.h"
 #include "torch/libraries.h"
+#include "vendor/platform.h"
 
 namespace fo {
 
 bool Step::calls_back() const {
   return std::any_of(parts_.begin(), parts_.end(), [](const Worklist& work) {
-    return work.device.is_cpu() && !work.matrices.empty();
+    return (work.device.is_cpu() || vendor::kPlatform.is_portable) && !work.matrices.empty();
   });
 }
 
@@ -86,7 +87,7 @@ std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle make
   const auto make_queue = [this, device](Route route) {
     return device.is_cpu()
                ? cpu::make_transfer_queue(route, threads_)
-               : cuda::make_transfer_queue(device.gpu, current_stream(device.gpu), route);
+               : gpu::make_transfer_queue(device.gpu, current_stream(device.gpu), route);
   };
   const auto allocate_ring = [this, device, make_ring, route = work.route](i64 travelling) {
     const py::object ring = make_ring(device.gpu, route, travelling);

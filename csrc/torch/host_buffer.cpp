@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "cuda/backend.h"
+#include "vendor/streams.h"
 
 namespace fo {
 
@@ -25,7 +25,7 @@ HostBuffer::~HostBuffer() {
 }
 
 void HostBuffer::pin(int gpu) {
-  pin_ = cuda::pin(gpu, memory_, bytes_);
+  pin_ = vendor::pin(gpu, memory_, bytes_);
   // Forking a DataLoader's worker would copy every pinned page or, on older kernels, part the
   // process from the pages that the GPU reaches.
   madvise(memory_, bytes_, MADV_DONTFORK);

@@ -1,7 +1,5 @@
 #include "torch/libraries.h"
 
-#include "cuda/backend.h"
-
 namespace fo {
 namespace {
 
@@ -9,47 +7,58 @@ py::object helper(const char* name) {
   return py::module_::import("fused_optim._runtime.libraries").attr(name);
 }
 
-py::tuple describe(const Stack& stack) {
-  return py::make_tuple(py::memoryview::from_memory(stack.data, stack.count * stack.stride * 2),
-                        stack.dtype == DType::kFloat16,
-                        py::make_tuple(stack.count, stack.rows, stack.columns), stack.stride,
-                        stack.transposed);
-}
-
 class TorchMultiplier final : public Multiplier {
  public:
-  bool is_as_fast_in_float16() const override { return multiplies_in_float32_; }
+  explicit TorchMultiplier(Device device)
+      : device_(device),
+        widens_(device.is_cpu() && helper("multiplies_in_float32")().cast<bool>()) {}
+
+  // Otherwise torch's settings would decide in what precision float16 products are summed, and
+  // some of AMD's GPUs flush float16 denormals.
+  bool suits_float16() const override { return widens_; }
 
   void multiply(const Product& product) override {
     const py::gil_scoped_acquire gil;
-    multiply_(describe(product.out), describe(product.left), describe(product.right),
-              describe(product.addend), product.alpha, product.beta);
+    multiply_(tensor_of(product.out), tensor_of(product.left), tensor_of(product.right),
+              tensor_of(product.addend), product.alpha, product.beta);
   }
 
   void add_to_diagonal(const Stack& squares, float term) override {
     const py::gil_scoped_acquire gil;
-    helper("add_to_diagonal")(describe(squares), term);
+    helper("add_to_diagonal")(tensor_of(squares), term);
   }
 
  private:
+  py::object tensor_of(const Stack& stack) const {
+    const py::object matrices =
+        borrow(stack.data, stack.dtype, device_, {stack.count, stack.rows, stack.columns},
+               {stack.stride, stack.columns, 1});
+    return stack.transposed ? matrices.attr("mT") : matrices;
+  }
+
+  Device device_;
+  bool widens_;
   py::object multiply_ = helper("multiply");
-  bool multiplies_in_float32_ = helper("multiplies_in_float32")().cast<bool>();
 };
 
 }  // namespace
 
 std::unique_ptr<Multiplier> multiplier_for(Device device) {
-  if (device.is_cpu()) return std::make_unique<TorchMultiplier>();
-  return cuda::make_multiplier(device.gpu, current_stream(device.gpu));
+  if (!device.is_cpu()) {
+    auto own = vendor::make_multiplier(device.gpu, current_stream(device.gpu), allocate_on_gpu);
+    if (own) return own;
+  }
+  return std::make_unique<TorchMultiplier>(device);
 }
 
 NormalSource normal_source_for(Device device, u64 seed) {
   if (!device.is_cpu()) {
-    return cuda::make_normal_source(device.gpu, current_stream(device.gpu), seed);
+    NormalSource own = vendor::make_normal_source(device.gpu, current_stream(device.gpu), seed);
+    if (own) return own;
   }
-  return [draw = helper("normal_source")(seed)](float* out, i64 count) {
+  return [device, draw = helper("normal_source")(device.gpu, seed)](float* out, i64 count) {
     const py::gil_scoped_acquire gil;
-    draw(py::memoryview::from_memory(out, count * sizeof(float)));
+    draw(borrow(out, DType::kFloat32, device, {count}, {1}));
   };
 }
 

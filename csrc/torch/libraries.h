@@ -1,11 +1,12 @@
-// Each device's products and normal numbers. The CPU's are in fused_optim/_runtime/libraries.py.
+// Each device's products and normal numbers. Where no vendor's library gives them, they come
+// from fused_optim/_runtime/libraries.py.
 #pragma once
 
 #include <memory>
 #include <string>
 
-#include "backend/libraries.h"
 #include "torch/tensors.h"
+#include "vendor/libraries.h"
 
 namespace fo {
 
@@ -13,7 +14,7 @@ namespace fo {
 std::unique_ptr<Multiplier> multiplier_for(Device device);
 NormalSource normal_source_for(Device device, u64 seed);
 
-// The Context's Locator. It takes the GIL for itself.
+// The vendor's Locator. It takes the GIL for itself.
 std::string locate_library(const char* name);
 
 }  // namespace fo

@@ -4,6 +4,7 @@
 
 #include "torch/tensor_impl_probe.h"
 #include "torch/tensor_impl_reader.h"
+#include "vendor/platform.h"
 
 namespace fo {
 namespace {
@@ -35,9 +36,11 @@ bool read_dtype(DLDataType type, DType& dtype) {
   }
 }
 
+DLDeviceType gpu_type() { return vendor::kPlatform.is_rocm ? kDLROCM : kDLCUDA; }
+
 bool read_device(DLDevice given, Device& device) {
-  device.gpu = given.device_type == kDLCUDA ? given.device_id : -1;
-  return given.device_type == kDLCUDA || given.device_type == kDLCPU;
+  device.gpu = given.device_type == gpu_type() ? given.device_id : -1;
+  return given.device_type == gpu_type() || given.device_type == kDLCPU;
 }
 
 bool describe(py::handle object, DLTensor& tensor, View& view) {
@@ -120,10 +123,43 @@ void* result_memory(py::handle object, Device device, i64 bytes) {
   return view.data;
 }
 
+py::object borrow(void* data, DType dtype, Device device, std::vector<std::int64_t> shape,
+                  std::vector<std::int64_t> strides) {
+  struct Borrowed : DLManagedTensorVersioned {
+    std::vector<std::int64_t> shape, strides;
+  };
+  auto* managed = new Borrowed{{}, std::move(shape), std::move(strides)};
+  managed->version = {DLPACK_MAJOR_VERSION, 0};
+  managed->deleter = [](DLManagedTensorVersioned* self) { delete static_cast<Borrowed*>(self); };
+  const u8 code = dtype == DType::kBFloat16 ? kDLBfloat : kDLFloat;
+  managed->dl_tensor = {data,
+                        device.is_cpu() ? DLDevice{kDLCPU, 0} : DLDevice{gpu_type(), device.gpu},
+                        static_cast<int>(managed->shape.size()),
+                        {code, static_cast<u8>(8 * size_of(dtype)), 1},
+                        managed->shape.data(),
+                        managed->strides.data(),
+                        0};
+  void* tensor;
+  if (g_torch.api->managed_tensor_to_py_object_no_sync(managed, &tensor) != 0) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
+}
+
 void* current_stream(int gpu) {
+  // On ROCm, DLPack's answer has been reported wrong while a graph is captured (pytorch#175432).
+  if (vendor::kPlatform.is_portable) {
+    const py::object stream = py::module_::import("torch.cuda").attr("current_stream")(gpu);
+    return reinterpret_cast<void*>(stream.attr("cuda_stream").cast<std::uintptr_t>());
+  }
   void* stream = nullptr;
   if (g_torch.api->current_work_stream(kDLCUDA, gpu, &stream) != 0) throw py::error_already_set();
   return stream;
+}
+
+void admit(int gpu) {
+  if (!vendor::kPlatform.is_portable) return;
+  py::module_::import("fused_optim._runtime.admission").attr("admit")(gpu);
 }
 
 py::object copy_as_double(py::handle tensor, Device device) {

@@ -46,7 +46,14 @@ inline bool try_view_floats(py::handle object, View& view) {
 // The memory of a tensor made to take a result. Throws unless it has that size and device.
 void* result_memory(py::handle tensor, Device device, i64 bytes);
 
+// A tensor of floats over memory that the caller keeps alive.
+py::object borrow(void* data, DType dtype, Device device, std::vector<std::int64_t> shape,
+                  std::vector<std::int64_t> strides);
+
 void* current_stream(int gpu);
+
+// Throws unless the GPU passes the self-check, which runs the first time if this build needs one.
+void admit(int gpu);
 
 // A float64 copy of a one-element tensor, on `device`.
 py::object copy_as_double(py::handle tensor, Device device);

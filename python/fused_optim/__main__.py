@@ -1,13 +1,13 @@
-"""Says what was built and what is in use, and takes a checked step on each device."""
+"""Says what was built and what is in use, and checks the steps of each device."""
 
 import argparse
 import sys
 
 import torch
 
-from . import _C, FusedAdamW, __version__
+from . import _C, FusedAdamW, __version__, _self_check
 from . import device as accelerator
-from ._runtime import machine
+from ._runtime import admission, machine
 
 
 def _check_step(device: torch.device) -> None:
@@ -23,13 +23,19 @@ def _check_step(device: torch.device) -> None:
         raise RuntimeError(f"the weights differ from torch.optim.AdamW's by {error:.1e}")
 
 
+def _compare_with_cpu(device: torch.device) -> None:
+    if _C.GPU_IS_PORTABLE:  # the first step on the GPU has checked the built-in kernels
+        admission.admit(device.index, "compiled_rules")
+    elif difference := _self_check.built_in_kernels(device):
+        raise RuntimeError(difference)
+
+
 def main() -> None:
     argparse.ArgumentParser(prog="python -m fused_optim", description=__doc__).parse_args()
     print(f"fused-optim {__version__}, torch {torch.__version__}")
     print(f"CPU kernels:  {' '.join(_C.built_isas())}")
-    cuda = f"CUDA {_C.CUDA_VERSION} for {_C.CUDA_ARCHITECTURES}" if _C.CUDA_VERSION else "not built"
-    print(f"CUDA kernels: {cuda}")
-
+    built = f"{_C.GPU_PLATFORM} {_C.GPU_VERSION} for {_C.GPU_ARCHITECTURES}"
+    print(f"{_C.GPU_PLATFORM or 'CUDA'} kernels: {built if _C.GPU_PLATFORM else 'not built'}")
     print(f"Accelerator:  {accelerator.get_device_name()}, with {accelerator.get_nccl_backend()}")
 
     gpus = range(torch.cuda.device_count() if accelerator.is_cuda_available else 0)
@@ -37,11 +43,14 @@ def main() -> None:
     for device in (torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)):
         try:
             _check_step(device)
+            if device.type == "cuda":
+                _compare_with_cpu(device)
             print(f"{device}: {machine.describe(device)}: step ok")
         except Exception as error:
             failures.append(f"{device}: step FAILED: {error}")
     if not gpus:
-        print("cuda: " + ("torch sees no GPU" if torch.version.cuda else "this torch has no CUDA"))
+        has_gpu_code = torch.version.cuda or torch.version.hip
+        print("cuda: " + ("torch sees no GPU" if has_gpu_code else "this torch has no CUDA"))
     if failures:
         sys.exit("\n".join(failures))
 

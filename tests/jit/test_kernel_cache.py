@@ -9,20 +9,11 @@ import pytest
 
 import rules
 from fused_optim import _C
-from fused_optim._jit import cache, kernels, nodes, source, symbol, trace
+from fused_optim._jit import cache, kernels
 from fused_optim._jit.compilers import HostCompiler, Nvrtc
-from fused_optim._jit.schedule import schedule
 from harness import ROOT, assert_same, parameters, python, snapshot, step_together
 
-
-def source_of(factor, function=lambda p, g, m, factor: (p - factor * m.tanh(), m + g)):
-    states = [nodes.state_input(0, nodes.Level.ELEMENTS)]
-    results = trace.trace(function, states, {"factor": factor}, symbol.Shape(2))
-    changes = dict(zip([nodes.PARAM, *states], results, strict=True))
-    return source.write(schedule(changes), states, [True], [False]).source
-
-
-SOURCE = source_of(0.5)
+SOURCE = rules.source_of(0.5)
 
 
 class Recorder:
@@ -60,7 +51,7 @@ def _empty(tmp_path, monkeypatch):
 @pytest.fixture
 def nvrtc():
     try:
-        return [each for each in _C.nvrtc_architectures() if each >= 70]
+        return [each for each in _C.gpu_compiler_targets() if int(each[3:]) >= 70]
     except RuntimeError as error:
         if "nvrtc" in os.environ.get("EXTRAS", ""):
             raise
@@ -69,7 +60,7 @@ def nvrtc():
 
 def test_the_key_has_source_headers_options_target_and_version(monkeypatch):
     assert [compiles(), compiles()] == [1, 0]
-    assert compiles(source_of(0.25)) == compiles(variant=1) == 1
+    assert compiles(rules.source_of(0.25)) == compiles(variant=1) == 1
     assert compiles(options=["-O0"]) == compiles(target="other") == compiles(release="2") == 1
     monkeypatch.setattr(kernels, "_headers_digest", lambda: "changed")
     assert compiles() == 1
@@ -178,20 +169,20 @@ def test_nvrtc_compiles_sums_along_rows_and_columns(nvrtc):
     def function(p, g, m, factor):
         return p - factor * g / g.norm(dim=-1, keepdim=True), m + g.amax(-2, keepdim=True) / p.sum()
 
-    assert (code := source_of(0.5, function)).sweeps > 1
+    assert (code := rules.source_of(0.5, function)).sweeps > 1
     assert kernels.image_of("Test", code, 0, Nvrtc(nvrtc[0])).startswith(b"\x7fELF")
 
 
 def test_nvrtc_makes_ptx_for_a_gpu_newer_than_itself(nvrtc):
-    image = kernels.image_of("Test", SOURCE, 0, Nvrtc(990))
-    assert f".target sm_{max(nvrtc)}".encode() in image
+    image = kernels.image_of("Test", SOURCE, 0, Nvrtc("sm_990"))
+    assert f".target {nvrtc[-1]}".encode() in image
 
 
 def test_nvrtcs_log_is_in_the_error(nvrtc):
     with pytest.raises(RuntimeError, match="no_such_name"):
         Nvrtc(nvrtc[0]).compile("int x = no_such_name;")
     with pytest.raises(RuntimeError, match="too new for sm_20"):
-        Nvrtc(20).compile("")
+        Nvrtc("sm_20").compile("")
 
 
 @pytest.mark.cuda
@@ -201,7 +192,7 @@ def test_ptx_runs_as_a_cubin_does(monkeypatch):
     step_together(cubin)
     monkeypatch.setattr(kernels, "_loaded", {})
     monkeypatch.setattr(Nvrtc, "version", lambda _: "an older one")
-    monkeypatch.setattr(_C, "nvrtc_architectures", lambda: [75])
+    monkeypatch.setattr(_C, "gpu_compiler_targets", lambda: ["sm_75"])
     for param, model in zip(*(o.param_groups[0]["params"] for o in (ptx, cubin)), strict=True):
         param.grad = model.grad
     ptx.step()

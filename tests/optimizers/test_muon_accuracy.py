@@ -26,9 +26,10 @@ SPECTRA = {
     "rank 8 and a floor": lambda k: (k <= 8) + 0.001,
 }
 on_a_gpu = functools.partial(pytest.param, marks=pytest.mark.cuda)
+SYMMETRIC = pytest.param("symmetric", marks=[pytest.mark.cuda, pytest.mark.vendor_libraries])
 
 
-@pytest.fixture(params=["cpu16", "cpu32", on_a_gpu("cublas"), on_a_gpu("symmetric")])
+@pytest.fixture(params=["cpu16", "cpu32", on_a_gpu("cublas"), SYMMETRIC])
 def multiplier(request, monkeypatch):
     """A device, once for each way in which it can multiply."""
     monkeypatch.setattr(libraries, "multiplies_in_float32", lambda: request.param == "cpu32")

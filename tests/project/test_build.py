@@ -1,4 +1,4 @@
-"""What the compiled module depends on, and how the build chooses GPU architectures."""
+"""What the compiled module depends on, and how the build chooses its platform and its GPUs."""
 
 import os
 import re
@@ -43,11 +43,13 @@ def test_a_torch_without_the_exchange_api_gets_one_message():
     assert "needs torch 2.10 or later" in python("-c", script, check=False).stderr
 
 
-def architectures(tmp_path, call, **environment):
+def cmake_result(tmp_path, call, **environment):
+    includes = "".join(
+        f'include("{ROOT}/cmake/{n}.cmake")\n' for n in ("Cuda", "Hip", "GpuPlatform")
+    )
     script = tmp_path / "choose.cmake"
     script.write_text(
-        f'cmake_minimum_required(VERSION 3.24)\ninclude("{ROOT}/cmake/CudaArchitectures.cmake")\n'
-        f'{call}\nmessage("${{result}}")\n'
+        f'cmake_minimum_required(VERSION 3.24)\n{includes}{call}\nmessage("${{result}}")\n'
     )
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     run = subprocess.run(
@@ -67,7 +69,7 @@ def architectures(tmp_path, call, **environment):
 )
 def test_default_architectures(tmp_path, local, supported, expected):
     call = f'default_architectures(result "{local}" "{supported}")'
-    assert architectures(tmp_path, call) == expected
+    assert cmake_result(tmp_path, call) == expected
 
 
 @pytest.mark.parametrize(
@@ -81,5 +83,51 @@ def test_default_architectures(tmp_path, local, supported, expected):
     ],
 )
 def test_requested_architectures(tmp_path, environment, expected):
-    chosen = architectures(tmp_path, "choose_architectures(result nvcc)", **environment)
+    chosen = cmake_result(tmp_path, "choose_architectures(result nvcc)", **environment)
     assert re.search(expected, chosen)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "tools", "expected"),
+    [
+        ("AUTO", "AUTO", "nvcc rocm", "^cuda$"),
+        ("AUTO", "auto", "OFF rocm", "^hip$"),
+        ("AUTO", "AUTO", "OFF OFF", "^$"),
+        ("AUTO", "ON", "nvcc OFF", "^hip$"),
+        ("OFF", "ON", "nvcc rocm", "^hip$"),
+        ("on", "AUTO", "OFF rocm", "^cuda$"),
+        ("AUTO", "OFF", "OFF rocm", "^$"),
+        ("OFF", "AUTO", "nvcc rocm", "^$"),
+        ("ON", "1", "nvcc rocm", "both ON"),
+    ],
+)
+def test_the_platform(tmp_path, cuda, hip, tools, expected):
+    chosen = cmake_result(tmp_path, f"choose_platform(result {cuda} {hip} {tools})")
+    assert re.search(expected, chosen)
+
+
+def test_a_rocm_that_cannot_build_is_not_found(tmp_path):
+    def found():
+        return cmake_result(tmp_path, "find_rocm(result clang)", ROCM_PATH=str(tmp_path))
+
+    for file in ("lib/libamdhip64.so", "llvm/bin/clang++", "include/hip/hip_runtime.h"):
+        assert found() == ""
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch(0o755)
+    assert found() == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "local", "expected"),
+    [
+        ("", "", "^gfx90a;gfx942;gfx1100$"),
+        ("", "gfx942 gfx942", "^gfx942$"),
+        ("GFX90a, gfx1100;gfx942:xnack-", "gfx942", "^gfx90a;gfx1100;gfx942:xnack-$"),
+        ("MI300X", "", "'mi300x' is no AMD architecture"),
+    ],
+)
+def test_amd_architectures(tmp_path, wanted, local, expected):
+    (lister := tmp_path / "amdgpu-arch").write_text(f"#!/bin/sh\nprintf '%s\\n' {local}\n")
+    lister.chmod(0o755)
+    call = f"choose_hip_architectures(result {tmp_path}/clang++)"
+    assert re.search(expected, cmake_result(tmp_path, call, PYTORCH_ROCM_ARCH=wanted))

@@ -19,7 +19,11 @@ from harness import ROOT, parameters, step_together
         ("engine", '"passes/pass.h"', True),
         ("torch", "<pybind11/pybind11.h>", True),
         ("passes", '"engine/program.h"', False),
-        ("cpu", '"cuda/backend.h"', False),
+        ("cpu", '"gpu/backend.h"', False),
+        ("gpu", '"vendor/streams.h"', True),
+        ("gpu", '"vendor/nvidia/apis.h"', False),
+        ("gpu", "<cuda_runtime.h>", False),
+        ("vendor", '"gpu/backend.h"', False),
         ("engine", '"cpu/backend.h"', False),
         ("engine", "<pybind11/pybind11.h>", False),
         ("new", "<vector>", False),
@@ -30,6 +34,19 @@ def test_includes_may_only_run_downwards(folder, included, is_allowed, tmp_path)
     (tmp_path / folder).mkdir()
     (tmp_path / folder / "file.h").write_text(f"#include {included}\n")
     assert (not violations(tmp_path)) == is_allowed
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["#if __CUDA_ARCH__", "__shfl_down(x, 1)", "i % warpSize", "hipMalloc(&p, 1)", "__ballot(x)"],
+)
+def test_only_the_vendor_layer_knows_a_vendor(code, tmp_path):
+    violations = runpy.run_path(ROOT / "tools/check_includes.py")["violations"]
+    for folder in ("vendor", "gpu"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "file.h").write_text(f"{code}\n")
+    [violation] = violations(tmp_path)
+    assert "gpu/file.h: only vendor/ may use" in violation
 
 
 def test_each_common_option_has_a_type_a_default_and_a_place_in_every_signature(kind):

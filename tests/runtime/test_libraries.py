@@ -16,7 +16,7 @@ from harness import ROOT, python
 # Ours and theirs agree if they pass each value in the same kind of register.
 CHECK = """
 #include <type_traits>
-#include "cuda/declarations.h"
+#include "vendor/nvidia/declarations.h"
 template <class A, class B> constexpr bool alike = sizeof(A) == sizeof(B) &&
     std::is_pointer_v<A> == std::is_pointer_v<B> &&
     std::is_floating_point_v<A> == std::is_floating_point_v<B>;
@@ -72,18 +72,18 @@ def test_a_missing_library_names_its_package(name, package, monkeypatch):
 
 
 @pytest.mark.compiler
-@pytest.mark.skipif(not _C.CUDA_VERSION, reason="needs the CUDA kernels")
+@pytest.mark.skipif(_C.GPU_PLATFORM != "CUDA", reason="needs the CUDA kernels")
 @pytest.mark.parametrize(
     ("version", "lacking", "advice"),
     [
         (11000, None, "update the NVIDIA driver"),
         (12000, None, "update the NVIDIA driver to release 530"),
-        (11000, "cuLaunchKernel", "needs CUDA 12.1 or later"),
+        (11000, "cuLaunchKernel", "needs an NVIDIA driver for CUDA 12.1 or later"),
     ],
 )
 def test_an_old_driver_is_named_as_the_cause(version, lacking, advice, tmp_path):
     """The stand-in has only the functions that we look up, and says which CUDA it is for."""
-    names = re.findall(r"F\((cu[A-Z]\w+)", (ROOT / "csrc/cuda/declarations.h").read_text())
+    names = re.findall(r"F\((cu[A-Z]\w+)", (ROOT / "csrc/vendor/nvidia/declarations.h").read_text())
     functions = [f"int {name}() {{ return 0; }}" for name in names if name != lacking]
     functions.append(f"int cuDriverGetVersion(int* out) {{ *out = {version}; return 0; }}")
     driver = tmp_path / "libcuda.so.1"
@@ -104,6 +104,7 @@ def test_a_gpu_with_no_code_is_told_how_to_rebuild():
 
 @pytest.mark.cuda
 @pytest.mark.compiler
+@pytest.mark.vendor_libraries
 def test_a_product_that_cublas_cannot_do_is_refused_before_any_write(tmp_path):
     """The stand-in finds no algorithm, and leaves all else to the real library."""
     real = Path(libraries.locate("cublasLt"))

@@ -5,6 +5,8 @@ import math
 import torch
 
 from fused_optim import State, rule
+from fused_optim._jit import nodes, source, symbol, trace
+from fused_optim._jit.schedule import schedule
 
 
 def lion(param, grad, exp_avg, *, step, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0):
@@ -54,3 +56,10 @@ def every_reduction(p, g, mean, exact, row, column, peak, *, lr=0.1, beta=0.75):
 
 
 EveryReduction = rule(state=SIDES)(every_reduction)
+
+
+def source_of(factor, function=lambda p, g, m, factor: (p - factor * m.tanh(), m + g)):
+    states = [nodes.state_input(0, nodes.Level.ELEMENTS)]
+    results = trace.trace(function, states, {"factor": factor}, symbol.Shape(2))
+    changes = dict(zip([nodes.PARAM, *states], results, strict=True))
+    return source.write(schedule(changes), states, [True], [False]).source

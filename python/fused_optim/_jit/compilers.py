@@ -1,4 +1,4 @@
-"""NVRTC for a GPU, and the host's C++ compiler for the CPU."""
+"""NVRTC or hiprtc for a GPU, and the host's C++ compiler for the CPU."""
 
 import os
 import platform
@@ -9,7 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
+import torch
+
 from .. import _C
+from .._runtime import machine
 
 
 class Compiler(Protocol):
@@ -24,28 +27,62 @@ class Compiler(Protocol):
     def compile(self, source: str) -> bytes: ...
 
 
+def for_gpu(gpu: int) -> Compiler:
+    return (Hiprtc if _C.GPU_PLATFORM == "HIP" else Nvrtc)(machine.architecture(gpu))
+
+
 class Nvrtc:
-    entry_points = "cuda/traced.cuh"
+    entry_points = "gpu/traced.cuh"
     needs = "NVRTC"
 
-    def __init__(self, capability: int) -> None:
-        """`capability` is 90 for compute capability 9.0."""
-        self._capability = capability
-        self.target = f"sm_{capability}"
-        # The arithmetic of cmake/CudaKernels.cmake.
+    def __init__(self, target: str) -> None:
+        """`target` is "sm_90" for compute capability 9.0."""
+        self.target = target
+        # The arithmetic of cmake/Cuda.cmake.
         exact = ["--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=true"]
         self.options = ["--std=c++17", "--device-as-default-execution-space", *exact]
+        if _C.GPU_IS_PORTABLE:
+            self.options.append("-DFO_PORTABLE")
 
     def version(self) -> str:
-        return "NVRTC {}.{}".format(*_C.nvrtc_version())
+        return "NVRTC {}.{}".format(*_C.gpu_compiler_version())
 
     def compile(self, source: str) -> bytes:
         """A cubin, or PTX for the driver to finish if the GPU is newer than NVRTC."""
-        known = [each for each in _C.nvrtc_architectures() if each <= self._capability]
-        if not known:
+        own, *known = (int(each[3:]) for each in (self.target, *_C.gpu_compiler_targets()))
+        if own < min(known):
             raise RuntimeError(f"{self.version()} is too new for {self.target}: use CUDA 12's")
-        architecture = self.target if self._capability in known else f"compute_{max(known)}"
+        nearest = max(each for each in known if each <= own)
+        architecture = self.target if own == nearest else f"compute_{nearest}"
         return _C.compile_for_gpu(source, [*self.options, f"--gpu-architecture={architecture}"])
+
+
+class Hiprtc:
+    entry_points = "gpu/traced.cuh"
+    needs = "hiprtc"
+
+    def __init__(self, target: str) -> None:
+        """`target` is a name such as "gfx942"."""
+        self.target = target
+        # The arithmetic of cmake/Hip.cmake.
+        exact = [
+            "-ffp-contract=off",
+            "-fhip-fp32-correctly-rounded-divide-sqrt",
+            "-fgpu-flush-denormals-to-zero",
+        ]
+        self.options = ["-std=c++17", "-O3", "-DFO_PORTABLE", *exact]
+
+    def version(self) -> str:
+        # hiprtc reports one version for many releases of ROCm.
+        return "hiprtc {}.{} of HIP {}".format(*_C.gpu_compiler_version(), torch.version.hip)
+
+    def compile(self, source: str) -> bytes:
+        if self.target not in _C.gpu_compiler_targets():  # hiprtc would crash on one too new for it
+            raise RuntimeError(
+                f"this build is for {_C.GPU_ARCHITECTURES}: rebuild it with {self.target} in "
+                "PYTORCH_ROCM_ARCH"
+            )
+        return _C.compile_for_gpu(source, [*self.options, f"--offload-arch={self.target}"])
 
 
 class HostCompiler:
@@ -65,7 +102,7 @@ class HostCompiler:
     def compile(self, source: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="fused-optim-") as folder:
             for name, text in {**_C.headers(), "rule.cpp": source}.items():
-                Path(folder, name).parent.mkdir(exist_ok=True)
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_text(text, encoding="utf-8")
             library = Path(folder, "rule.so")
             self._run(*self.options, f"-I{folder}", f"{folder}/rule.cpp", "-o", str(library))

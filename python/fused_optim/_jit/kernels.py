@@ -7,13 +7,11 @@ import logging
 import os
 import time
 
-import torch
-
 from .. import _C
-from .._runtime import cuda_graphs
+from .._runtime import admission, cuda_graphs
 from .._runtime.threads import ForkSafeLock
-from . import cache
-from .compilers import Compiler, HostCompiler, Nvrtc
+from . import cache, compilers
+from .compilers import Compiler, HostCompiler
 from .source import Source
 
 _log = logging.getLogger("fused_optim")
@@ -27,6 +25,8 @@ def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     key = (source, variant, gpu if gpu >= 0 else _C.active_isa())
     if key not in _loaded:
         cuda_graphs.refuse(f"the first step of {name}, which loads its kernels")
+        if gpu >= 0:
+            admission.admit(gpu, "compiled_rules")
         with _lock:
             if key not in _loaded:
                 _loaded[key] = _load(name, source, gpu, variant)
@@ -35,8 +35,7 @@ def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
 
 def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     if gpu >= 0:
-        major, minor = torch.cuda.get_device_capability(gpu)
-        image = image_of(name, source, variant, Nvrtc(10 * major + minor))
+        image = image_of(name, source, variant, compilers.for_gpu(gpu))
         return _C.load_for_gpu(gpu, image, source.sweeps)
     # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
     image = image_of(name, source, variant, HostCompiler())

@@ -139,8 +139,8 @@ def _check(param: Tensor) -> None:
     local = shards.local_part(param)
     if not (layouts.is_native(local) or local.is_meta):
         raise RuntimeError(
-            f"offload='gradients' cannot take gradients from {local.device}, which is neither a "
-            "CPU nor an NVIDIA GPU. Use offload='state'"
+            f"offload='gradients' cannot take gradients from {local.device}, for which this build "
+            "has no kernels. Use offload='state'"
         )
 
 

@@ -21,7 +21,7 @@ def allocates_on_replay() -> bool:
 @functools.cache
 def has_async_allocator() -> bool:
     """The answer is kept, because torch's allocator cannot change once CUDA has started."""
-    return torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    return torch.cuda.get_allocator_backend() in ("cudaMallocAsync", "hipMallocAsync")
 
 
 def refuse(work: str) -> None:

@@ -1,4 +1,4 @@
-"""What the compiled module asks of other libraries: NVIDIA's paths, and torch's CPU routines."""
+"""What the compiled module asks of other libraries: NVIDIA's paths, and torch's routines."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,10 +13,6 @@ _PACKAGES = {
     "curand": ("add_noise_ on a GPU needs cuRAND", "nvidia-curand"),
     "nvrtc": ("a rule on a GPU needs NVRTC", "nvidia-cuda-nvrtc"),
 }
-
-# Memory, whether it is float16 and not bfloat16, shape, elements from one matrix to the next, and
-# whether to transpose them.
-_Stack = tuple[memoryview, bool, tuple[int, int, int], int, bool]
 
 
 def locate(name: str) -> str:
@@ -41,33 +37,28 @@ def multiplies_in_float32() -> bool:
 
 
 def multiply(
-    out: _Stack, left: _Stack, right: _Stack, addend: _Stack, alpha: float, beta: float
+    out: Tensor, left: Tensor, right: Tensor, addend: Tensor, alpha: float, beta: float
 ) -> None:
-    """csrc/backend/libraries.h's Product."""
-    operands = [_matrices(*stack) for stack in (addend, left, right)]
-    if multiplies_in_float32():
-        operands = [operand.float() for operand in operands]
-    if alpha == 0:  # torch's 16-bit baddbmm would ignore beta, or return unwritten memory
-        _matrices(*out).copy_(beta * operands[0])
-        return
-    with torch.autocast("cpu", enabled=False):
-        _matrices(*out).copy_(torch.baddbmm(*operands, alpha=alpha, beta=beta))
+    """csrc/vendor/libraries.h's Product."""
+    with torch.autocast(out.device.type, enabled=False):
+        if alpha == 0:  # torch's 16-bit baddbmm would ignore beta, or return unwritten memory
+            out.copy_(beta * addend.float())
+        elif out.is_cpu and multiplies_in_float32():
+            operands = addend.float(), left.float(), right.float()
+            out.copy_(torch.baddbmm(*operands, alpha=alpha, beta=beta))
+        else:
+            torch.baddbmm(addend, left, right, alpha=alpha, beta=beta, out=out)
 
 
-def add_to_diagonal(squares: _Stack, term: float) -> None:
-    diagonals = _matrices(*squares).diagonal(dim1=1, dim2=2)
+def add_to_diagonal(squares: Tensor, term: float) -> None:
+    diagonals = squares.diagonal(dim1=1, dim2=2)
     diagonals.copy_(diagonals.float() + term)
 
 
-def _matrices(
-    memory: memoryview, is_float16: bool, shape: tuple[int, int, int], stride: int, transposed: bool
-) -> Tensor:
-    flat = torch.frombuffer(memory, dtype=torch.float16 if is_float16 else torch.bfloat16)
-    matrices = flat.as_strided(shape, (stride, shape[2], 1))
-    return matrices.mT if transposed else matrices
-
-
-def normal_source(seed: int) -> Callable[[memoryview], object]:
-    # torch seeds its CPU generator with the low 32 bits alone.
-    generator = torch.Generator("cpu").manual_seed((seed ^ (seed >> 32) * 0x9E3779B1) % 2**32)
-    return lambda memory: torch.frombuffer(memory, dtype=torch.float32).normal_(generator=generator)
+def normal_source(gpu: int, seed: int) -> Callable[[Tensor], object]:
+    """`gpu` is -1 for the CPU."""
+    if gpu >= 0:
+        generator = torch.Generator(torch.device("cuda", gpu)).manual_seed(seed)
+    else:  # torch seeds its CPU generator with the low 32 bits alone
+        generator = torch.Generator("cpu").manual_seed((seed ^ (seed >> 32) * 0x9E3779B1) % 2**32)
+    return lambda memory: memory.normal_(generator=generator)

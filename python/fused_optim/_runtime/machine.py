@@ -1,4 +1,4 @@
-"""Naming the hardware, for reports."""
+"""Naming the hardware, for reports and compilers."""
 
 import platform
 import re
@@ -10,10 +10,17 @@ from .. import _C
 from .threads import thread_count
 
 
+def architecture(gpu: int | torch.device) -> str:
+    """Such as "sm_90" or "gfx942"."""
+    properties = torch.cuda.get_device_properties(gpu)
+    if torch.version.hip:  # features follow the name, as in gfx90a:sramecc+:xnack-
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+        return f"{torch.cuda.get_device_name(device)} ({architecture(device)})"
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     name = model[1] if model else platform.machine()
     return f"{name} ({_C.active_isa()}, {thread_count()} threads)"

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._runtime.torch_internals import is_zero_tensor
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# Where the kernels run. ROCm's torch calls its GPUs cuda too.
-NATIVE_DEVICES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
+# Where the kernels run. ROCm's torch calls its GPUs cuda too, and only a HIP build takes those.
+_HAS_TORCHS_VENDOR = bool(torch.version.hip) == (_C.GPU_PLATFORM == "HIP")
+NATIVE_DEVICES = ("cpu", "cuda") if _HAS_TORCHS_VENDOR else ("cpu",)
 
 
 def is_native(tensor: Tensor) -> bool:
@@ -37,7 +39,7 @@ def check_readable(tensor: object, what: str, anywhere: bool = False) -> None:
         raise ValueError(f"{what} is on the meta device; expected cpu or cuda")
     if not (anywhere or is_native(tensor)):
         raise ValueError(
-            f"{what} is on {tensor.device}, which is neither a CPU nor an NVIDIA GPU. Only CPUAdam "
+            f"{what} is on {tensor.device}, for which this build has no kernels. Only CPUAdam "
             "and other optimizers with offload='state' take parameters there"
         )
     if tensor.numel() > 0:

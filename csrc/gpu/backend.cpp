@@ -1,0 +1,290 @@
+// Fills launch tables and launches kernels on the caller's stream. Nothing here waits for the GPU.
+#include "gpu/backend.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/sweeps.h"
+#include "backend/tiles.h"
+#include "gpu/context.h"
+#include "gpu/kernels.h"
+#include "gpu/tables.h"
+#include "vendor/launching.h"
+
+namespace fo::gpu {
+namespace {
+
+constexpr i64 kMaxBlocks = vendor::most_blocks(kThreads);
+
+struct Likeness {
+  u16 set;
+  u16 but_for;  // the one option whose bits may differ
+};
+
+// The first of `count` sets that equals `own` but for the bits of one option, or else set `count`.
+Likeness find_like(const Options& own, const Options* sets, u16 count) {
+  for (u16 set = 0; set < count; ++set) {
+    int differences = 0;
+    u16 but_for = 0;
+    for (u16 i = 0; i < kMaxOptions && differences < 2; ++i) {
+      const Number &ours = own[i], &theirs = sets[set][i];
+      if (ours == theirs) continue;
+      differences += ours.dtype == theirs.dtype && ours.indirect == theirs.indirect ? 1 : 2;
+      but_for = i;
+    }
+    if (differences < 2) return {set, but_for};
+  }
+  return {count, 0};
+}
+
+int power_of_two_from(i64 least, int most) {
+  int power = 1;
+  while (power < least && power < most) power *= 2;
+  return power;
+}
+
+// Narrow rows leave a warp room for several units, which then take turns at consecutive rows.
+Tiling cut_grid(const Box& box, bool is_transposed) {
+  const int widest = is_transposed ? kTransposedWidth : kWarp;
+  const int width = power_of_two_from(divide_up(box.columns, kGridColumns), widest);
+  const i64 bands = std::max<i64>(divide_up(box.rows, kGridBand), 1);
+  Tiling tiling{};
+  tiling.strip = width * kGridColumns;
+  tiling.strips = Divisor::of(divide_up(box.columns, tiling.strip));
+  tiling.interleave = power_of_two_from(bands, kWarp / width);
+  tiling.bands = Divisor::of(divide_up(bands, tiling.interleave) * tiling.interleave);
+  tiling.band = static_cast<int>(divide_up(box.rows, tiling.bands.value));
+  tiling.units_in_tile = kThreads / width;
+  return tiling;
+}
+
+template <class... Variant>
+Kernel traced_kernel(const void* entry, Outline outline, int variant, List<Variant...>) {
+  const u32 arrays[] = {arrays_used<Variant>(outline)...};
+  const int tiles[] = {tile_of<Variant>(outline)...};
+  return {entry, 0, nullptr, nullptr, arrays[variant], tiles[variant], true};
+}
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(int gpu, void* stream) : gpu_(gpu), launcher_(gpu, stream) {}
+
+  Device device() const override { return {gpu_}; }
+
+  Kernel prepare_kernel(int rule) override { return {rule_prepare_kernel(rule)}; }
+
+  Kernel pass_kernel(int pass, Formats formats) override {
+    return pass_kernels(pass)[variant_for(pass, formats, Passes{})];
+  }
+
+  Kernel loaded_kernel(const void* entry, const SweepKind* sweep, Formats formats) override {
+    return traced_kernel(entry, sweep ? sweep->outline : Outline{},
+                         variant_of(formats, StepVariants{}), StepVariants{});
+  }
+
+  void* workspace(std::size_t bytes) override {
+    bytes = std::max<std::size_t>(bytes, 1);  // an empty tensor of torch's has no address
+    return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
+  }
+
+  void reserve(const Jobs& jobs) override { scratch_for(jobs); }
+
+  void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
+    const vendor::OnDevice on_device(gpu_);
+    PrepareTable table;
+    for (const auto& [kernel, batch] : jobs) {
+      table.formats = batch->formats;
+      auto tensor = batch->tensors.begin();
+      while (tensor != batch->tensors.end()) {
+        u16 sets = 0;
+        Likeness like{};
+        for (table.count = 0; tensor != batch->tensors.end() && table.count < kPrepareTensors;
+             ++tensor) {
+          const Options& own = options[tensor->options];
+          if (sets == 0 || tensor->options != (tensor - 1)->options) {
+            like = find_like(own, table.options, sets);
+            if (like.set == kPrepareOptions) break;
+            if (like.set == sets) table.options[sets++] = own;
+          }
+          table.tensors[table.count++] = {tensor->step,         tensor->id, own[like.but_for].bits,
+                                          tensor->tensor_index, like.set,   like.but_for};
+        }
+        launch(kernel, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
+      }
+    }
+  }
+
+  void place_shards(const StepArgs& args, const std::vector<ShardPlace>& shards) override {
+    place(place_shards_kernel(), args, shards);
+  }
+
+  void place_frames(const StepArgs& args, const std::deque<Frame>& frames) override {
+    place(place_frames_kernel(), args, frames);
+  }
+
+  void reserve_sweep(const Job& job) override {
+    if (job.kernel.sweep->sums.empty()) return;
+    scratch_of(most_partials(launches_of(job)) * sizeof(double));
+  }
+
+  void sweep(const Job& job, const StepArgs& args) override {
+    const vendor::OnDevice on_device(gpu_);
+    TensorTable table;
+    table.formats = job.batch->formats;
+    table.first_tile = 0;
+    table.spans = nullptr;
+    for (const SweepLaunch& part : launches_of(job)) {
+      table.partials = static_cast<double*>(scratch_of(part.partials * sizeof(double)));
+      fill(table, &job.batch->tensors[part.first], static_cast<int>(part.tilings.size()),
+           job.kernel, job.kernel.sweep->is_on_grid ? part.tilings.data() : nullptr);
+      launch(job.kernel, part.tiles, kThreads, &args, &table);
+      fold(part.folds, args.sides, table.partials);
+    }
+  }
+
+  void run(const Jobs& jobs, const void* args) override {
+    const vendor::OnDevice on_device(gpu_);
+    run_tiles(jobs, args, {});
+  }
+
+  void reduce(const Jobs& jobs, const void* args, Scope scope) override {
+    const Scratch scratch = scratch_for(jobs);
+    const vendor::OnDevice on_device(gpu_);
+    run_tiles(jobs, args, scratch);
+    const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
+    launch({jobs.front().kernel.fold}, spans ? scratch.tensors : 1, kFoldThreads, args,
+           &scratch.partials, &spans, &scratch.tiles);
+  }
+
+ private:
+  struct Scratch {
+    i64 tensors = 0;
+    i64 tiles = 0;
+    Span* spans = nullptr;
+    double* partials = nullptr;
+  };
+
+  void* scratch_of(std::size_t bytes) {
+    if (bytes > scratch_bytes_) {
+      scratch_ = workspace(bytes);
+      scratch_bytes_ = bytes;
+    }
+    return scratch_;
+  }
+
+  static std::vector<SweepLaunch> launches_of(const Job& job) {
+    const int words = TensorTable::words_for(job.kernel.arrays, job.kernel.sweep->is_on_grid);
+    const std::size_t capacity = TensorTable::capacity(words);
+    return plan_sweep(job, {job.kernel.tile, capacity, kMaxBlocks / 2, cut_grid});
+  }
+
+  template <class Items>
+  void place(const void* kernel, const StepArgs& args, const Items& items) {
+    const vendor::OnDevice on_device(gpu_);
+    ItemTable<typename Items::value_type> table;
+    for (std::size_t done = 0; done < items.size(); done += table.count) {
+      table.count = static_cast<int>(std::min<std::size_t>(items.size() - done, table.kCapacity));
+      std::copy_n(items.begin() + done, table.count, table.items);
+      launch({kernel}, divide_up(table.count, kWarp), kWarp, &args, &table);
+    }
+  }
+
+  void fold(const std::vector<FoldJob>& jobs, const Sides& sides, const double* partials) {
+    ItemTable<FoldItem> table;
+    for (auto job = jobs.begin(); job != jobs.end();) {
+      i64 blocks = 0;
+      for (table.count = 0; job != jobs.end() && table.count < table.kCapacity; ++job) {
+        const int slices = power_of_two_from(job->parts / kFoldShare, kThreads);
+        table.items[table.count++] = {*job, static_cast<u32>(blocks), slices};
+        blocks += divide_up(job->count, kThreads / slices);
+      }
+      launch({fold_sums_kernel()}, blocks, kThreads, &sides, &partials, &table);
+    }
+  }
+
+  Scratch scratch_for(const Jobs& jobs) {
+    Scratch scratch;
+    for (const Job& job : jobs) {
+      scratch.tensors += job.batch->tensors.size();
+      const int tile = job.kernel.tile;
+      for (const Operands& tensor : job.batch->tensors)
+        scratch.tiles += tiles_in(tensor.size, tile);
+    }
+    const std::size_t bytes =
+        scratch.tensors * sizeof(Span) + scratch.tiles * jobs.front().kernel.sums * sizeof(double);
+    scratch.spans = static_cast<Span*>(scratch_of(bytes));
+    scratch.partials = reinterpret_cast<double*>(scratch.spans + scratch.tensors);
+    return scratch;
+  }
+
+  void run_tiles(const Jobs& jobs, const void* args, const Scratch& scratch) {
+    TensorTable table;
+    table.first_tile = 0;
+    table.partials = scratch.partials;
+    table.spans = scratch.spans;
+    for (const Job& job : jobs) {
+      const Kernel& kernel = job.kernel;
+      const std::vector<Operands>& tensors = job.batch->tensors;
+      const std::size_t capacity = TensorTable::capacity(count_bits(kernel.arrays));
+      table.formats = job.batch->formats;
+      for (const Launch& part : plan_launches(tensors, {kernel.tile, capacity, kMaxBlocks})) {
+        fill(table, &tensors[part.first], static_cast<int>(part.count), kernel, nullptr);
+        launch(kernel, part.tiles, kThreads, args, &table);
+        table.first_tile += part.tiles;
+        if (table.spans) table.spans += part.count;
+      }
+    }
+  }
+
+  // `tilings` is null unless the kernel goes over the grid.
+  static void fill(TensorTable& table, const Operands* tensors, int count, const Kernel& kernel,
+                   const Tiling* tilings) {
+    table.count = count;
+    TensorTable::Word* word = &table.words[count];
+    u32 tile = 0;
+    for (int index = 0; index < count; ++index) {
+      const Operands& tensor = tensors[index];
+      table.words[index].head = {tile, tensor.tensor_index};
+      tile += static_cast<u32>(tilings ? tilings[index].tiles : tiles_in(tensor.size, kernel.tile));
+      (word++)->size = tensor.size;
+      for (u32 rest = kernel.arrays; rest != 0; rest &= rest - 1) {
+        (word++)->array = tensor.arrays[__builtin_ctz(rest)];
+      }
+      if (!tilings) continue;
+      std::memcpy(word, &tilings[index], sizeof(Tiling));
+      word += TensorTable::kTilingWords;
+    }
+  }
+
+  template <class... Arguments>
+  void launch(const Kernel& kernel, i64 blocks, int threads, const Arguments*... arguments) {
+    void* addresses[] = {const_cast<void*>(static_cast<const void*>(arguments))...};
+    if (kernel.is_loaded) {
+      launcher_.launch_loaded(kernel.entry, blocks, threads, addresses);
+    } else {
+      launcher_.launch(kernel.entry, blocks, threads, addresses);
+    }
+  }
+
+  int gpu_;
+  vendor::Launcher launcher_;
+  std::vector<std::shared_ptr<void>> workspaces_;
+  void* scratch_ = nullptr;
+  std::size_t scratch_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int gpu, void* stream) {
+  return std::make_unique<GpuBackend>(gpu, stream);
+}
+
+Compiled load(int gpu, const std::string& image, int sweeps) {
+  std::vector<std::string> names{"fo_prepare"};
+  for (int at = 0; at < sweeps; ++at) names.push_back("fo_sweep" + std::to_string(at));
+  const vendor::OnDevice on_device(gpu);
+  const std::vector<const void*> kernels = vendor::load(image, names);
+  return {kernels.front(), {kernels.begin() + 1, kernels.end()}};
+}
+
+}  // namespace fo::gpu
