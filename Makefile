@@ -20,7 +20,7 @@ BUILT := $(VENV)/.built
 TESTABLE := $(BUILT) $(VENV)/.extras-$(EXTRAS)
 LINTERS := $(VENV)/.extras-lint
 
-.PHONY: help build train test quick hip portable soak sanitize bench lint format wheel clean
+.PHONY: help build train test quick hip portable soak sanitize bench lint workflows format wheel clean
 
 help: ## list these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -81,7 +81,6 @@ lint: $(LINTERS) ## check style, types and layers, compiling nothing
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(WITH_TOOLS) $(BIN)/actionlint
 	$(BIN)/shellcheck $(SCRIPTS)
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
@@ -90,6 +89,9 @@ lint: $(LINTERS) ## check style, types and layers, compiling nothing
 		$(BIN)/stubtest --concise --ignore-unused-allowlist \
 			--allowlist tools/stubtest_allowlist.txt --mypy-config-file pyproject.toml fused_optim._C; \
 	else echo "_C.pyi was not compared with the module: run make build first"; fi
+
+workflows: $(LINTERS) build/actionlint ## check the workflow files of a hosted repository
+	$(WITH_TOOLS) build/actionlint/bin/actionlint
 
 format: $(LINTERS) ## reformat the Python and the C++, compiling nothing
 	$(BIN)/ruff check --fix-only --quiet
@@ -122,6 +124,9 @@ $(VENV)/.extras-%: $(VENV)/.created pyproject.toml
 $(VENV)/.builders: $(VENV)/.created pyproject.toml
 	$(INSTALL) --group build
 	touch $@
+
+build/actionlint:
+	tools/conda_create.sh $@ actionlint
 
 build/rocm/include/hip: | $(VENV)/.created
 	tools/install_rocm.sh $(BIN)/python build/rocm
