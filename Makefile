@@ -54,11 +54,13 @@ endef
 platform = -C build-dir=build/editable -C cmake.define.FUSED_OPTIM_HIP=$(1) \
 	-C cmake.define.FUSED_OPTIM_PORTABLE=$(2)
 
+# conda-forge's ROCm needs its own C++ library, and torch would load the system's first.
 hip: export ROCM_PATH := $(abspath $(ROCM))
 hip: export PYTORCH_ROCM_ARCH ?= gfx942
 hip: $(TESTABLE) $(ROCM)/include/hip ## build for an AMD GPU, and run the tests that need none
 	$(call install_apart,hip,$(call platform,ON,OFF))
-	$(WITH_TOOLS) build/hip/venv/bin/python -m pytest -m hip $(ARGS)
+	LD_PRELOAD=$(wildcard $(ROCM_PATH)/lib/libstdc++.so.6) \
+		$(WITH_TOOLS) build/hip/venv/bin/python -m pytest -m hip $(ARGS)
 
 portable: $(TESTABLE) ## run the GPU tests on a CUDA build that makes HIP's choices
 	$(call install_apart,portable,$(call platform,OFF,ON))

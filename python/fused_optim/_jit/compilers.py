@@ -54,7 +54,11 @@ class Nvrtc:
             raise RuntimeError(f"{self.version()} is too new for {self.target}: use CUDA 12's")
         nearest = max(each for each in known if each <= own)
         architecture = self.target if own == nearest else f"compute_{nearest}"
-        return _C.compile_for_gpu(source, [*self.options, f"--gpu-architecture={architecture}"])
+        options = [*self.options, f"--gpu-architecture={architecture}"]
+        # NVRTC's own cache can answer with code that was compiled under another --prec-div.
+        if _C.gpu_compiler_version() >= (12, 9):
+            options.append("--no-cache")
+        return _C.compile_for_gpu(source, options)
 
 
 class Hiprtc:
