@@ -17,4 +17,4 @@ download="$(mktemp -d)"
 trap 'rm -rf "$download"' EXIT
 "$python" -m pip download --quiet --no-deps --dest "$download" triton==3.7.1
 unzip -q "$download"/*.whl 'triton/backends/amd/include/hip/*' -d "$download"
-cp -r "$download/triton/backends/amd/include/hip" "$rocm/include/"
+cp -R "$download/triton/backends/amd/include/hip" "$rocm/include/"
