@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.utils.checkpoint import checkpoint
 
-from fused_optim import CPUAdamW, FusedAdamW, GradScaler, HybridAdam
+from fused_optim import CPUAdamW, FusedAdamW, GradScaler, HybridAdam, Offload
 from fused_optim.compat import apex
 from harness import (
     ADAMW,
@@ -24,7 +24,7 @@ from harness import (
     params_of,
     snapshot,
 )
-from makers import MAKERS
+from makers import MAKERS, muon
 from models import Network, batches, train, twins
 
 pytestmark = [pytest.mark.cublas, pytest.mark.usefixtures("small_buckets")]
@@ -67,13 +67,14 @@ def test_offloaded_buckets_have_the_bits_of_fused_adam(offloading, compute, prec
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("cls", [FusedAdamW, CPUAdamW])
-def test_a_slow_backward_on_a_side_stream(cls):
+@pytest.mark.parametrize("offload", [None, Offload(compute="cpu"), Offload(compute="gpu")], ids=str)
+@pytest.mark.parametrize("make", [FusedAdamW, muon])
+def test_a_slow_backward_on_a_side_stream(make, offload):
     models = twins("cuda", width=256)
-    plain, early = FusedAdamW(models[0].parameters()), cls(models[1].parameters())
+    plain, early = make(models[0].parameters()), make(models[1].parameters(), offload=offload)
     for param in models[1].parameters():
         param.register_hook(lambda grad: (torch.cuda._sleep(10_000_000), grad * 1)[1])
-    train(models[0], plain)
+    train(models[0], plain, in_backward=True)  # so that Muon multiplies the same sets together
     with torch.cuda.stream(side := torch.cuda.Stream()):
         side.wait_stream(torch.cuda.default_stream())
         train(models[1], early, in_backward=True)

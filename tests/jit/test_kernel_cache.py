@@ -130,7 +130,7 @@ def test_threads_compile_once_and_the_time_is_logged(device, caplog):
     caplog.set_level(logging.INFO, "fused_optim")
     optimizers = [rules.Descent(parameters(device), 0.1) for _ in range(4)]
     list(ThreadPoolExecutor(4).map(step_together, optimizers))
-    [record] = caplog.records
+    [record] = (each for each in caplog.records if "SelfCheck" not in each.getMessage())
     assert record.getMessage().startswith("Compiled Descent for ")
 
 

@@ -204,6 +204,7 @@ def test_a_zero_gradient_moves_nothing_even_without_eps(multiplier):
     ],
     ids=str,
 )
+@pytest.mark.vendor_libraries
 @pytest.mark.parametrize("multiplier", ["cublas", "symmetric"], indirect=True)
 def test_every_element_of_the_symmetric_products(multiplier, count, shape):
     grads = list(torch.randn(count, *shape, device=multiplier))

@@ -13,6 +13,7 @@ from fused_optim._jit import compilers, kernels, source
 from fused_optim._runtime import admission
 from harness import ROOT, assert_same, parameters, python, snapshot, step_together
 
+pytestmark = pytest.mark.cublas
 CPU = torch.device("cpu")
 
 

@@ -113,7 +113,7 @@ class Buckets:
         step.launch()
         # Collectives must come at the same point on each rank, whichever state it offloads.
         if step.offloads and not step.has_collectives:
-            self._in_flight.append((step, stream, _worker().submit(step.offload)))
+            self._in_flight.append((step, stream, _worker().submit(_offload, step, stream)))
         else:
             step.offload()
             step.finish()
@@ -133,6 +133,14 @@ def bytes_on_a_rank(param: Tensor) -> int:
     """The mean, so that ranks with the same gradients close their buckets at the same points."""
     spec = shards.spec_of(param)
     return param.numel() * param.element_size() // (int(spec.num_shards) if spec else 1)
+
+
+def _offload(step: Step, stream: Stream) -> None:
+    """For the worker. Where Muon's products go through torch, they follow this thread's stream."""
+    if stream is not None:
+        torch.cuda.set_device(stream.device)  # cuBLAS needs the thread to have a context
+    with _on(stream):
+        step.offload()
 
 
 def _on(stream: Stream) -> contextlib.AbstractContextManager[object]:
