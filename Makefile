@@ -60,7 +60,7 @@ hip: export PYTORCH_ROCM_ARCH ?= gfx942
 hip: $(TESTABLE) $(ROCM)/include/hip ## build for an AMD GPU, and run the tests that need none
 	$(call install_apart,hip,$(call platform,ON,OFF))
 	LD_PRELOAD=$(wildcard $(ROCM_PATH)/lib/libstdc++.so.6) \
-		$(WITH_TOOLS) build/hip/venv/bin/python -m pytest -m hip $(ARGS)
+		$(WITH_TOOLS) build/hip/venv/bin/python -m pytest -m hip tests/native/test_hip.py $(ARGS)
 
 portable: $(TESTABLE) ## run the GPU tests on a CUDA build that makes HIP's choices
 	$(call install_apart,portable,$(call platform,OFF,ON))

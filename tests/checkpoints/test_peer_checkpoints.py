@@ -78,6 +78,12 @@ def real(monkeypatch):
     return pytest.importorskip("deepspeed.ops")
 
 
+@pytest.fixture
+def only_with_soak(length):
+    if length(True, False):
+        pytest.skip("needs --soak, because each op takes a minute to compile")
+
+
 def assert_continues_as(theirs, classes):
     step_together(theirs, steps=3)
     ours = [cls(clones(params_of(theirs))) for cls in classes]
@@ -90,8 +96,8 @@ def assert_continues_as(theirs, classes):
 
 @pytest.mark.compiler
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
-def test_the_real_deepspeed_cpu_adam(real):
+@pytest.mark.soak
+def test_the_real_deepspeed_cpu_adam(real, only_with_soak):
     theirs = real.adam.DeepSpeedCPUAdam(parameters(), lr=0.01, betas=(0.8, 0.9), weight_decay=0.1)
     assert_continues_as(theirs, [FusedAdam, CPUAdam, deepspeed.DeepSpeedCPUAdam])
 
@@ -107,9 +113,7 @@ def test_the_real_deepspeed_cpu_adam(real):
         pytest.param("lion", "FusedLion", "cuda", marks=pytest.mark.cuda),
     ],
 )
-def test_the_real_deepspeed_lions_and_adagrad(real, length, module, name, where):
-    if length(True, False):
-        pytest.skip("needs --soak, because each op takes a minute to compile")
+def test_the_real_deepspeed_lions_and_adagrad(real, only_with_soak, module, name, where):
     theirs = getattr(getattr(real, module), name)(parameters(where), lr=0.01, weight_decay=0.1)
     assert_continues_as(theirs, [getattr(deepspeed, name)])
 

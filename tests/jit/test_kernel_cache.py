@@ -6,6 +6,7 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import rules
 from fused_optim import _C
@@ -123,6 +124,15 @@ def test_a_step_that_cannot_compile_changes_nothing(monkeypatch):
     with pytest.raises(RuntimeError, match=r"Descent .* needs a C\+\+17 compiler.*install g\+\+"):
         step_together(optimizer)
     assert_same(optimizer, before)
+
+
+@pytest.mark.compiler
+def test_a_python_without_memfd_create_loads_a_rule(monkeypatch):
+    """As conda's is."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    (weights := torch.ones(1)).grad = torch.ones(1)
+    rules.Descent([weights], 0.25).step()
+    assert weights == 0.75
 
 
 @pytest.mark.compiler

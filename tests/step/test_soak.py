@@ -29,6 +29,8 @@ def assert_memory_is_flat(run, count, device):
 
     def usage():
         gc.collect()
+        # Python's cache of attributes keeps up to 4,096 of the names that the module looks up.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         ctypes.CDLL(None).malloc_trim(0)
         on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
         return resident_bytes(), sys.getallocatedblocks(), on_gpu

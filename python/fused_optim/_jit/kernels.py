@@ -1,5 +1,6 @@
 """A traced rule's kernels: from memory, else from disk, else from a compiler."""
 
+import ctypes
 import functools
 import hashlib
 import json
@@ -39,10 +40,19 @@ def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
         return _C.load_for_gpu(gpu, image, source.sweeps)
     # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
     image = image_of(name, source, variant, HostCompiler())
-    with open(os.memfd_create("fused-optim"), "wb") as file:
+    with open(_file_in_memory(), "wb") as file:
         file.write(image)
         file.flush()
         return _C.load_for_cpu(_path_of(file.fileno(), image), source.sweeps)
+
+
+def _file_in_memory() -> int:
+    """Its descriptor. conda's Python is built without os.memfd_create."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"fused-optim", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _path_of(descriptor: int, image: bytes) -> str:
