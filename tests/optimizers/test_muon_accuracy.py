@@ -204,8 +204,7 @@ def test_a_zero_gradient_moves_nothing_even_without_eps(multiplier):
     ],
     ids=str,
 )
-@pytest.mark.vendor_libraries
-@pytest.mark.parametrize("multiplier", ["cublas", "symmetric"], indirect=True)
+@pytest.mark.parametrize("multiplier", ["cublas", SYMMETRIC], indirect=True)
 def test_every_element_of_the_symmetric_products(multiplier, count, shape):
     grads = list(torch.randn(count, *shape, device=multiplier))
     results = directions(grads)
@@ -213,7 +212,8 @@ def test_every_element_of_the_symmetric_products(multiplier, count, shape):
     for grad, result in zip(grads, results, strict=True):
         errors = result - (exact := reference.orthogonalized(grad.double(), [USUAL] * 5))
         # A result that is not exactly symmetric would pass the looser bound of the usual form.
-        is_gram_form = max(shape) > 1.5 * min(shape)
+        # A portable build multiplies in bfloat16, and so always takes the usual form.
+        is_gram_form = max(shape) > 1.5 * min(shape) and not _C.GPU_IS_PORTABLE
         for dim in (0, 1):
             worst = (errors.norm(dim=dim) / exact.norm(dim=dim)).max()
             assert worst < (0.006 if is_gram_form else 0.05)
