@@ -38,7 +38,9 @@ tar --extract --strip-components=1 --directory "$staging/source" --file "$stagin
 for python in "${@:2}"; do
   rm -rf "$staging"/{cmake,built,unpacked}
   "$python" -m pip wheel --quiet --no-deps --wheel-dir "$staging/built" "$staging/source" \
-    --config-settings build-dir="$staging/cmake"
+    --config-settings build-dir="$staging/cmake" --log "$staging/build.log"
+  # ptxas only remarks on a kernel that it had to slow down, and its releases differ in which they do.
+  if grep "Potential Performance Loss" "$staging/build.log"; then exit 1; fi
 
   # The compiler adds its own folder to the module's search path.
   "$tools" -m wheel unpack --dest "$staging/unpacked" "$staging"/built/*.whl
