@@ -47,11 +47,11 @@ include(cmake/GpuBackend.cmake)
 include(cmake/CpuKernels.cmake)
 add_all_cpu_kernels(_C)
 
-# Precompiling saves parsing pybind11 again and again. But the header adds seconds of code
-# generation to every file that includes it, so files that do not use Python are left out.
-target_precompile_headers(_C PRIVATE <pybind11/pybind11.h>)
-get_target_property(without_python _C SOURCES)
-list(FILTER without_python EXCLUDE REGEX "csrc/(bindings|planner|torch)/")
-set_source_files_properties(${without_python} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+# pybind11 adds seconds to each file that includes it, so those files are compiled as two units.
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+file(GLOB bindings csrc/bindings/*.cpp)
+file(GLOB planner csrc/planner/*.cpp csrc/torch/*.cpp)
+set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
+set_source_files_properties(${planner} PROPERTIES UNITY_GROUP planner)
 
 install(TARGETS _C LIBRARY DESTINATION fused_optim)

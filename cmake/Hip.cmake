@@ -43,8 +43,8 @@ function(choose_hip_architectures result compiler)
   set(${result} "${chosen}" PARENT_SCOPE)
 endfunction()
 
-# CMake's own HIP language would give the rest of the module clang's precompiled headers, linker
-# and libraries. The C++ compiler must link it, to keep the OpenMP runtime that torch has.
+# CMake's own HIP language would give the rest of the module clang's linker and libraries.
+# The C++ compiler must link it, to keep the OpenMP runtime that torch has.
 function(add_hip_kernels file)
   cmake_path(GET file STEM name)
   set(object "${PROJECT_BINARY_DIR}/hip_${name}.o")

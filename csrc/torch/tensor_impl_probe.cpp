@@ -46,6 +46,7 @@ void prefetch_lines(u64 address, int lines) {
   for (int line = 0; address != 0 && line < lines; ++line) {
     __builtin_prefetch(reinterpret_cast<const char*>(address) + line * kLineBytes, 0, 2);
   }
+  asm volatile("");  // GCC drops the calls of a function that does nothing but prefetch
 }
 
 }  // namespace
