@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import random
 import shutil
@@ -74,6 +75,13 @@ def _kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSED_OPTIM_CACHE_DIR", str(of_the_run / "kernels"))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_imports():
+    """Going through torch, the frameworks and the tests would slow every garbage collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
