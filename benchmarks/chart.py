@@ -5,12 +5,13 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
+STEPS, TRAINING = "Steps on an H200", "Training on an H200"
 # A title, and its table's section, first cell and column.
 PANELS = [
-    ("AdamW, LoRA on Llama 3 8B, H100", "H100", "AdamW, ms", "lora8b"),
-    ("Clip + AdamW, GPT-2, H100", "H100", "clip + AdamW, ms", "gpt2"),
-    ("AdamW, ResNet-50, 16 Xeon cores", "H200", "AdamW, ms", "resnet50"),
-    ("Offload, standard recipe, Llama 3.2 1B, H200", "H200", "standard recipe", "ms"),
+    ("AdamW, LoRA on Llama 3 8B, H200", STEPS, "AdamW, ms", "lora8b"),
+    ("Clip + AdamW, GPT-2, H200", STEPS, "clip + AdamW, ms", "gpt2"),
+    ("AdamW, ResNet-50, 16 Xeon cores", TRAINING, "AdamW, ms", "resnet50"),
+    ("Offload, standard recipe, Llama 3.2 1B, H200", TRAINING, "standard recipe", "ms"),
 ]
 
 
