@@ -39,7 +39,7 @@ for python in "${@:2}"; do
   rm -rf "$staging"/{cmake,built,unpacked}
   "$python" -m pip wheel --quiet --no-deps --wheel-dir "$staging/built" "$staging/source" \
     --config-settings build-dir="$staging/cmake" --log "$staging/build.log"
-  # ptxas only remarks on a kernel that it had to slow down, and its releases differ in which they do.
+  # When ptxas has to make a kernel slower, it prints this message but does not fail.
   if grep "Potential Performance Loss" "$staging/build.log"; then exit 1; fi
 
   # The compiler adds its own folder to the module's search path.

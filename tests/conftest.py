@@ -79,7 +79,7 @@ def _kernel_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="module")
 def _freeze_imports():
-    """Going through torch, the frameworks and the tests would slow every garbage collection."""
+    """Hides all that has been imported from the garbage collector, which is slow to scan it."""
     gc.collect()
     gc.freeze()
 
