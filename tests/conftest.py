@@ -12,6 +12,7 @@ import torch
 from fused_optim import _C
 from fused_optim._backward import buckets
 from fused_optim._offload import placement, staging
+from fused_optim._runtime import admission
 from harness import ISAS, KINDS, MODES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -100,6 +101,12 @@ def set_default_dtype():
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def after_the_self_check():
+    """For tests of GPU memory. On a portable build, the check would add its own to a first step."""
+    admission.admit(torch.cuda.current_device())
 
 
 @pytest.fixture(params=[*ISAS, CUDA])

@@ -84,7 +84,7 @@ def test_full_sized_chunks(offloading, compute, mode):
 
 
 @pytest.mark.cuda
-def test_a_gibibyte_of_state_takes_only_its_rings_of_the_gpu():
+def test_a_gibibyte_of_state_takes_only_its_rings_of_the_gpu(after_the_self_check):
     params = clones([torch.ones(9 << 20, dtype=torch.bfloat16)] * 12, "cuda")
     grads = [torch.ones_like(param) for param in params]  # held, or freeing them would hide memory
     most = {("cpu", False): 0, ("cpu", True): 0, ("gpu", False): 64, ("gpu", True): 320}

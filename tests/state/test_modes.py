@@ -126,7 +126,7 @@ def test_bytes_per_parameter(mode, device, expected):
 
 
 @pytest.mark.cuda
-def test_not_even_the_first_step_allocates_a_temporary(precision):
+def test_not_even_the_first_step_allocates_a_temporary(precision, after_the_self_check):
     optimizer = in_mode(ADAMW, precision, "cuda", [(1 << 22,)])
     give_grads(params_of(optimizer))
     torch.cuda.reset_peak_memory_stats()
