@@ -105,7 +105,7 @@ def device(request):
 
 @pytest.fixture
 def after_the_self_check():
-    """For tests of GPU memory. On a portable build, the check would add its own to a first step."""
+    """Runs a portable build's self-check now, so that the test does not count its GPU memory."""
     admission.admit(torch.cuda.current_device())
 
 

@@ -442,7 +442,7 @@ def test_the_gpu_holds_a_bounded_number_of_bytes(monkeypatch, after_the_self_che
     monkeypatch.setattr(links, "BYTES_IN_FLIGHT", 32 << 20)
     late_queues.delay(monkeypatch, "outward")
     params = [torch.zeros(1 << 22, device="cuda", requires_grad=True) for _ in range(48)]
-    # "auto" would measure the link, with buffers of its own, in whichever test first needs that.
+    # The route is fixed, because "auto" may time the link, and the buffers for that would count.
     optimizer = SGD(params, offload=on_host("gpu"), weight_decay=0.0, lr=1.0)
     gc.collect()
     torch.cuda.empty_cache()
