@@ -50,12 +50,12 @@ void define_shards(py::module_& module) {
 
 void define_step(py::module_& module) {
   py::class_<PlanInputs>(module, "PlanInputs", py::module_local())
-      .def(py::init<const Schema*, py::list, py::dict, py::object, py::object, py::object, bool,
+      .def(py::init<const Schema*, py::list, py::dict, py::object, py::object, py::object,
                     const StateLocations*, py::object, ShardGeometries*, py::object, py::frozenset,
                     py::object, int>(),
            "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "host_memory_of"_a,
-           "master_by_default"_a, "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a,
-           "keys_to_adopt"_a, "adopt"_a, "threads"_a);
+           "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a, "keys_to_adopt"_a,
+           "adopt"_a, "threads"_a);
   py::class_<ScalingInputs>(module, "ScalingInputs", py::module_local())
       .def(py::init<py::object, py::object, py::object, double, bool>(), "norm"_a, "loss_scale"_a,
            "overflow"_a, "max_norm"_a, "skip_nonfinite"_a);

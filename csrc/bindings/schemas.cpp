@@ -144,9 +144,6 @@ void define_state(py::module_& module) {
            [](const GroupPrecision& g, std::size_t ndim) { return passes_for(*g.form, ndim); })
       .def_property_readonly("averages",
                              [](const GroupPrecision& g) { return g.precision.averages; })
-      .def_readonly("is_rounding_chosen", &GroupPrecision::is_rounding_chosen)
-      .def_property_readonly("has_master",
-                             [](const GroupPrecision& g) { return g.precision.master; })
       .def_property_readonly("may_be_random",
                              [](const GroupPrecision& g) { return g.precision.may_be_random(); })
       .def("describe_state", describe_state);
@@ -196,12 +193,11 @@ void define_schemas(py::module_& module) {
   py::class_<Schema>(module, "Schema", py::module_local())
       .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
                        std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
-      .def(
-          "precision_of",
-          [](const Schema& schema, const py::dict& group, const py::dict& defaults,
-             std::size_t index, bool master_by_default) {
-            return GroupOptions(schema, group, defaults, index, false).precision(master_by_default);
-          })
+      .def("precision_of",
+           [](const Schema& schema, const py::dict& group, const py::dict& defaults,
+              std::size_t index) {
+             return GroupOptions(schema, group, defaults, index, false).precision();
+           })
       .def("matrix_options",
            [](const Schema& schema, const py::dict& group, const py::dict& defaults,
               std::size_t index) -> std::optional<MatrixOptions> {

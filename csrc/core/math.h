@@ -85,6 +85,15 @@ FO_INLINE V sign(V x) {
   return x > V{} ? one : x < V{} ? -one : V{};
 }
 
+// A condition for each lane.
+template <class V>
+FO_INLINE auto is_finite(V x) {
+  return x - x == V{};
+}
+
+// One instruction on a GPU.
+FO_INLINE bool is_finite(float x) { return FO_LIBM(fabsf)(x) <= 0x1.fffffep127f; }
+
 template <class V>
 FO_INLINE bool any_nonfinite(V x) {
   return Math<V>::any(x - x != V{});

@@ -49,7 +49,7 @@ struct Operands {
   u32 tensor_index;  // where this tensor's scalars and results stand, among those of its device
   u32 options;       // index of its group's Options
   float* step;
-  const u32* id;                 // of its stream of random numbers; null if it needs none
+  u32* id;                       // of its stream of random numbers; null if it needs none
   const Frame* frame = nullptr;  // in host memory; only if its program has side spaces
 };
 

@@ -47,7 +47,7 @@ void run_tile(const void* erased_args, const Tile& tile) {
   Tallies<Pass, Whole> tallies(args);
   if (!constants.idle) {
     if constexpr (kAveraged<Pass>) {
-      if (tensor.arrays[kAverage] && constants.is_first_step)
+      if (tensor.arrays[kAverage] && constants.starts_average)
         average_tile<Variant, true>(tile, 0, false);
     }
     i64 first = tile.begin;

@@ -83,7 +83,7 @@ __device__ __forceinline__ void run_with_any_average(const Lanes& lanes, const C
   if constexpr (kAveraged<Pass>) {
     if (arrays[kAverage]) {
       lanes.template prefetch<typename Variant::Real>(arrays[kAverage]);
-      if (tensor.is_first_step) start_average<Variant>(lanes, formats, arrays);
+      if (tensor.starts_average) start_average<Variant>(lanes, formats, arrays);
     }
   }
   Pass::template run<Variant>(lanes, tensor, formats, arrays, tallies);

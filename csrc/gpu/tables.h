@@ -51,7 +51,7 @@ struct PrepareTable {
   // learning rate for each tensor takes no more launches than one for all.
   struct Tensor {
     float* step;
-    const u32* id;
+    u32* id;
     u64 own_bits;
     u32 tensor_index;
     u16 options;

@@ -23,7 +23,10 @@ FO_INLINE void advance_average(const Lanes& lanes, Formats formats, void* const*
   const Values<Lanes> weights = load_weights<Variant>(lanes, formats, arrays);
   FO_UNROLL
   for (int i = 0; i < Lanes::kValues; ++i) {
-    average[i] = fma(share, weights[i] - average[i], average_is_nearer ? average[i] : weights[i]);
+    const auto gap = weights[i] - average[i];
+    // The sum keeps an infinity that either side has, which the gap would turn into NaN.
+    average[i] = is_finite(gap) ? fma(share, gap, average_is_nearer ? average[i] : weights[i])
+                                : weights[i] + average[i];
   }
   lanes.write(arrays[kAverage], average);
 }

@@ -42,7 +42,7 @@ struct alignas(16) ScalarsHead {
   bool idle;
   bool moves;  // false at lr = 0, when the weights keep their very bits
   bool is_double;
-  bool is_first_step;
+  bool starts_average;
   bool average_is_nearer;  // than the weights, to the new average
 
   static FO_INLINE ScalarsHead& at(const StepArgs& args, u32 tensor_index) {
@@ -90,13 +90,16 @@ FO_INLINE void place_shard(const StepArgs& args, const ShardPlace& shard) {
 // The part of Operands that preparing needs.
 struct Counters {
   float* step;  // null if nothing is counted
-  const u32* id;
+  u32* id;
   u32 tensor_index;
 };
 
+// A float32 count stops at 2^24. From there each step adds this to the id instead, so that the
+// random words stay new. It is odd, so no id comes back within 2^32 steps.
+inline constexpr u32 kIdStride = 0x9e3779b9;
+
 template <class Rule, class Real>
-FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters,
-                          double resolution) {
+FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters) {
   const auto [step, id, index] = counters;
   const GradientScaling& scaling = args.scaling;
   const double unscale = 1 / read(scaling.loss_scale);
@@ -107,12 +110,16 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   if (index == 0 && scaling.norm_out) *scaling.norm_out = static_cast<float>(norm);
   if (index == 0 && scaling.skipped_out) *scaling.skipped_out = skip;
 
-  double option[kMaxOptions + 1];
-  option[kResolution] = resolution;
+  double option[kMaxOptions];
   FO_UNROLL
   for (int i = 0; i < kMaxOptions; ++i) option[i] = read(options[i]);
   const float before = step ? *step : 0, count = before + 1;
-  if (step && !skip && index < args.whole_tensors) *step = count;
+  const bool has_stopped = count == before;
+  const u32 stream_id = id ? *id + (has_stopped ? kIdStride : 0) : 0;
+  if (step && !skip && index < args.whole_tensors) {
+    *step = count;
+    if (id && has_stopped) *id = stream_id;
+  }
 
   auto& tensor = TensorScalars<Rule, Real>::at(args, index);
   zero(tensor);  // its padding too, which kernels load along with the rest
@@ -120,13 +127,13 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   tensor.moves = option[kLr] != 0;
   tensor.is_double = kSame<Real, double>;
   tensor.grad_factor = (option[kMaximize] != 0 ? -unscale : unscale) * clip;
-  tensor.is_first_step = bit_cast<u32>(before) == 0;  // not -0: see _state/counts.py
+  tensor.starts_average = bit_cast<u32>(before) == 0x80000000u;  // -0: see _state/counts.py
   tensor.average_is_nearer = option[kEmaDecay] > 0.5;
   tensor.average_share = (tensor.average_is_nearer ? 1 : 0) - option[kEmaDecay];
   const u64 seed = options[kSeed].bits;
   tensor.stream = {{static_cast<u32>(seed), static_cast<u32>(seed >> 32)},
                    static_cast<u32>(static_cast<u64>(count)),
-                   id ? *id : 0,
+                   stream_id,
                    0};
   tensor.scalars = Rule::template derive<Real>(option, static_cast<u64>(count));
 }
@@ -135,13 +142,9 @@ template <class Rule>
 FO_INLINE void prepare(const StepArgs& args, const Options& options, Formats formats,
                        const Counters& tensor) {
   if (formats.is_double()) {
-    prepare_as<Rule, double>(args, options, tensor, 0x1p-52);
+    prepare_as<Rule, double>(args, options, tensor);
   } else {
-    const DType kept = formats.rounding == Rounding::kNearest ? formats.output : DType::kFloat32;
-    prepare_as<Rule, float>(args, options, tensor,
-                            kept == DType::kBFloat16  ? 0x1p-7
-                            : kept == DType::kFloat16 ? 0x1p-10
-                                                      : 0x1p-23);
+    prepare_as<Rule, float>(args, options, tensor);
   }
 }
 

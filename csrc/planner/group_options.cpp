@@ -79,7 +79,7 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
   const bool extended = schema.extending_key && is_on(schema.extending_key, false);
   form_ = extended ? &schema.extended : &schema.plain;
   const py::object decay = schema.takes_ema_decay ? find(ema_decay().key) : py::object();
-  if ((averages_ = decay && !decay.is_none())) read_amount(ema_decay(), may_wait);
+  if ((precision_.averages = decay && !decay.is_none())) read_amount(ema_decay(), may_wait);
   if (form_->iterates()) {
     matrix_options_ = std::make_shared<MatrixOptions>(
         read_matrix_options([&](py::handle key) { return find(key); }, where()));
@@ -100,12 +100,6 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
   return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
            key.is(ema_decay().key) || key.is(schema_->extending_key) ||
            Schema::chooses_fallback(key) || is_matrix_key(key));
-}
-
-GroupPrecision GroupOptions::precision(bool master_by_default) const {
-  return {{master_.value_or(master_by_default && !stochastic_), stochastic_, state_, averages_},
-          form_,
-          master_.has_value() || master_by_default || stochastic_};
 }
 
 Options GroupOptions::for_device(Device device, Call& call) const {
@@ -182,10 +176,10 @@ void GroupOptions::read_choice(const OptionSchema& option) {
 
 void GroupOptions::read_precision() {
   const auto& [master, stochastic, seed, state] = precision_keys();
-  if (const py::object given = find(master); given && !given.is_none())
-    master_ = is_on(master, false);
-  stochastic_ = is_on(stochastic, false);
-  if (stochastic_ && master_.value_or(false)) {
+  const std::optional<bool> has_master = chosen(master), is_stochastic = chosen(stochastic);
+  precision_.master = has_master.value_or(is_stochastic != true);
+  precision_.stochastic = is_stochastic.value_or(schema_->avoids_masters && !has_master);
+  if (has_master == true && is_stochastic == true) {
     throw py::value_error("master_weights and stochastic_rounding are both on" + where() +
                           "; a weight with a master needs no rounding, so choose one");
   }
@@ -195,7 +189,7 @@ void GroupOptions::read_precision() {
       throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
                             "; expected torch.float32, torch.bfloat16 or torch.int8");
     }
-    state_ = encoding->dtype;
+    precision_.state = encoding->dtype;
   }
   if (const py::object given = find(seed)) {
     const auto whole = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));
@@ -219,6 +213,12 @@ bool GroupOptions::is_on(py::handle key, bool if_absent) const {
   // A momentum held on a GPU needs its buffer whatever its value is now.
   if (is_tensor(value) && value.attr("is_cuda").cast<bool>()) return true;
   return py::bool_(value);
+}
+
+// Empty for a flag that is absent or None.
+std::optional<bool> GroupOptions::chosen(py::handle key) const {
+  const py::object value = find(key);
+  return value && !value.is_none() ? std::optional(is_on(key, false)) : std::nullopt;
 }
 
 std::string GroupOptions::where() const { return " in group " + std::to_string(index_); }

@@ -13,7 +13,6 @@ const NamedEncoding* encoding_named(py::handle value);
 struct GroupPrecision {
   Precision precision;
   const Form* form;
-  bool is_rounding_chosen;  // false if nobody has said whether to keep small updates
 };
 
 class GroupOptions {
@@ -30,7 +29,7 @@ class GroupOptions {
   const Form& form() const { return *form_; }
   // Null unless the form's program has an iteration.
   const std::shared_ptr<const MatrixOptions>& matrix_options() const { return matrix_options_; }
-  GroupPrecision precision(bool master_by_default) const;
+  GroupPrecision precision() const { return {precision_, form_}; }
   // The values in a form that `device` can read. `call` keeps any tensors among them alive.
   Options for_device(Device device, Call& call) const;
 
@@ -41,6 +40,7 @@ class GroupOptions {
   void read_choice(const OptionSchema& option);
   void read_precision();
   bool is_on(py::handle key, bool if_absent) const;
+  std::optional<bool> chosen(py::handle key) const;
   std::string where() const;
 
   py::handle group_, defaults_;
@@ -49,9 +49,7 @@ class GroupOptions {
   const Form* form_;
   Options options_{};
   std::shared_ptr<const MatrixOptions> matrix_options_;
-  std::optional<bool> master_;
-  bool stochastic_ = false, averages_ = false;
-  DType state_ = DType::kFloat32;
+  Precision precision_;
   std::vector<std::pair<int, py::object>> unread_;
 };
 

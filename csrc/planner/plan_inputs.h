@@ -16,7 +16,6 @@ struct PlanInputs {
   py::object gradients;
   // host_memory_of(gradient) gives the values of one that has been offloaded, or else None.
   py::object host_memory_of;
-  bool master_by_default;
   const StateLocations* locations;  // null if all state is beside its parameters
   py::object sharded_type;          // DTensor, or None if that has not been imported
   ShardGeometries* geometries;

@@ -133,17 +133,20 @@ Schema adafactor_schema() {
   const auto vector = std::make_shared<Program>(vector_adafactor_program());
   OptionSchema eps1{Adafactor::kEps1, intern("eps"), Range::kNonNegative, "epsilon1", 0};
   eps1.if_none = -1;
-  return {common_options_and({
-              {Adafactor::kBeta2Decay, intern("beta2_decay"), Range::kNonPositive, "beta2_decay"},
-              eps1,
-              {Adafactor::kEps2, intern("eps"), Range::kNonNegative, "epsilon2", 1},
-              {Adafactor::kThreshold, intern("d"), Range::kFromOne, "clipping threshold d"},
-              scheduled(Adafactor::kWeightDecay, "weight_decay", "weight_decay value"),
-              flag(Adafactor::kScalesParameter, "scale_parameter", true),
-          }),
-          form_with<Adafactor>(
-              {vector, vector, std::make_shared<Program>(factored_adafactor_program())},
-              Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns), "variance")};
+  Schema schema{
+      common_options_and({
+          {Adafactor::kBeta2Decay, intern("beta2_decay"), Range::kNonPositive, "beta2_decay"},
+          eps1,
+          {Adafactor::kEps2, intern("eps"), Range::kNonNegative, "epsilon2", 1},
+          {Adafactor::kThreshold, intern("d"), Range::kFromOne, "clipping threshold d"},
+          scheduled(Adafactor::kWeightDecay, "weight_decay", "weight_decay value"),
+          flag(Adafactor::kScalesParameter, "scale_parameter", true),
+      }),
+      form_with<Adafactor>(
+          {vector, vector, std::make_shared<Program>(factored_adafactor_program())},
+          Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns), "variance")};
+  schema.avoids_masters = true;
+  return schema;
 }
 
 Schema muon_schema() {
@@ -157,7 +160,7 @@ Schema muon_schema() {
   schema.fixed[Muon::kGain] = schema.fixed[Muon::kScale] =
       Number::of(1);  // as a delegation has them
   schema.options.push_back({Muon::kAdjustment, intern("adjust_lr_fn"), Range::kChoice});
-  schema.options.back().choices = {"original", "match_rms_adamw"};
+  schema.options.back().choices = {"original", "match_rms_adamw", "spectral_unclamped"};
   schema.fallback = std::make_shared<Schema>(adam_schema());
   return schema;
 }

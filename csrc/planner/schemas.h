@@ -60,6 +60,8 @@ struct Schema {
 
   Options fixed = {};           // the values of the options that a group cannot set
   bool takes_ema_decay = true;  // false if the rule has an option of its own by that name
+  // Whether bfloat16 weights are by default rounded at random, and so need no master.
+  bool avoids_masters = false;
 
   // The form with the most buffers.
   const Form& widest() const { return extending_key ? extended : plain; }

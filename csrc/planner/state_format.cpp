@@ -14,7 +14,7 @@ const std::vector<NamedEncoding> kEncodings = {
     {"float32", DType::kFloat32}, {"bfloat16", DType::kBFloat16}, {"int8", DType::kUInt8}};
 
 std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
-  if (precision.stochastic && param.dtype == DType::kFloat16) {
+  if (precision.stochastic && !precision.master && param.dtype == DType::kFloat16) {
     return Refusal{PyExc_ValueError,
                    "is float16, but stochastic_rounding is for bfloat16: use master_weights=True"};
   }
@@ -37,7 +37,8 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision,
     formats.state = DType::kBFloat16;
   }
   if (size_of(param.dtype) == 2 && precision.master) formats.rounding = Rounding::kWithMaster;
-  if (size_of(param.dtype) == 2 && precision.stochastic) formats.rounding = Rounding::kStochastic;
+  if (param.dtype == DType::kBFloat16 && precision.stochastic)
+    formats.rounding = Rounding::kStochastic;
   return formats;
 }
 

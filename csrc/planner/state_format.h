@@ -18,7 +18,8 @@ struct NamedEncoding {
 };
 extern const std::vector<NamedEncoding> kEncodings;
 
-// What a group asks for.
+// What a group asks for. With both `master` and `stochastic`, bfloat16 weights are rounded at
+// random, and float16 weights have a master.
 struct Precision {
   bool master = false;
   bool stochastic = false;

@@ -21,8 +21,6 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
   const auto& [step_key, id_key, low_key, copy_key, average_key] = EntryKeys::get();
   const bool narrow = precision.state != DType::kFloat32;
   step = find_in(entry, step_key);
-  if (narrow || precision.stochastic) id = find_in(entry, id_key);
-  if (precision.master && !(master = find_in(entry, low_key))) master = find_in(entry, copy_key);
   if (precision.averages) average = find_in(entry, average_key);
   Py_ssize_t found = 0;
   for (const Buffer& key : keys) {
@@ -45,8 +43,15 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
     buffer_count += 1;
   }
 
-  found += bool(step) + bool(id) + bool(master) + bool(average);
-  if (found == PyDict_GET_SIZE(entry.ptr())) return;
+  found += bool(step) + bool(average);
+  // An entry with no key left, as that of a float32 parameter, is spared the remaining lookups.
+  const auto is_exhausted = [&] { return found == PyDict_GET_SIZE(entry.ptr()); };
+  if (precision.may_be_random() && !is_exhausted()) found += bool(id = find_in(entry, id_key));
+  if (precision.master && !is_exhausted()) {
+    if (!(master = find_in(entry, low_key))) master = find_in(entry, copy_key);
+    found += bool(master);
+  }
+  if (is_exhausted()) return;
   const auto is_left_out = [&](py::handle key, py::handle taken) {
     const py::object value = find_in(entry, key);
     return value && !value.is_none() && !value.is(taken);
@@ -67,7 +72,7 @@ bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order
     return false;
   }
   operands.step = static_cast<float*>(step_address);
-  operands.id = static_cast<const u32*>(id_address);
+  operands.id = static_cast<u32*>(id_address);
 
   void** arrays = operands.arrays;
   if (formats.has_master() && !try_bind_like(master, formats.master(), param, arrays[kMaster])) {

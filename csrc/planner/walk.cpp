@@ -115,7 +115,7 @@ void Walk::read_options(const py::object& dict) {
       inputs_.adopt();
     }
     const GroupOptions options(*inputs_.schema, dict, inputs_.defaults, next_group_, false);
-    groups_.push_back({options, options.precision(inputs_.master_by_default).precision});
+    groups_.push_back({options, options.precision().precision});
   }
   dict_ = dict;
 }

@@ -34,7 +34,8 @@ struct Adafactor {
   static FO_INLINE Scalars<Real> derive(const double* option, u64 step) {
     const bool scales = option[kScalesParameter] != 0;
     const double count = static_cast<double>(step);
-    const double eps = option[kEps1] >= 0 ? option[kEps1] : scales ? option[kResolution] : 1e-30;
+    constexpr double kMachineEpsilon = kSame<Real, double> ? 0x1p-52 : 0x1p-23;
+    const double eps = option[kEps1] >= 0 ? option[kEps1] : scales ? kMachineEpsilon : 1e-30;
     Scalars<Real> s{};
     s.share = Math<double>::pow(count, option[kBeta2Decay]);
     s.rate = scales ? minimum(option[kLr], 1 / sqrt(count)) : option[kLr];

@@ -30,7 +30,7 @@ struct Adagrad {
 
   template <class V, class Real>
   static FO_INLINE void apply(const Scalars<Real>& s, V& p, V g, V* state) {
-    g = add_decay(g, s.l2, p);
+    g = add_penalty(g, s.l2, p);
     state[0] = fma(g, g, state[0]);
     p = fma(-s.rate, add_decay(g / (sqrt(state[0]) + s.eps), s.decay, p), p);
   }

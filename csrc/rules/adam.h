@@ -47,7 +47,7 @@ struct Moments {
 
   template <class V, class Real>
   static FO_INLINE void advance(const Scalars<Real>& s, V p, V g, V& m, V& v) {
-    g = add_decay(g, s.l2, p);
+    g = add_penalty(g, s.l2, p);
     m = fma(s.share1, g, s.beta1 * m);
     v = fma(s.share2 * g, g, s.beta2 * v);
   }

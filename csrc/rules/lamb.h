@@ -60,7 +60,7 @@ struct Lamb {
   // Folds the trust ratio into the learning rate, and returns it.
   template <class Real>
   static FO_INLINE double adapt(Scalars<Real>& s, double param_norm, double change_norm) {
-    if (!s.adapts || param_norm == 0 || change_norm == 0) return 1;
+    if (!s.adapts || param_norm == 0 || change_norm == 0 || param_norm == infinity()) return 1;
     const double ratio =
         minimum<double>(maximum<double>(param_norm / change_norm, s.min_ratio), s.max_ratio);
     s.lr = s.lr * ratio;

@@ -32,7 +32,9 @@ struct Lion {
   // Unfused, so that a sign near zero falls as it does when the rule is written in torch.
   template <class V, class Real>
   static FO_INLINE void apply(const Scalars<Real>& s, V& p, V g, V* state) {
-    p -= add_decay(s.lr * sign(s.beta1 * state[0] + s.share1 * g), s.decay, p);
+    const V mean = s.beta1 * state[0] + s.share1 * g;
+    // mean - mean is 0, or NaN for a mean that is not finite, which its sign would hide for good.
+    p -= add_decay(s.lr * (sign(mean) + (mean - mean)), s.decay, p);
     state[0] = s.beta2 * state[0] + s.share2 * g;
   }
 };

@@ -18,7 +18,7 @@ struct Muon {
     kIsFloat16,  // whether the iteration works in float16
     kScale,      // what the iteration's input and output are multiplied by
   };
-  enum Adjustment { kOriginal, kMatchAdamW };
+  enum Adjustment { kOriginal, kMatchAdamW, kSpectralUnclamped };
 
   static constexpr int kStates = 1;
   static FO_INLINE constexpr bool is_signed(int) { return true; }
@@ -33,7 +33,7 @@ struct Muon {
 
   static FO_INLINE double gain(double adjustment, double rows, double columns) {
     if (adjustment == kMatchAdamW) return 0.2 * sqrt(maximum(rows, columns));
-    return rows > columns ? sqrt(rows / columns) : 1;
+    return rows > columns || adjustment == kSpectralUnclamped ? sqrt(rows / columns) : 1;
   }
 
   template <class Real>

@@ -22,15 +22,18 @@ namespace fo {
 // kSeed's Number holds a 64-bit integer in place of a double.
 enum CommonOption { kLr, kMaximize, kSeed, kEmaDecay, kFirstOwnOption };
 
-// After the options, derive() finds the machine epsilon of the weights. That is float32's where a
-// master or stochastic rounding keeps small updates.
-inline constexpr int kResolution = kMaxOptions;
-
-// term + decay * p. Where the decay is off, skipping the product keeps an infinite weight from
-// making NaN.
+// A gradient with the L2 penalty added. Where the penalty is off, skipping the product keeps an
+// infinite weight from making NaN.
 template <class V, class Real>
-FO_INLINE V add_decay(V term, Real decay, V p) {
-  return decay != 0 ? fma(decay, p, term) : term;
+FO_INLINE V add_penalty(V g, Real penalty, V p) {
+  return penalty != 0 ? fma(penalty, p, g) : g;
+}
+
+// A change of the weights with decoupled decay added. An infinite weight, as in a mask, is not
+// decayed: it would become inf - inf, where multiplying it by 1 - decay leaves it as it is.
+template <class V, class Real>
+FO_INLINE V add_decay(V change, Real decay, V p) {
+  return decay != 0 ? (is_finite(p) ? fma(decay, p, change) : change) : change;
 }
 
 }  // namespace fo

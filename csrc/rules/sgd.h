@@ -43,7 +43,7 @@ struct Sgd : SgdOptions {
 
   template <class V, class Real>
   static FO_INLINE void apply(const Scalars<Real>& s, V& p, V g, V* state) {
-    g = add_decay(g, s.decay_before, p);
+    g = add_penalty(g, s.decay_before, p);
     if constexpr (kHasBuffer) {
       state[0] = s.restarts ? g : fma(s.share, g, s.momentum * state[0]);
       g = s.nesterov ? fma(s.momentum, state[0], g) : state[0];

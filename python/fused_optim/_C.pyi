@@ -120,11 +120,7 @@ class GroupPrecision(_Bound):
     @property
     def averages(self) -> bool: ...
     @property
-    def has_master(self) -> bool: ...
-    @property
     def may_be_random(self) -> bool: ...
-    @property
-    def is_rounding_chosen(self) -> bool: ...
     def describe_state(
         self,
         dtype: str,
@@ -178,12 +174,7 @@ class Schema(_Bound):
     ) -> MatrixOptions | None: ...
     def for_group(self, group: Mapping[str, Any], /) -> Schema: ...
     def precision_of(
-        self,
-        group: dict[str, Any],
-        defaults: dict[str, Any],
-        index: int,
-        master_by_default: bool,
-        /,
+        self, group: dict[str, Any], defaults: dict[str, Any], index: int, /
     ) -> GroupPrecision: ...
     def check(self, group: dict[str, Any], defaults: dict[str, Any], index: int, /) -> None: ...
 
@@ -276,7 +267,6 @@ class PlanInputs(_Bound):
         state: Mapping[Tensor, Any],
         gradients: Mapping[int, Tensor | None] | None,
         host_memory_of: Callable[[Tensor], Tensor | None],
-        master_by_default: bool,
         locations: StateLocations | None,
         sharded_type: type | None,
         geometries: ShardGeometries,

@@ -42,11 +42,7 @@ def load_optimizer(
     ranks = _Ranks(groups, [], None)
     with _failing_together(ranks):
         opened = folder.Folder(checkpoint_id)
-        # State for rows or columns is small, so each rank reads all of it.
-        large = tuple(
-            name for name in core.spec.buffers if name not in core.spec.schema.side_spaces
-        )
-        state_dict = sharded.state_dict_of(opened, key, model, groups, large)
+        state_dict = sharded.state_dict_of(opened, key, model, groups, core.spec)
         _Loader(core).check(_Tables.of(optimizer), state_dict)
     with _failing_together(ranks):
         optimizer.load_state_dict(state_dict)

@@ -15,6 +15,11 @@ __all__ = ["AdEMAMix", "CautiousAdamW", "NovoGrad", "StableAdamW"]
 _MOMENTS = {"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)}
 
 
+def _finite(param: Tensor) -> Tensor:
+    """The weights to decay. An infinite weight, as in a mask, stays as it is."""
+    return torch.where(param.isinf(), 0.0, param)
+
+
 @arguments_as_in(FusedAdam)
 @rule(state=_MOMENTS)
 def CautiousAdamW(
@@ -34,7 +39,7 @@ def CautiousAdamW(
     rate = lr / (1 - betas[0] ** step) / agrees.mean().clamp(min=1e-3)
     root = exp_avg_sq.sqrt() * (1 - betas[1] ** step) ** -0.5 + eps
     return (
-        param - (rate * agrees * (exp_avg / root) + lr * weight_decay * param),
+        param - (rate * agrees * (exp_avg / root) + lr * weight_decay * _finite(param)),
         exp_avg,
         exp_avg_sq,
     )
@@ -57,7 +62,7 @@ def StableAdamW(
     exp_avg = (1 - shares[0]) * exp_avg + shares[0] * grad
     exp_avg_sq = (1 - shares[1]) * exp_avg_sq + shares[1] * grad * grad
     surprise = (grad * grad / exp_avg_sq.clamp(min=eps**2)).mean().sqrt()
-    change = exp_avg / (exp_avg_sq.sqrt() + eps) + weight_decay * param
+    change = exp_avg / (exp_avg_sq.sqrt() + eps) + weight_decay * _finite(param)
     return param - lr / surprise.clamp(min=1) * change, exp_avg, exp_avg_sq
 
 
@@ -89,7 +94,12 @@ def AdEMAMix(
     weight = alpha * step / t_alpha if step < t_alpha else alpha
     mean = exp_avg * (1 / (1 - betas[0] ** step)) + weight * exp_avg_slow
     root = exp_avg_sq.sqrt() * (1 - betas[1] ** step) ** -0.5 + eps
-    return param - lr * (mean / root + weight_decay * param), exp_avg, exp_avg_sq, exp_avg_slow
+    return (
+        param - lr * (mean / root + weight_decay * _finite(param)),
+        exp_avg,
+        exp_avg_sq,
+        exp_avg_slow,
+    )
 
 
 @arguments_as_in(FusedAdam)
@@ -112,6 +122,6 @@ def NovoGrad(
     """
     square = grad.norm() ** 2
     exp_avg_sq = torch.where(exp_avg_sq == 0, square, exp_avg_sq.lerp(square, 1 - betas[1]))
-    term = grad * (1 / (exp_avg_sq.sqrt() + eps)) + weight_decay * param
+    term = grad * (1 / (exp_avg_sq.sqrt() + eps)) + weight_decay * _finite(param)
     exp_avg = betas[0] * exp_avg + (1 - betas[0] if grad_averaging else 1) * term
     return param - lr * exp_avg, exp_avg, exp_avg_sq

@@ -28,6 +28,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer, core: Core) -> Iterator[N
     core.begin_step(tables)
     core.adopt_group_keys(tables)
     checks.check_options(core)
+    core.check_partition(takes_norm=False)
     trained = list({id(p): p for p in tables.params() if may_get_gradient(p)}.values())
     checks.check_params(tables.groups, trained)
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from .._options.groups import Group, shared_memory_error
 from .._step.core import Core
 from .._tensors import overlap, shards
-from . import reducers
 
 SCALED = "a GradScaler has scaled this loss, and must see all gradients to skip on overflow"
 REDUCED = (
@@ -28,8 +27,8 @@ def check_options(core: Core) -> None:
 
 
 def check_params(groups: list[Group], trained: Sequence[Tensor]) -> None:
-    if reason := reducers.known_reducer(trained):
-        refuse(reason)
+    if any(map(shards.is_under_fsdp1, trained)):
+        refuse("FullyShardedDataParallel has not yet reduced the gradients; use fully_shard")
     # A step checks only the parameters of its own bucket.
     if pair := overlap.find_pair([shards.local_part(param) for param in trained]):
         raise shared_memory_error(groups, trained[pair[0]], trained[pair[1]])

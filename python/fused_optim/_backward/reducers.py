@@ -1,42 +1,11 @@
 """Noticing a wrapper, such as DDP, that averages gradients after autograd has called them final."""
 
-import gc
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from .._runtime import torch_internals
-from .._tensors import shards
-
-_wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
-
-
-def _note_wrapper(parent: torch.nn.Module, name: str, child: object) -> None:
-    if isinstance(parent, DistributedDataParallel):
-        _wrappers.add(parent)
-
-
-torch.nn.modules.module.register_module_module_registration_hook(_note_wrapper)
-
-
-def known_reducer(params: Sequence[Tensor]) -> str | None:
-    """Names the wrapper of any of these, unless that is a DDP older than this module."""
-    if any(map(shards.is_under_fsdp1, params)):
-        return "FullyShardedDataParallel has not yet reduced the gradients; use fully_shard"
-    if _is_under_ddp(params):
-        gc.collect()  # the wrapper may be garbage
-        if _is_under_ddp(params):
-            return "DistributedDataParallel (DDP) has not yet reduced the gradients"
-    return None
-
-
-def _is_under_ddp(params: Sequence[Tensor]) -> bool:
-    theirs = {id(p) for ddp in _wrappers if "reducer" in vars(ddp) for p in ddp.parameters()}
-    return bool(theirs) and not theirs.isdisjoint(map(id, params))
 
 
 class _Reads(torch_internals.TorchDispatchMode):

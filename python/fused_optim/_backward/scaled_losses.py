@@ -1,12 +1,13 @@
 """Noticing that a backward pass starts from a loss which a GradScaler has scaled.
 
-Nothing in autograd's graph tells a scaler's product from any other. So importing this module wraps
-`scale` in torch.amp.GradScaler and its subclasses, to put a hook on what it returns. The hook
-changes no gradient, and does nothing unless somebody is watching.
+Nothing in autograd's graph tells a scaler's product from any other. So while somebody is watching,
+`scale` is wrapped in torch.amp.GradScaler and its subclasses, to put a hook on what it returns. The
+hook changes no gradient.
 """
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,15 +27,23 @@ class Watch:
 
 
 _watches: set[Watch] = set()
+_unwrapped: dict[Any, Callable[..., Any]] = {}  # the `scale` of each class that has a wrapper now
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
-    _watches.add(watch := Watch())
+    with _lock:
+        _watches.add(watch := Watch())
+        _wrap(torch.amp.GradScaler)
     try:
         yield watch
     finally:
-        _watches.remove(watch)
+        with _lock:
+            _watches.remove(watch)
+            while _unwrapped and not _watches:
+                cls, scale = _unwrapped.popitem()
+                cls.scale = scale
 
 
 def _tell_the_watches(_: object) -> None:
@@ -62,16 +71,8 @@ def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _wrap(cls: Any) -> None:
-    if "scale" in vars(cls):
+    if "scale" in vars(cls) and cls not in _unwrapped:
+        _unwrapped[cls] = cls.scale
         cls.scale = _marking(cls.scale)
     for subclass in cls.__subclasses__():
         _wrap(subclass)
-
-
-def _wrap_when_defined(cls: Any, /, **options: Any) -> None:
-    super(torch.amp.GradScaler, cls).__init_subclass__(**options)
-    _wrap(cls)
-
-
-_wrap(torch.amp.GradScaler)
-torch.amp.GradScaler.__init_subclass__ = classmethod(_wrap_when_defined)  # type: ignore[assignment]

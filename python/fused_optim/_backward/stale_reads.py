@@ -5,12 +5,12 @@ block that activation checkpointing runs again. So until backward ends, an updat
 subclass that sees what is done with it.
 """
 
-import inspect
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from .._runtime import callers
 from .._runtime.torch_internals import without_subclass_functions
 
 
@@ -53,14 +53,12 @@ _WATCHED: dict[type, Any] = {cls.own_class: cls for cls in (_UpdatedParameter, _
 
 def _is_computing_gradients() -> bool:
     """True in a recomputation or a custom Function's backward; false in a hook, which may log."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in callers.frames():
         module = frame.f_globals.get("__name__", "")
         if module in ("torch.utils.checkpoint", "torch.autograd.function"):
             return True
         if module == "torch.autograd.graph" or module.endswith("_backward.block"):
             return False  # where the innermost backward pass, or our own hook, began
-        frame = frame.f_back
     return False
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._tensors import layouts
 from .deferred import Deferred
 
 # Its newer releases put the arrays into a dict under this key.
@@ -16,7 +17,9 @@ _WRAPPER = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048)
 
 
-def convert(entry: dict[str, Any], group: Mapping[str, Any], schema: _C.Schema, what: str) -> None:
+def convert(
+    entry: dict[str, Any], param: Tensor, group: Mapping[str, Any], schema: _C.Schema, what: str
+) -> None:
     """Gives a bitsandbytes entry our keys, or raises. 8-bit arrays are decoded when loaded."""
     if _WRAPPER not in entry and ("state1" not in entry or "state1" in schema.buffers):
         return
@@ -34,10 +37,24 @@ def convert(entry: dict[str, Any], group: Mapping[str, Any], schema: _C.Schema, 
         values, table, scales = (
             entry.pop(f"{k}{number}", None) for k in ("state", "qmap", "absmax")
         )
+        values = _in_order(values, param) if torch.is_tensor(values) else values
         is_coded = torch.is_tensor(values) and values.dtype == torch.uint8
         entry[name] = (
             _deferred(values, table, scales, f"{name!r} of {what}") if is_coded else values
         )
+
+
+def _in_order(values: Tensor, param: Tensor) -> Tensor:
+    """The state has the parameter's first strides, but its GPU kernels write it as if row-major.
+
+    Its CPU code follows the strides. A tensor on the CPU may have been moved there by
+    `map_location`, so then the parameter's device has to tell which of the two wrote it.
+    """
+    if values.is_cpu and param.is_cpu:
+        return values
+    return values.as_strided(
+        values.shape, layouts.strides_in_order(values.shape, range(values.ndim))
+    )
 
 
 def _buffers_of(entry: Mapping[str, Any], group: Mapping[str, Any]) -> tuple[str, ...]:
@@ -53,9 +70,9 @@ def _buffers_of(entry: Mapping[str, Any], group: Mapping[str, Any]) -> tuple[str
 def _deferred(codes: Tensor, table: Any, scales: Any, what: str) -> Deferred:
     has_both = torch.is_tensor(table) and table.shape == (256,) and torch.is_tensor(scales)
     fitting = [n for n in _BLOCK_SIZES if has_both and scales.shape == (-(-codes.numel() // n),)]
-    if not (fitting and codes.is_contiguous()):
+    if not fitting:
         raise ValueError(
-            f"{what} is bitsandbytes' 8-bit state, but not contiguous codes with a table of 256 "
+            f"{what} is bitsandbytes' 8-bit state, but its codes lack a table of 256 "
             "values and a scale for each block"
         )
     decode = functools.partial(_decode, codes, table, scales, fitting[0])

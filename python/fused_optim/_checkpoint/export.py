@@ -7,28 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._options.common import PRECISION_KEYS
-from .._options.groups import Group
+from .._options.common import INERT_KEYS, PRECISION_KEYS
+from .._options.groups import OPTIONAL, Group
 from .._options.plain_values import plain, unsaved
 from .._options.settings import RANK_GROUP_KEYS
 from .._options.tables import Tables
 from .._state import formats
-from .._state.builder import Builder, Entry
+from .._state.builder import Entry
 from .._state.counts import count_on_cpu
-from .._state.location import Location
+from .._step.by_hand import plain_buffers
 from .._step.core import Core
 from .._tensors import shards
+from . import notes
 from .collectives import gatherable
 
 # No load reads these. `master_weights` may be spelled out or implied, for the very same state.
-_UNSAVED = ("master_weights", *RANK_GROUP_KEYS)
+_UNSAVED = ("master_weights", "replicated", *RANK_GROUP_KEYS)
 
 
 def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
     """Mends a new state dict, which holds whatever schedulers and trainers last wrote."""
+    always = set(core.spec.always_saved)
+    left_out = {*_UNSAVED, *INERT_KEYS} - always - {notes.KEY}
+    noted = {*core.spec.optional, *OPTIONAL} - always - {*_UNSAVED, *PRECISION_KEYS, *INERT_KEYS}
     for group in saved["param_groups"]:
         group.update({key: plain(value) for key, value in group.items() if key != "params"})
-        group.update({key: unsaved() for key in _UNSAVED if key in group})
+        group.update({key: unsaved() for key in left_out & group.keys()})
+        options = tuple((key, group[key]) for key in sorted(noted & group.keys()))
+        entries = (saved["state"].get(key) for key in group["params"])
+        has_averages = any(isinstance(each, dict) and formats.AVERAGE in each for each in entries)
+        notes.write(group, notes.Notes(options, has_averages, core.status.unfinished))
     for key, entry in saved["state"].items():
         if isinstance(entry, dict):
             saved["state"][key] = formats.without_replaced(entry, core.spec.buffers)
@@ -58,19 +66,16 @@ def for_torch(
     state, groups = dict(saved["state"]), copy.deepcopy(saved["param_groups"])
 
     def plain_entry(param: Tensor, group: Group, entry: Entry) -> Entry:
-        schema = core.spec.schema.for_group(group)
-        ours = formats.keys_of(schema.buffers)
+        ours = formats.keys_of(core.spec.schema.for_group(group).buffers)
         exported = copy.deepcopy({key: value for key, value in entry.items() if key not in ours})
         if "step" in entry:
             exported["step"] = count_on_cpu(entry["step"])
-        location = Location(core.store.locate(param, group, tables).device)
-        builder = Builder(param, entry, schema, lambda _: False, location)
-        for name in formats.buffers_in(entry, schema.buffers):
-            [buffer] = builder.buffer(name, formats.encodings_of(name)[0]).values()
-            exported[name] = buffer if device is None else buffer.to(device)
-        return core.counts.export(exported)
+        return core.counts.export(
+            exported | plain_buffers(core, tables, param, group, entry, device)
+        )
 
     for group, live in zip(groups, tables.groups, strict=True):
+        notes.take(group)
         for key in (*PRECISION_KEYS, "seed", *["ema_decay"] * core.spec.schema.takes_ema_decay):
             group.pop(key, None)
         for key, param in zip(group["params"], live["params"], strict=True):

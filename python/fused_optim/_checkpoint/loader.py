@@ -1,22 +1,24 @@
 """Loading a state dict exactly. torch's own loader rounds state to the parameter's dtype."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._options import offload, settings
-from .._options.common import PRECISION_KEYS
-from .._options.groups import Group, describe, normalize
+from .._options.common import INERT_KEYS, PRECISION_KEYS
+from .._options.groups import OPTIONAL, Group, describe, normalize
+from .._options.plain_values import is_unsaved
+from .._options.rule_spec import NAME_KEY
 from .._options.tables import Tables
-from .._state import checks, formats
+from .._state import checks, counts, formats, gpu_room
 from .._state.builder import Entry
 from .._state.random_ids import RandomIds
 from .._step.core import Core
 from .._tensors import layouts
-from . import bitsandbytes, deferred, foreign, peers
+from . import bitsandbytes, captured, deferred, foreign, matching, notes, peers
 
 
 class Loader:
@@ -27,6 +29,8 @@ class Loader:
         self._entries: list[tuple[Tensor, Group, Entry]] = []
         self._others: dict[Any, Any] = {}
         self._old_state: dict[Any, Any] = {}
+        self._old_groups: list[Group] = []
+        self._unfinished: str | None = None
 
     def take(self, optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Checks everything, keeps the state, and leaves torch only the groups."""
@@ -40,7 +44,10 @@ class Loader:
         core = self._core
         core.placement.check_process()
         core.placement.check_directory()
-        saved_groups, saved_state = _parts_of(state_dict, tables.groups)
+        advice = core.spec.regrouping_advice
+        saved_groups, saved_state = matching.parts_of(state_dict, tables.groups, advice)
+        noted = [notes.take(group) for group in saved_groups]
+        self._unfinished = next((each.unfinished for each in noted if each.unfinished), None)
         merged = [self._merge(tables, index, saved) for index, saved in enumerate(saved_groups)]
 
         others = dict(saved_state)
@@ -56,12 +63,21 @@ class Loader:
                     what = f"{describe(live, at, index)} in the checkpoint"
                     self._take_entry(tables, live["params"][index], group, entry, what)
             foreign.check_lookalikes(core, saved_groups[at], at)
+            _check_averages(started[at], noted[at], at)
+            entries = dict(zip(live["params"], saved[at], strict=True))
+            core.store.keep_masters(group, tables, entries)
+        if core.status.is_captured:
+            self._check_graph(tables, merged)
+        self._old_groups = tables.groups
         self._others, self._old_state = copy.deepcopy(others), dict(tables.state)
         return copy.deepcopy(merged)  # torch will too, and must not be the one that fails
 
     def install(self, optimizer: torch.optim.Optimizer) -> None:
         """Copies parameter by parameter, each replacing its old state, to need little memory."""
         core, tables = self._core, Tables.of(optimizer)
+        in_place = core.status.is_captured
+        for new, old in zip(tables.groups, self._old_groups if in_place else (), strict=False):
+            captured.keep_memory(new, old)
         core.counts.restore(tables)
         entries = [*(entry for *_, entry in self._entries), *self._others.values()]
         random_ids = RandomIds(entries, tables.params())
@@ -69,9 +85,49 @@ class Loader:
             saved = {key: deferred.resolved(value) for key, value in entry.items()}
             if peers.KEY not in core.spec.buffers:
                 peers.convert_master(saved, param)
-            core.store.load(param, group, tables, random_ids, saved, self._old_state.pop(param, {}))
+            old = self._old_state.pop(param, {})
+            with gpu_room.explaining(core.store, tables, param):
+                core.store.load(param, group, tables, random_ids, saved, old)
+            if in_place:
+                captured.keep_memory(tables.state[param], self._arrays_in(old))
+        if in_place:
+            self._reset_the_rest(tables, random_ids)
         core.store.load_others(tables, self._others)
         core.status.mark_whole()
+        if self._unfinished:
+            core.status.mark_unfinished(f"the checkpoint was saved after {self._unfinished}")
+
+    def _check_graph(self, tables: Tables, merged: list[Group]) -> None:
+        """Raises once if a graph that has captured the optimizer could not follow the load."""
+        core = self._core
+        keys = {*tables.defaults, *core.spec.optional, *OPTIONAL} - {*INERT_KEYS}
+        changed = [
+            key
+            for live, group in zip(tables.groups, merged, strict=True)
+            for key in captured.changed_constants(live, group, keys)
+        ]
+        for param, group, entry in self._entries:
+            if old := self._arrays_in(tables.state.get(param, {})):
+                format = core.store.loaded_format(param, group, tables, entry)
+                changed += old.keys() ^ {array.key for array in format.arrays}
+        if changed:
+            core.status.is_captured = False
+            raise RuntimeError(
+                f"a CUDA graph has captured this optimizer, and its replays would not follow the "
+                f"checkpoint's {min(changed)!r}. Nothing was loaded. Discard the graph, load the "
+                "checkpoint again, and capture a new graph"
+            )
+
+    def _reset_the_rest(self, tables: Tables, random_ids: RandomIds) -> None:
+        """A graph goes on using the state of a parameter for which the checkpoint has none."""
+        store = self._core.store
+        for group in tables.groups:
+            for param in (each for each in group["params"] if self._old_state.get(each)):
+                store.commit(store.stage(param, group, tables, random_ids, "a parameter"), tables)
+                captured.keep_memory(tables.state[param], self._arrays_in(self._old_state[param]))
+
+    def _arrays_in(self, entry: Entry) -> Entry:
+        return {key: entry[key] for key in entry.keys() & formats.keys_of(self._core.spec.buffers)}
 
     def _take_entry(
         self, tables: Tables, param: Tensor, group: Group, entry: Any, what: str
@@ -79,7 +135,7 @@ class Loader:
         core, schema = self._core, self._core.spec.schema.for_group(group)
         core.spec.check_param(param, group, tables.defaults, what)
         if isinstance(entry, dict):
-            bitsandbytes.convert(entry, group, schema, what)
+            bitsandbytes.convert(entry, param, group, schema, what)
         shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
         checks.check_entry(shown, param, schema, core.counts.is_needed(group), what)
         if peers.KEY not in core.spec.buffers:
@@ -96,12 +152,21 @@ class Loader:
     def _merge(self, tables: Tables, index: int, saved: Mapping[str, Any]) -> Group:
         """The group after the load: the checkpoint's options, over those of the optimizer."""
         spec, defaults = self._core.spec, tables.defaults
-        live, given = tables.groups[index], dict(saved)
+        live = tables.groups[index]
+        given = {
+            key: value for key, value in saved.items() if key not in live or not is_unsaved(value)
+        }
         if spec.falls_back(given) != spec.falls_back(live):
             raise ValueError(f"group {index} uses Muon here or in the checkpoint, but not in both")
         foreign.check_group(self._core, given, {*live, *defaults}, index)
         spec.adapt_saved_group(given, index)
-        for key in (*settings.KEYS, *(offload.KEYS - defaults.keys()), "differentiable"):
+        for key in (
+            *settings.KEYS,
+            *(offload.KEYS - defaults.keys()),
+            "differentiable",
+            NAME_KEY,
+            "replicated",
+        ):
             given.pop(key, None)
         normalize(given, defaults, is_edited=True)
         for key in (*PRECISION_KEYS, *spec.kept_on_load):
@@ -113,7 +178,7 @@ class Loader:
 
         # The peers' groups lack some of our keys or have this one, and never save certain options.
         if saved.keys() >= set(spec.always_saved) and "max_grad_norm" not in saved:
-            kept = (*PRECISION_KEYS, "seed", "ema_decay")
+            kept = (*PRECISION_KEYS, *INERT_KEYS, "seed", "ema_decay")
             optional = {key: value for key, value in spec.optional.items() if key not in kept}
             _restore_unsaved(merged, given, optional)
         spec.schema.check(merged, defaults, index)
@@ -122,6 +187,19 @@ class Loader:
 
 def _own_dict(entry: Any) -> Any:
     return dict(entry) if isinstance(entry, Mapping) else entry
+
+
+def _check_averages(entries: list[Entry], noted: notes.Notes, index: int) -> None:
+    if not noted.has_averages:  # any average is from a release that wrote no notes
+        for entry in entries:
+            counts.upgrade_unstarted(entry)
+    elif entries and not any(formats.AVERAGE in entry for entry in entries):
+        raise ValueError(
+            f"the checkpoint's group {index} was saved with averaged weights, but they have been "
+            "left behind, as torch.distributed.checkpoint.load does for an optimizer without "
+            "ema_decay. Give the optimizer an ema_decay, or use fused_optim.distributed."
+            "load_optimizer"
+        )
 
 
 def _restore_unsaved(group: Group, saved: Mapping[str, Any], unsaved: Mapping[str, Any]) -> None:
@@ -135,26 +213,3 @@ def _copy_of_unknown(value: Any, device: torch.device, what: str) -> Any:
     if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
         layouts.check_readable(value, what, anywhere=True)
     return value.detach().to(device, copy=True)
-
-
-def _parts_of(
-    state_dict: dict[str, Any], groups: list[Group]
-) -> tuple[Sequence[Mapping[str, Any]], Mapping[Any, Any]]:
-    saved_groups, saved_state = state_dict.get("param_groups"), state_dict.get("state")
-    if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
-        raise ValueError("an optimizer's state dict has a 'state' dict and a 'param_groups' list")
-    if len(saved_groups) != len(groups):
-        raise ValueError(
-            "loaded state dict has a different number of parameter groups: "
-            f"{len(saved_groups)}, not {len(groups)}"
-        )
-    for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
-        if not isinstance(saved, Mapping) or not isinstance(saved.get("params"), list | tuple):
-            raise ValueError(f"the checkpoint's group {index} must be a dict with a 'params' list")
-        if len(saved["params"]) != len(group["params"]):
-            raise ValueError(
-                "loaded state dict contains a parameter group that doesn't match the size of "
-                f"optimizer's group: group {index} has {len(saved['params'])} parameters, "
-                f"not {len(group['params'])}"
-            )
-    return saved_groups, saved_state

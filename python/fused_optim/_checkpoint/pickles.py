@@ -1,4 +1,4 @@
-"""What a pickle holds of an optimizer's Core, and opening the pickles of release 0.1.0."""
+"""What a pickle holds of an optimizer's Core, and opening the pickles of earlier releases."""
 
 import dataclasses
 import sys
@@ -6,13 +6,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from .._options.offload import Offload
 from .._options.settings import RANK_GROUP_KEYS, Settings
 from .._options.tables import Tables
-from .._state.counts import StepCounts
+from .._state.counts import StepCounts, upgrade_unstarted
 from .._step.core import Core
 
-_KEY, _VERSION = "fused_optim", 1
+_KEY, _VERSION = "fused_optim", 2
 # Release 0.1.0 pickled these attributes instead.
 _RELEASED_KEYS = (
     "_settings",
@@ -25,15 +27,17 @@ _RELEASED_KEYS = (
 
 
 def pickled(core: Core, tables: Tables) -> dict[str, Any]:
-    """Plain data, to go beside torch's own keys. A process group is left out."""
+    """Plain data, to go beside torch's own keys. Any process group but the world is left out."""
     settings, offload = dict(vars(core.settings)), core.placement.offload
-    settings |= {key: None for key in RANK_GROUP_KEYS if not isinstance(settings[key], str)}
+    for key in (key for key in RANK_GROUP_KEYS if isinstance(settings[key], dist.ProcessGroup)):
+        settings[key] = "world" if settings[key] is dist.group.WORLD else None
+    is_left_out = core.settings.norm_group is not None and settings["norm_group"] is None
     return {
         _KEY: {
             "version": _VERSION,
             "settings": settings,
             "offload": offload and dataclasses.asdict(offload),
-            "has_warned": core.store.has_warned,
+            "lacks_norm_group": core.lacks_norm_group or is_left_out,
             "unfinished": core.status.unfinished,
             "counts": core.counts.pickled(tables),
         }
@@ -49,20 +53,32 @@ def take_core(state: dict[str, Any], name: str, counts: Callable[[], StepCounts]
         raise ValueError(f"this pickle of {name} is from a later release: upgrade fused-optim")
     offload = Offload(**saved["offload"]) if saved["offload"] else None
     core = Core(name, counts(), Settings(**saved["settings"]), offload)
-    core.is_constructed, core.store.has_warned = True, saved["has_warned"]
+    core.is_constructed = True
     if saved["unfinished"]:
         core.status.mark_unfinished(saved["unfinished"])
-    core.counts.restore(
-        Tables(state["param_groups"], state["state"], state["defaults"]), saved["counts"]
-    )
+    tables = Tables(state["param_groups"], state["state"], state["defaults"])
+    if saved["version"] < 2:
+        _upgrade(core, tables)
+    core.lacks_norm_group = saved.get("lacks_norm_group", False)
+    core.counts.restore(tables, saved["counts"])
     return core
 
 
+def _upgrade(core: Core, tables: Tables) -> None:
+    """From release 0.2.0 or earlier."""
+    for group in tables.groups:
+        group.update(core.spec.constant_keys | group)
+        entries = {param: tables.state[param] for param in group["params"] if param in tables.state}
+        core.store.keep_masters(group, tables, entries)
+        for entry in entries.values():
+            upgrade_unstarted(entry)
+
+
 def _take_released(state: dict[str, Any]) -> dict[str, Any] | None:
-    settings, offload, has_warned, unfinished, *_ = [state.pop(key, None) for key in _RELEASED_KEYS]
+    settings, offload, _, unfinished, *_ = [state.pop(key, None) for key in _RELEASED_KEYS]
     if settings is None:
         return None
-    own = {"offload": offload, "has_warned": has_warned, "unfinished": unfinished}
+    own = {"offload": offload, "unfinished": unfinished}
     return {"version": 0, "settings": vars(settings), "counts": None, **own}
 
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from .. import _C
 from .._options.groups import Group, describe
+from .._options.rule_spec import RuleSpec
 from .._runtime.torch_internals import checkpoint_names
 from .._state import formats, geometry
 from .._tensors import shards
-from . import peers
+from . import matching, peers
 from .deferred import Deferred
 from .folder import Folder
 
@@ -21,7 +22,7 @@ _Items = dict[str, dict[str, str]]
 
 
 def state_dict_of(
-    folder: Folder, key: str, model: torch.nn.Module, groups: list[Group], buffers: tuple[str, ...]
+    folder: Folder, key: str, model: torch.nn.Module, groups: list[Group], spec: RuleSpec
 ) -> dict[str, Any]:
     """Has the order of `groups`, and each parameter's position as its key. Raises if they misfit.
 
@@ -34,15 +35,17 @@ def state_dict_of(
         raise ValueError(f"{folder.path} has no optimizer under key={key!r}; it has {others}")
     folder.check_files(set(names))
 
-    aliases = _aliases(model, groups)
+    aliases, prefix = _aliases(model, groups), f"{key}.param_groups."
     if f"{key}.param_groups.0.params" in names:
-        saved_groups = _nested_groups(folder, f"{key}.param_groups.", names, aliases)
+        saved_groups = _nested_groups(folder, prefix, names, aliases, spec.regrouping_advice)
     else:
-        saved_groups = _flattened_groups(folder, f"{key}.param_groups.", names, aliases, groups)
+        saved_groups = _flattened_groups(folder, prefix, names, aliases, groups)
 
     owners = [str(name) for group in saved_groups for name in group["params"]]
     items = _by_owner(names, f"{key}.state.", set(owners))
     params = [param for group in groups for param in group["params"]]
+    # State for rows or columns is small, so each rank reads all of it.
+    buffers = tuple(name for name in spec.buffers if name not in spec.schema.side_spaces)
     entries = _entries(folder, [items.get(owner, {}) for owner in owners], params, buffers)
     positions = iter(range(len(params)))
     for group in saved_groups:
@@ -86,24 +89,39 @@ def _values(names: Mapping[str, str], read: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _nested_groups(
-    folder: Folder, prefix: str, names: list[str], aliases: list[list[list[str]]]
+    folder: Folder, prefix: str, names: list[str], aliases: list[list[list[str]]], advice: str
 ) -> list[Group]:
     names = [name for name in names if name.startswith(prefix)]
     count = len({name.removeprefix(prefix).partition(".")[0] for name in names})
     items, read = _by_owner(names, prefix, set(map(str, range(count)))), folder.read_whole(names)
     saved = [_values(items[str(index)], read) for index in range(count)]
     if count != len(aliases):
-        raise ValueError(f"the checkpoint has {count} parameter groups, not {len(aliases)}")
+        raise ValueError(f"the checkpoint has {count} parameter groups, not {len(aliases)}{advice}")
     is_by_position = any(isinstance(name, int) for group in saved for name in group["params"])
     for index, (group, own) in enumerate(zip(saved, aliases, strict=True)):
-        theirs, what = set(group["params"]), f"the checkpoint's group {index}"
-        if not is_by_position:
-            group["params"] = list(_names_among(own, theirs, what))
-            if extra := theirs.difference(group["params"]):
-                raise ValueError(f"{what} has {min(extra)!r}, which the optimizer's group lacks")
-        elif len(theirs) != len(own):
-            raise ValueError(f"{what} has {len(theirs)} parameters, not {len(own)}")
+        what, names = f"the checkpoint's group {index}", group.pop("param_names", None)
+        if is_by_position and not _are_among(names or [], aliases):
+            if len(group["params"]) != len(own):
+                raise ValueError(
+                    f"{what} has {len(group['params'])} parameters, not {len(own)}{advice}"
+                )
+            continue
+        given = map(matching.unwrapped, names) if is_by_position else group["params"]
+        keys = dict(zip(given, group["params"], strict=True))
+        ordered = list(_names_among(own, set(keys), what, advice))
+        if extra := keys.keys() - ordered:
+            raise ValueError(
+                f"{what} has {min(extra)!r}, which the optimizer's group lacks{advice}"
+            )
+        group["params"] = [keys[name] for name in ordered]
     return saved
+
+
+def _are_among(names: list[str], aliases: list[list[list[str]]]) -> bool:
+    """Whether a group's `param_names` are the model's, and not those of a part of it."""
+    known = {name for group in aliases for each in group for name in each}
+    given = set(map(matching.unwrapped, names))
+    return 0 < len(given) == len(names) and given <= known
 
 
 def _flattened_groups(
@@ -116,16 +134,27 @@ def _flattened_groups(
     saved = []
     for index, (own, group) in enumerate(zip(owners, live, strict=True)):
         first, *others = [_values(items[owner], read) for owner in own] or [dict(group)]
-        if any(repr(other) != repr(first) for other in others):
+        if not all(_are_equal(other, first) for other in others):
             raise ValueError(f"the parameters of group {index} were saved with different options")
+        first.pop("param_names", None)  # they are in the saved order
         saved.append({**first, "params": own})
     return saved
 
 
-def _names_among(aliases: list[list[str]], saved: set[str], what: str) -> Iterator[str]:
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_are_equal(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    return repr(first) == repr(second)  # for tensors and NaN
+
+
+def _names_among(
+    aliases: list[list[str]], saved: set[str], what: str, advice: str = ""
+) -> Iterator[str]:
     for names in aliases:
         if saved.isdisjoint(names):
-            raise ValueError(f"{what} has no parameter {names[0]!r}")
+            raise ValueError(f"{what} has no parameter {names[0]!r}{advice}")
         yield next(name for name in names if name in saved)
 
 

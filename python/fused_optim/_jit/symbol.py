@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .._runtime import callers
 from .nodes import Level, Node, Value, is_tensor, level_of
 from .operations import OPERATIONS, as_number, item
 from .reductions import REDUCTIONS, Axes, count_of
@@ -78,7 +79,6 @@ _OPERATORS = {
 _IN_PLACE = ("add", "sub", "mul", "pow", "truediv", "floordiv", "mod", "and", "or", "xor")
 # torch returns the tensor itself from these, or a view of it, so a later `*=` changes both.
 _ALIASING = ("detach", "contiguous", "positive", "as_tensor")
-_OWN_DTYPE = object()
 
 
 class Unsupported(TypeError):
@@ -91,6 +91,20 @@ class Misfit(Unsupported):
 
 def refuse(operation: str, reason: str) -> NoReturn:
     raise Unsupported(f"a rule cannot use {operation}: {reason}")
+
+
+class _TracedDtype:
+    """What `dtype` gives. One trace serves every dtype, so a rule can only hand this to `to`."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        refuse("a test of a dtype", "one trace serves all dtypes. Give the group an option instead")
+
+    __eq__ = __ne__ = __hash__ = __bool__ = __repr__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.refuse()
 
 
 def unwrap(value: object) -> Value:
@@ -158,8 +172,6 @@ class _Sizes(Sequence["Symbol"]):
 
 
 class Symbol:
-    dtype = _OWN_DTYPE
-
     def __init__(self, node: Value) -> None:
         self._node = node
 
@@ -195,6 +207,14 @@ class Symbol:
         return id(self)
 
     @property
+    def dtype(self) -> _TracedDtype:
+        # No method sees `is`, and the check against eager calls tries only the wider dtypes.
+        _, _, caller, *_ = callers.frames()
+        if not {"bfloat16", "float16", "half"}.isdisjoint(caller.f_code.co_names):
+            _TracedDtype().refuse()
+        return _TracedDtype()
+
+    @property
     def ndim(self) -> int:
         if level_of(self._node) <= Level.TENSOR:
             refuse("the dimensions of a single number", "ask for those of the parameter")
@@ -225,7 +245,9 @@ class Symbol:
         return apply("where", condition, self, other)
 
     def to(self, dtype: object) -> "Symbol":
-        if not (isinstance(dtype, Symbol) or dtype in (_OWN_DTYPE, torch.float32, torch.float64)):
+        if not (
+            isinstance(dtype, Symbol | _TracedDtype) or dtype in (torch.float32, torch.float64)
+        ):
             refuse(f"`to({dtype})`", "arithmetic is float32, or float64 for such parameters")
         return self.float()
 

@@ -134,7 +134,7 @@ class Offloaded(Placement):
             room.check(self.offload, tables, measure, _may_offload, available)
 
     def _precision_of(self, tables: Tables, group: Group) -> _C.GroupPrecision:
-        return self._spec.schema.precision_of(group, tables.defaults, 0, True)
+        return self._spec.schema.precision_of(group, tables.defaults, 0)
 
     def _bytes_of(self, tables: Tables, param: Tensor, group: Group) -> int:
         format = formats.format_for(param, self._precision_of(tables, group), "a parameter")

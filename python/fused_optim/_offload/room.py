@@ -12,6 +12,7 @@ from torch import Tensor
 from .._options.groups import Group, may_get_gradient
 from .._options.offload import Offload
 from .._options.tables import Tables
+from .._state.formats import in_gigabytes
 from .._tensors import shards
 
 # The bytes of state that a parameter would have in a group.
@@ -36,15 +37,15 @@ def check(offload: Offload, tables: Tables, measure: Measure, leaves: Leaves, ro
         if narrow.state > 0:  # not every dtype can have such state
             options.append((f"state_dtype={name!r}", sum(narrow)))
     options.append(("offload='state'", need.state))
-    fitting = [f"{option} needs {_size(size)}" for option, size in options if size <= room]
+    fitting = [f"{option} needs {in_gigabytes(size)}" for option, size in options if size <= room]
     if need.gradients <= room and any(leaves(_device_of(param)) for param in tables.params()):
         budget = (offload.gpu_state_bytes or 0) + sum(need) - room
         fitting.append(f"gpu_state_bytes={budget} keeps the excess on the GPU")
     fitting.append("state_dir keeps everything in files")
-    parts = f"{_size(need.state)} of state and {_size(need.gradients)} of gradients"
+    parts = f"{in_gigabytes(need.state)} of state and {in_gigabytes(need.gradients)} of gradients"
     raise MemoryError(
         f"Offload needs {sum(need)} bytes of host memory ({parts}), but there is room for only "
-        f"{_size(room)}. What would fit: {'; '.join(fitting)}"
+        f"{in_gigabytes(room)}. What would fit: {'; '.join(fitting)}"
     )
 
 
@@ -71,7 +72,3 @@ def _need(
 def _device_of(param: Tensor) -> torch.device:
     device: torch.device = shards.local_part(param).device
     return device
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e9:.3g} GB"

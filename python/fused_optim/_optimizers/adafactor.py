@@ -1,5 +1,7 @@
 """Adafactor."""
 
+from typing import Any
+
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -27,7 +29,7 @@ class _AdafactorSpec(RuleSpec):
 _SPEC = _AdafactorSpec(
     _C.ADAFACTOR,
     ("lr", "beta2_decay", "eps", "d", "weight_decay", "foreach", "maximize"),
-    saved_if_not={"scale_parameter": True, "relative_step": True},
+    saved_if_not={"scale_parameter": True, "relative_step": True, "stochastic_rounding": None},
     fixed={"beta1": None, "warmup_init": False},
     lookalikes=(),
 )
@@ -58,20 +60,26 @@ class FusedAdafactor(FusedOptimizer, spec=_SPEC):
         lr: the largest share of its own size by which a parameter moves in a step.
         beta2_decay: the exponent of b above, at most 0.
         eps: the least root of a variance, and the least size of a parameter. None for the first is
-            the machine epsilon of the parameter's dtype, as in torch. With a master or stochastic
-            rounding it is that of float32.
+            the machine epsilon of float32, or of float64 for such parameters.
         d: the largest root mean square of an update, at least 1.
         weight_decay: decoupled from the gradient.
         scale_parameter, relative_step: turn both off for the update of transformers' Adafactor
             with the same two off. Then the rate is `lr`, and eps[0] is added to g**2 and bounds
-            nothing. None stands for 1e-30 there.
+            nothing. None stands for 1e-30 there. An explicit relative_step=True raises unless `lr`
+            and `weight_decay` have their defaults, because transformers reads those otherwise.
+        stochastic_rounding: round bfloat16 parameters without bias. This is on unless
+            `master_weights` is given, because it needs no state.
+        master_weights: keep float32 precision for 16-bit parameters. By default only float16
+            parameters get that. False rounds as torch does.
         decay_rate, clip_threshold: transformers' names for `beta2_decay` and `d`.
         beta1, warmup_init: accepted at transformers' defaults, None and False.
 
     The other keywords are FusedAdam's.
     """
 
-    @spelling_out(KEYWORDS)
+    @spelling_out(
+        p.replace(default=None) if p.name == "stochastic_rounding" else p for p in KEYWORDS
+    )
     def __init__(
         self,
         params: Params,
@@ -82,7 +90,7 @@ class FusedAdafactor(FusedOptimizer, spec=_SPEC):
         weight_decay: float = 0.0,
         *,
         scale_parameter: bool = True,
-        relative_step: bool = True,
+        relative_step: bool | None = None,
         decay_rate: float | None = None,
         clip_threshold: float | None = None,
         beta1: None = None,
@@ -94,14 +102,32 @@ class FusedAdafactor(FusedOptimizer, spec=_SPEC):
                 "FusedAdafactor has no momentum and no warm-up of its own: leave out "
                 "beta1 and warmup_init, and use a scheduler"
             )
+        if relative_step:
+            _check_relative_step(lr, weight_decay)
         super().__init__(
             params,
-            options,
+            {"stochastic_rounding": None, **options},
             lr=lr,
             beta2_decay=beta2_decay if decay_rate is None else decay_rate,
             eps=eps if isinstance(eps, float | int | str) else tuple(eps),
             d=d if clip_threshold is None else clip_threshold,
             weight_decay=weight_decay,
             scale_parameter=scale_parameter,
-            relative_step=relative_step,
+            relative_step=True if relative_step is None else relative_step,
+        )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and param_group.get("relative_step"):
+            options = self.defaults | param_group
+            _check_relative_step(options["lr"], options["weight_decay"])
+        super().add_param_group(param_group)
+
+
+def _check_relative_step(lr: float | Tensor, weight_decay: float) -> None:
+    if lr != 1e-2 or weight_decay != 0:
+        raise ValueError(
+            f"relative_step=True is transformers' keyword. There it fixes the rate at 0.01 and "
+            f"scales the decay, but FusedAdafactor would take lr={lr} and weight_decay="
+            f"{weight_decay} as they are. Leave out relative_step for torch's update with those "
+            "values, or give scale_parameter=False and relative_step=False for a rate like AdamW's"
         )

@@ -53,8 +53,8 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         adamw_mode, adam_w_mode: another name for `decoupled_weight_decay`.
         bias_correction: if False, leave out the divisions by 1 - beta**t.
         maximize: move up the gradient instead of down.
-        master_weights: keep float32 precision for 16-bit parameters. By default this is on under
-            `offload`. Elsewhere it is off, and bfloat16 parameters give a warning.
+        master_weights: keep float32 precision for 16-bit parameters, so that no small update is
+            lost. This is on unless `stochastic_rounding` is. False rounds as torch does.
         stochastic_rounding: round bfloat16 parameters without bias, instead of keeping masters.
         seed: the seed of all stochastic rounding. torch's own seed has no effect on that rounding.
         state_dtype: torch.float32, torch.bfloat16 or torch.int8, or a name such as "bf16".
@@ -63,7 +63,8 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         max_grad_norm: clip the gradients to this global L2 norm, inside the step. None or 0 turns
             clipping off, and inf only measures `grad_norm`.
         norm_group: a process group, or "world", whose ranks hold different gradients. The norm
-            and the check for overflow then span those ranks. DTensors need no such group.
+            and the check for overflow then span those ranks. DTensors and
+            ZeroRedundancyOptimizer need none. A group with replicated=True counts only once.
         skip_nonfinite: skip a step in which any gradient is inf or NaN.
         fuse_grad_scaler: let the kernel unscale and skip for torch.amp.GradScaler. By default this
             is on only when some parameter is float16. It is off otherwise because Lightning
@@ -72,7 +73,7 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
             has or, under a launcher that has set one thread, this rank's share of the cores.
         offload: "state" keeps the state and the masters in host memory, and "gradients" keeps the
             gradients there too. An Offload, or a mapping of its fields, gives finer control.
-        foreach, fused, capturable: accepted as in torch.optim, and has no effect.
+        foreach, fused, capturable: kept in the groups as in torch.optim, and has no effect.
         differentiable: must be False.
     """
 

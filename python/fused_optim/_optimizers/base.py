@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import required
 
-from .._backward import block
+from .._backward import block, checks
 from .._checkpoint import export, pickles
 from .._checkpoint.loader import Loader
 from .._options import common, offload, settings
 from .._options.groups import normalize
+from .._options.plain_values import plain
 from .._options.rule_spec import RuleSpec
 from .._options.tables import Tables
 from .._runtime import interrupts, step_hooks, torch_internals
@@ -42,6 +43,17 @@ _scaled: contextvars.ContextVar[tuple[Core, Scaling] | None] = contextvars.Conte
 )
 
 
+def _setting(key: str) -> property:
+    def read(optimizer: "FusedOptimizer") -> Any:
+        return getattr(optimizer._core.settings, key)
+
+    def write(optimizer: "FusedOptimizer", value: Any) -> None:
+        optimizer._core.status.refuse_inside_backward(f"{key} cannot be set")
+        optimizer._core.change_setting(Tables.of(optimizer), key, plain(value))
+
+    return property(read, write, doc=f"The keyword `{key}`, which may be set between steps.")
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass is declared with its rule's `spec`, and perhaps a policy for its `counts`."""
 
@@ -49,6 +61,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     _counts: ClassVar[type[StepCounts]] = StepCounts
     # The class has no default for this, so that wrappers which take our class forward it.
     _core: Core
+
+    max_grad_norm = _setting("max_grad_norm")
+    skip_nonfinite = _setting("skip_nonfinite")
+    norm_group = _setting("norm_group")
+    fuse_grad_scaler = _setting("fuse_grad_scaler")
+    num_threads = _setting("num_threads")
 
     def __init_subclass__(
         cls, spec: RuleSpec | None = None, counts: type[StepCounts] | None = None, **others: Any
@@ -125,7 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         >>> weight.detach(), weight.grad
         (tensor([0.7500, 0.7500]), None)
         """
-        return block.step_in_backward(self, self._core)
+        return interrupts.Shielded(block.step_in_backward(self, self._core))
 
     @staticmethod
     def profile_hook_step(func: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -142,6 +160,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Hide the existing groups from torch, whose duplicate check is quadratic; ours runs below.
         without_groups: Any = types.SimpleNamespace(param_groups=[], defaults=self.defaults)
         torch.optim.Optimizer.add_param_group(without_groups, param_group)
+        param_group.update(self._spec.constant_keys | param_group)
         self._core.check_new_group(param_group, Tables.of(self))
         if self._core.is_constructed:
             self._core.welcome(param_group["params"], Tables.of(self))
@@ -149,6 +168,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values, in the formats that they have."""
+        self._core.status.refuse_inside_block("state_dict")
         if reason := self._core.status.unfinished:
             warnings.warn(f"This state is not whole: {reason}", stacklevel=2)
 
@@ -184,12 +204,32 @@ class FusedOptimizer(torch.optim.Optimizer):
         return export.for_torch(self.state_dict(), self._core, Tables.of(self), device)
 
     @entry_point
+    def state_of(self, param: Tensor) -> dict[str, Tensor]:
+        """Float32 copies of the parameter's buffers under torch's names, whatever their format.
+
+        They are wider if `param` is. A parameter that has no state yet has no buffers.
+
+        Args:
+            param: one of this optimizer's parameters.
+
+        >>> from fused_optim import FusedLion
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = FusedLion([weight], betas=(0.9, 0.75), state_dtype="bfloat16")
+        >>> weight.grad = torch.tensor([2.0, -1.0])
+        >>> optimizer.step()
+        >>> optimizer.state_of(weight)
+        {'exp_avg': tensor([ 0.5000, -0.2500])}
+        """
+        return by_hand.state_of(self._core, Tables.of(self), param)
+
+    @entry_point
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of the weights that the next step starts from; wider if `param` is.
 
         Args:
             param: one of this optimizer's parameters.
         """
+        self._core.status.refuse_inside_block("master_weight")
         return by_hand.master_weight(self._core, Tables.of(self), param)
 
     @entry_point
@@ -224,7 +264,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the parameters hold their averages, and after which they are restored.
 
-        A step inside the block raises. The model's buffers, such as BatchNorm's, are not averaged.
+        Stepping, saving or loading the optimizer inside the block raises. The model's buffers, such
+        as BatchNorm's, are not averaged.
 
         >>> from fused_optim import FusedSGD
         >>> weight = torch.ones(1, requires_grad=True)
@@ -237,14 +278,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         >>> weight.item()
         0.0
         """
-        return averages.ema_weights(self._core, Tables.of(self))
+        return interrupts.Shielded(averages.ema_weights(self._core, Tables.of(self)))
 
     @entry_point
     def init_state(self) -> None:
         """Makes the state of every trainable parameter, and counts no step.
 
-        Call it before torch's `get_optimizer_state_dict`, which otherwise takes a step to make the
-        state. State that exists keeps its values.
+        State that exists keeps its values.
         """
         by_hand.init_state(self._core, Tables.of(self))
 
@@ -272,6 +312,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return traffic.cost_report(self._core.store, Tables.of(self), takes_norm)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._core.status.refuse_inside_block("pickle or copy")
         return {**super().__getstate__(), **pickles.pickled(self._core, Tables.of(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -292,15 +333,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _copy_into(self, twin: _Self, state: dict[str, Any]) -> _Self:
         """Unlike a pickle, a copy keeps the process group."""
         twin.__setstate__(state)
-        core_of(twin).settings = self._core.settings
+        twin._core.settings = self._core.settings
+        twin._core.lacks_norm_group = self._core.lacks_norm_group
         return twin
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """What torch.amp.GradScaler looks for."""
         chosen = self._core.settings
-        if chosen.norm_group is not None and torch_scalers.calling_scaler():
-            return True  # or the scaler would keep a rank that overflows out of the collectives
+        # Without the step's help, a scaler would keep a rank that overflows out of the collectives,
+        # and would not say why it finds no gradients after step_in_backward.
+        needs_help = chosen.norm_group is not None or _has_no_gradients_left(self)
+        if needs_help and torch_scalers.calling_scaler():
+            return True
         if chosen.fuse_grad_scaler is not None:
             return chosen.fuse_grad_scaler
         return any(param.dtype == torch.float16 for param in Tables.of(self).params())
@@ -322,6 +367,9 @@ def evaluate(closure: Callable[[], float] | None) -> float | None:
 def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> None:
     """Takes a step, with the scaling of any GradScaler that is calling it."""
     core, scaled, attributes = optimizer._core, _scaled.get(), vars(optimizer)
+    if not optimizer.state and torch_internals.is_stepping_only_to_make_state():
+        optimizer.init_state()
+        return
     scaler = None
     if scaled and scaled[0] is core:
         request = request._replace(scaling=scaled[1])
@@ -331,6 +379,9 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
             overflow = torch_scalers.overflow_of_all_ranks(scaler, overflow)
         request = request._replace(scaling=Scaling(1.0 if scale is None else scale, overflow))
     try:
+        if request.scaling is not _PLAIN_REQUEST.scaling and _has_no_gradients_left(optimizer):
+            core.status.mark_unfinished("step_in_backward took a step on scaled gradients")
+            checks.refuse(f"{checks.SCALED}. The block has used the scaled gradients already")
         take_step(core, Tables.of(optimizer), request)
     except BaseException:
         # torch's scaler would leave these behind, and multiply the next scale by this one.
@@ -339,6 +390,12 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
         raise
     if scaler and (core.settings.norm_group is not None or torch_scalers.is_sharded(scaler)):
         torch_internals.record_overflow(scaler, optimizer, optimizer.step_skipped)
+
+
+def _has_no_gradients_left(optimizer: FusedOptimizer) -> bool:
+    """Whether step_in_backward has freed them all."""
+    was_in_backward = optimizer._core.status.was_in_backward
+    return was_in_backward and all(param.grad is None for param in Tables.of(optimizer).params())
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ class FusedLAMB(FusedOptimizer, spec=SPEC):
         p -= lr * (norm(p) / norm(u)) * u
 
     The norms are each tensor's own. Unlike in the paper, their ratio is not clamped, and it is 1
-    where weight_decay is 0. It is also 1 where either norm is 0.
+    where weight_decay is 0. It is also 1 where either norm is 0, or where a weight is infinite.
 
     >>> weight = torch.full((4,), 2.0, requires_grad=True)
     >>> optimizer = FusedLAMB([weight], lr=0.1, weight_decay=0.5)

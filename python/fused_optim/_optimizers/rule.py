@@ -16,12 +16,12 @@ from .._jit.nodes import Level
 from .._options import signatures
 from .._options.common import DEFAULTS, KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
-from .._options.rule_spec import RuleSpec
+from .._options.rule_spec import NAME_KEY, RuleSpec
 from .._state import formats
 from .base import FusedOptimizer
 
 # A rule may have a hyperparameter with one of the last names, and then does without that keyword.
-_RESERVED = {"self", "params", "param_names", *DEFAULTS} - {"offload", "ema_decay"}
+_RESERVED = {"self", "params", "param_names", NAME_KEY, *DEFAULTS} - {"offload", "ema_decay"}
 _LEVELS = {
     "param": Level.ELEMENTS,
     "rows": Level.ROWS,
@@ -164,6 +164,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         tuple(usual),
         uses_count="step" in inputs,
         lookalikes=(),  # the function may restate any optimizer
+        name=name,
         states=states,
         refusals=refusals,
     )

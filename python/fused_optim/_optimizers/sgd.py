@@ -14,7 +14,7 @@ from .._options.rule_spec import RuleSpec
 from .._options.signatures import spelling_out
 from .._state import checks, formats
 from .._state.builder import Entry
-from .._state.counts import RESTARTED, StepCounts, has_been_updated
+from .._state.counts import UNSTARTED, StepCounts, is_unstarted
 from .adam import FusedAdam
 from .base import FusedOptimizer
 
@@ -38,7 +38,9 @@ class _SgdCounts(StepCounts):
         # Without dampening, a buffer of zeros has the same effect as starting afresh.
         is_new = formats.stored(entry, "momentum_buffer") is None
         if is_new and group["momentum"] != 0 and group["dampening"] != 0:
-            return RESTARTED if formats.AVERAGE in entry and has_been_updated(entry) else 0.0
+            return (
+                UNSTARTED if formats.AVERAGE in entry and is_unstarted(entry.get("step")) else 0.0
+            )
         return super().current(entry, group)
 
     def loaded(self, entry: Mapping[str, Any], group: Group) -> Tensor | float:

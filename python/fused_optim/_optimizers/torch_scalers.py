@@ -4,24 +4,18 @@ Such a scaler looks only at its own rank's gradients, tells the optimizer what i
 attribute, and never asks what the step did. So the step must find the scaler that is calling it.
 """
 
-import inspect
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from .._runtime import callers
 from .._sharding.ranks import add_over
 
 
 def calling_scaler() -> torch.amp.GradScaler | None:
-    """The scaler in whose `step` this thread is, if it may have peers on other ranks."""
-    frame = inspect.currentframe() if dist.is_available() and dist.is_initialized() else None
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-        if isinstance(owner, torch.amp.GradScaler):
-            return owner
-        frame = frame.f_back
-    return None
+    """The scaler in whose `step` this thread is."""
+    scaler: torch.amp.GradScaler | None = callers.instance_of(torch.amp.GradScaler, "step")
+    return scaler
 
 
 def is_sharded(scaler: object) -> bool:

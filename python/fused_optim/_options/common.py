@@ -70,8 +70,10 @@ KEYWORDS = [
 
 # These stay the constructor's when a checkpoint is loaded.
 PRECISION_KEYS = ("master_weights", "stochastic_rounding", "state_dtype")
-# These belong to the whole optimizer, or change nothing. Every other keyword is a group's option.
-_NOT_FOR_GROUPS = {*settings.KEYS, "offload", "foreach", "fused", "capturable"}
+# torch's choices of an implementation. They change nothing here, but trainers look for them.
+INERT_KEYS = ("foreach", "fused", "capturable")
+# These belong to the whole optimizer. Every other keyword is a group's option.
+_NOT_FOR_GROUPS = {*settings.KEYS, "offload"}
 GROUP_DEFAULTS = {key: value for key, value in DEFAULTS.items() if key not in _NOT_FOR_GROUPS}
 
 

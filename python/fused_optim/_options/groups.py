@@ -12,7 +12,7 @@ Group = dict[str, Any]
 DECAY_ALIASES = ("adamw_mode", "adam_w_mode")
 _TUPLES = ("betas", "ns_coefficients")
 # Options that a group may have though `defaults` lacks them.
-_OPTIONAL = (
+OPTIONAL = (
     *_TUPLES,
     "eps",
     "maximize",
@@ -22,6 +22,7 @@ _OPTIONAL = (
     "ema_decay",
     "matrices",
     "split_sizes",
+    "replicated",
 )
 
 
@@ -43,13 +44,17 @@ def normalize(group: Group, known: Group, is_edited: bool = False) -> None:
 
     In a group that `is_edited`, another spelling is newer than the usual one, and so overrules it.
     """
-    for key in (group.keys() & {*known, *_OPTIONAL}) - {"state_dtype"}:
+    for key in (group.keys() & {*known, *OPTIONAL}) - {"state_dtype"}:
         value = group[key] = plain(group[key])
         if isinstance(value, list) and (key in _TUPLES or isinstance(known.get(key), tuple)):
             group[key] = tuple(value)
     if aliases := [group.pop(key) for key in (group.keys() & DECAY_ALIASES) - known.keys()]:
         decoupled = is_edited or group.get("decoupled_weight_decay", True)
         group["decoupled_weight_decay"] = decay_mode(decoupled, *aliases)
+    if group.get("replicated") not in (None, False, True):
+        raise TypeError(
+            f"a group's `replicated` must be True or False, not {group['replicated']!r}"
+        )
     if group.get("differentiable"):
         raise RuntimeError("`fused` does not support `differentiable`: use torch.optim for that")
 

@@ -11,6 +11,8 @@ from .._tensors import shards
 from .common import GROUP_DEFAULTS
 from .groups import Group, may_get_gradient
 
+NAME_KEY = "rule_name"
+
 
 class Lookalike(NamedTuple):
     """Another optimizer whose checkpoint no single key gives away, but a set of them does."""
@@ -48,6 +50,20 @@ class RuleSpec:
     # A key that proves a checkpoint's group to be of this rule, whatever else the group has.
     proving_key: str | None = None
     lookalikes: tuple[Lookalike, ...] = (RADAM,)
+    # A traced rule's name. Its groups hold the name, since their other keys may be another rule's.
+    name: str | None = None
+    # What to tell a user whose checkpoint has other groups than the optimizer.
+    regrouping_advice: str = ""
+
+    @property
+    def constant_keys(self) -> Group:
+        """What every group has beside its options. _checkpoint/notes.py needs `foreach`."""
+        return {"foreach": None} | ({NAME_KEY: self.name} if self.name else {})
+
+    @property
+    def needs_whole_tensors(self) -> bool:
+        """Whether a flat piece of a parameter would give another update than the parameter."""
+        return self.schema.depends_on_shapes or self.schema.exchanges_sums
 
     @property
     def has_same_bits_everywhere(self) -> bool:
@@ -76,9 +92,9 @@ class RuleSpec:
 
     def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
         """Raises if the rule cannot take the parameter, which `what` names."""
-        if not (self.schema.depends_on_shapes and may_get_gradient(param)):
+        if not (self.needs_whole_tensors and may_get_gradient(param)):
             return
-        if param.is_complex():
+        if param.is_complex() and self.schema.depends_on_shapes:
             raise TypeError(f"{what} is complex, which a rule with reductions cannot take")
         if shards.is_under_fsdp1(param):
             raise ValueError(

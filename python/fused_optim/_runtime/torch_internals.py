@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch, _pytree
 
+from . import callers
+
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Unlike `with mode`, these two change nothing but this thread's stack of modes.
 push_dispatch_mode = _python_dispatch._push_mode
@@ -134,3 +136,18 @@ def version_of(tensor: Tensor) -> int:
 
 def set_allocator_settings(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def are_cut_by_fsdp1(params: Iterable[Tensor]) -> bool:
+    """Whether other ranks have the rest of them. With NO_SHARD, or on one rank, none does."""
+    own = [param for param in params if any(hasattr(param, mark) for mark in FSDP1_MARKS)]
+    is_whole = any(
+        param.ndim > 1 or param.shape == getattr(param, "_unpadded_unsharded_size", None)
+        for param in own
+    )
+    return bool(own) and not is_whole and torch.distributed.get_world_size() > 1
+
+
+def is_stepping_only_to_make_state() -> bool:
+    """torch's get_state_dict and set_state_dict step a new optimizer on gradients of zero."""
+    return callers.is_inside("torch.distributed.checkpoint.state_dict", "_init_optim_state")

@@ -10,12 +10,15 @@ import functools
 import heapq
 import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._tensors import shards
 
 # A wave ends once each rank has this many bytes to orthogonalise, if they are shared out evenly.
 WAVE_BYTES = 128 << 20
+# The iteration's limit on its scratch, unless one matrix needs more, and cuBLAS's workspace.
+_SCRATCH_BYTES, _LIBRARY_BYTES = 384 << 20, 32 << 20
 
 
 class Spread(NamedTuple):
@@ -55,6 +58,8 @@ class Parcel:
 class Wave(NamedTuple):
     params: tuple[int, ...]
     parcels: tuple[Parcel, ...]
+    owned_bytes: int  # of the directions that this rank orthogonalises
+    workspace_bytes: int  # that it needs to do so
 
 
 @functools.lru_cache(maxsize=32)
@@ -65,18 +70,21 @@ def plan_waves(
     # The costliest parcel goes to the least loaded rank, and so on down.
     loads = [(0, owner) for owner in itertools.product(*map(range, sizes))]
     parts = [_parts_of(spread, len(loads)) for spread in spreads]
-    waves, params, parcels, size = [], [], [], 0
-    for param in sorted(range(len(spreads)), key=lambda at: -_cost(parts[at][0][1])):
+    order = sorted(range(len(spreads)), key=lambda at: -_cost(parts[at][0][1]))
+    waves, params, parcels, owned, size = [], [], [], [], 0
+    for param in order:
         for rows, part in parts[param]:
             load, owner = loads[0]
             heapq.heapreplace(loads, (load + _cost(part), owner))
             parcels.append(Parcel(param, rows, owner, divisions_of(part, sizes, ranks)))
+            owned += [part] * (owner == ranks)
         params.append(param)
         size += 2 * math.prod(spreads[param].shape)
-        if size >= WAVE_BYTES * len(loads):
-            waves.append(Wave(tuple(params), tuple(parcels)))
-            params, parcels, size = [], [], 0
-    return (*waves, Wave(tuple(params), tuple(parcels))) if params else tuple(waves)
+        if size >= WAVE_BYTES * len(loads) or param == order[-1]:
+            owned_bytes = sum(2 * math.prod(part.shape) for part in owned)
+            waves.append(Wave(tuple(params), tuple(parcels), owned_bytes, workspace_bytes(owned)))
+            params, parcels, owned, size = [], [], [], 0
+    return tuple(waves)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,9 +112,26 @@ def _parts_of(spread: Spread, owners: int) -> list[tuple[slice, Spread]]:
     ]
 
 
+def workspace_bytes(spreads: Iterable[Spread]) -> int:
+    """At least what the iteration takes for these matrices: see csrc/engine/newton_schulz.cpp."""
+    stacks = [
+        (count, 2 * (2 * short * max(long, 3 * short) + short * short) + 1024)
+        for spread in spreads
+        for count, short, long in _matrices_of(spread)
+    ]
+    most = max([_SCRATCH_BYTES, *(each for _, each in stacks)])
+    return min(sum(count * each for count, each in stacks), most) + _LIBRARY_BYTES
+
+
 def _cost(spread: Spread) -> int:
     """The multiplications of five rounds in the Gram form, with symmetric products."""
+    stacks = _matrices_of(spread)
+    return sum(count * short * short * (6 * long + 14 * short) for count, short, long in stacks)
+
+
+def _matrices_of(spread: Spread) -> list[tuple[int, int, int]]:
+    """For each part of a split: how many such matrices there are, and their short and long side."""
     at = len(spread.shape) - 2 if spread.is_stack else 0
     count, columns = math.prod(spread.shape[:at]), math.prod(spread.shape[at + 1 :])
-    sides = (sorted((rows, columns)) for rows in spread.split_sizes or (spread.shape[at],))
-    return count * sum(short * short * (6 * long + 14 * short) for short, long in sides)
+    rows = spread.split_sizes or (spread.shape[at],)
+    return [(count, min(each, columns), max(each, columns)) for each in rows]

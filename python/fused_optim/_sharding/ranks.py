@@ -1,6 +1,7 @@
 """Sums over the ranks that hold the other parts of a step's tensors."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _C
-from .._options.groups import Group
+from .._options.groups import Group, may_get_gradient
 from .._options.settings import RankGroup
 from .._runtime import cuda_graphs
 from .._tensors import shards
 
 # What a rank gives as its overflow flag when it cannot go on. No sum with other flags changes it.
 REFUSAL = -math.inf
+# What the flag becomes if replicas have gradients for different parameters.
+_DISAGREEMENT = math.inf
+REFUSALS = {
+    REFUSAL: "another rank refused this step, and its error gives the cause",
+    _DISAGREEMENT: "the ranks of replica_group have gradients for different parameters, so they "
+    "are no replicas. Reduce the gradients first, as DDP does, or leave out replica_group",
+}
 
 
 class Agreement(NamedTuple):
@@ -42,6 +50,8 @@ class Ranks:
         self._params = [param for group in groups for param in group["params"]]
         rows = {id(param): row for row, param in enumerate(self._params)}
         self._updated = [rows[id(param)] for param in updated]
+        replicated = (p for group in groups if group.get("replicated") for p in group["params"])
+        self._replicated = [rows[id(p)] for p in replicated if not shards.is_sharded(p)]
         self._norm_group = None if norm_group is None else process_group(norm_group, "norm_group")
 
         alike: dict[tuple[int, Any], list[int]] = {}
@@ -74,7 +84,7 @@ class Ranks:
             summed = _all_reduce(torch.cat([overflow, squares[index]]), group, device_type)
             overflow, squares[index] = summed[:1], summed[1:]
         for group, device_type in self._replicas:
-            overflow = _all_reduce(overflow, group, device_type)
+            overflow = self._compare_replicas(overflow, group, device_type)
         if self._norm_group is None:
             return Agreement(None if norms is None else squares.sum().sqrt(), overflow[0])
 
@@ -83,8 +93,16 @@ class Ranks:
             # Each rank of a mesh now has its tensors' whole sums.
             sharers = members.intersection(mesh.mesh.flatten().tolist())
             squares[_on(squares.device, rows)] /= len(sharers)
+        if norms is not None and self._replicated:
+            squares[_on(squares.device, self._replicated)] /= len(members)
         total = add_over(self._norm_group, torch.cat([overflow, squares.sum().reshape(1)]))
         return Agreement(None if norms is None else total[1].sqrt(), total[0])
+
+    def lacks_a_replicated_gradient(self) -> bool:
+        if not self._replicas or cuda_graphs.is_running():
+            return False
+        trained = sum(may_get_gradient(p) and not shards.is_sharded(p) for p in self._params)
+        return len(self._plain_rows()) < trained
 
     def add_up(self, sums: Tensor) -> Tensor:
         """Takes a row of sums for each updated shard, and gives those of its whole tensor."""
@@ -105,6 +123,17 @@ class Ranks:
             for group in mesh.get_all_groups():
                 flag = _all_reduce(flag, group, mesh.device_type)
         return bool(flag)
+
+    def _plain_rows(self) -> list[int]:
+        return [row for row in self._updated if not shards.is_sharded(self._params[row])]
+
+    def _compare_replicas(self, flag: Tensor, group: Any, device_type: str) -> Tensor:
+        """Adds up the flags. The ranks' checksums of their updated rows must have no variance."""
+        checksum = zlib.crc32(str(self._plain_rows()).encode()) % 2**20  # so that sums are exact
+        own = torch.cat([flag, flag.new_full((1,), checksum), flag.new_full((1,), checksum**2)])
+        flag, total, squares = _all_reduce(own, group, device_type).split(1)
+        differs = total * total != squares * dist.get_world_size(group)
+        return flag.masked_fill(differs & (flag != REFUSAL), _DISAGREEMENT)
 
     def _table_of(self, sums: Tensor) -> Tensor:
         table = sums.new_zeros(len(self._params), *sums.shape[1:])

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._options.groups import Group
 from .._options.rule_spec import RuleSpec
 from .._options.tables import Tables
+from .._tensors import shards
 from . import checks, formats
 from .builder import Entry
 
@@ -69,15 +70,20 @@ class StepCounts:
         """After a load or unpickling has replaced the groups."""
 
 
-# The count of a parameter that has been updated, but whose buffers must start afresh. The kernels
-# take it for 0, except that the parameter's average goes on.
-RESTARTED = -0.0
+# The count of a parameter whose average has yet to start, from the weights before its first update.
+# The kernels take it for 0 in all else. A count that is reset is +0, and the average goes on.
+UNSTARTED = -0.0
 
 
-def has_been_updated(entry: Mapping[str, Any]) -> bool:
+def is_unstarted(count: Tensor | float | None) -> bool:
     """It waits for the GPU if the count is there."""
-    count = 0.0 if entry.get("step") is None else float(entry["step"])
-    return count > 0 or math.copysign(1, count) < 0
+    return count is not None and math.copysign(1, shards.local_part(count)) < 0
+
+
+def upgrade_unstarted(entry: Entry) -> None:
+    """Up to release 0.2.0, the two zeros had each other's meaning."""
+    if formats.AVERAGE in entry and entry.get("step") is not None and entry["step"] == 0:
+        entry["step"] = count_on_cpu(0.0 if is_unstarted(entry["step"]) else UNSTARTED)
 
 
 def count_on_cpu(count: Tensor | float) -> Tensor:

@@ -134,3 +134,7 @@ def check_versions(entry: Mapping[str, Any], names: tuple[str, ...], what: str) 
                 f"the state of {what} has {key!r}, but this release does not know format "
                 f"{match[1]}: upgrade fused-optim"
             )
+
+
+def in_gigabytes(size: int) -> str:
+    return f"{size / 1e9:.3g} GB"

@@ -1,10 +1,8 @@
 """The only writer of `optimizer.state`, for steps and for loading."""
 
-import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import _C
@@ -14,15 +12,10 @@ from .._runtime import cuda_graphs
 from .._tensors import shards
 from . import checks, formats
 from .builder import Builder, Entry
-from .counts import StepCounts, count_on_cpu
+from .counts import UNSTARTED, StepCounts, count_on_cpu
 from .location import Location
 from .placement import Placement
 from .random_ids import RandomIds
-
-_LOST_UPDATES = (
-    "Updates under 1/256 of a bfloat16 weight are lost to rounding. Pass master_weights=True or "
-    "stochastic_rounding=True to keep them, or master_weights=False to silence this warning."
-)
 
 
 class Staged(NamedTuple):
@@ -36,21 +29,11 @@ class Staged(NamedTuple):
 
 
 class StateStore:
-    def __init__(self, name: str, counts: StepCounts, placement: Placement) -> None:
-        """`name` is the optimizer's, for messages."""
-        self._name, self._spec, self._counts, self._placement = name, counts.spec, counts, placement
-        self.has_warned = False
+    def __init__(self, counts: StepCounts, placement: Placement) -> None:
+        self._spec, self._counts, self._placement = counts.spec, counts, placement
 
     def precision_of(self, group: Group, tables: Tables, index: int = 0) -> _C.GroupPrecision:
-        is_offloaded = self._placement.offload is not None
-        return self._spec.schema.precision_of(group, tables.defaults, index, is_offloaded)
-
-    def format_for(self, param: Tensor, precision: _C.GroupPrecision, what: str) -> formats.Format:
-        """Raises if the parameter cannot have that precision, and warns if it needs more."""
-        if param.dtype == torch.bfloat16 and not (precision.is_rounding_chosen or self.has_warned):
-            warnings.warn(f"{self._name}: {_LOST_UPDATES}", stacklevel=1)
-            self.has_warned = True
-        return formats.format_for(param, precision, what)
+        return self._spec.schema.precision_of(group, tables.defaults, index)
 
     def locate(self, param: Tensor, group: Group, tables: Tables) -> Location:
         return self._placement.locate(param, group, tables)
@@ -68,7 +51,10 @@ class StateStore:
         if not isinstance(count, Tensor) or count.is_cpu:
             checks.check_count(count, what)
         precision = self.precision_of(group, tables)
-        format = self.format_for(param, precision, what)
+        lacks_average = precision.averages and formats.AVERAGE not in entry
+        if lacks_average and not cuda_graphs.is_running() and count == 0:
+            count = UNSTARTED
+        format = formats.format_for(param, precision, what)
         location = self.locate(param, group, tables)
         if location.route != _C.Route.RESIDENT:
             cuda_graphs.refuse(f"the update of {what}, whose state is on the host")
@@ -115,11 +101,8 @@ class StateStore:
     ) -> None:
         """Makes a checked entry of a checkpoint the parameter's, in place of `old`."""
         schema, location = self._spec.schema.for_group(group), self.locate(param, group, tables)
-        names = formats.buffers_in(saved, schema.buffers)
         precision = self.precision_of(group, tables)
-        format = formats.format_for(param, precision, "a parameter", names)
-        # A missing average waits for the next step, since the weights may not be loaded yet.
-        format = format.with_average(formats.AVERAGE in saved)
+        format = self.loaded_format(param, group, tables, saved)
 
         def is_old(key: str) -> bool:
             return shards.local_part(saved[key]) is shards.local_part(old.get(key))
@@ -130,11 +113,30 @@ class StateStore:
         ours = formats.keys_of(schema.buffers)
         tables.state[param] = built | {key: saved[key] for key in saved if key not in ours}
 
+    def loaded_format(
+        self, param: Tensor, group: Group, tables: Tables, saved: Entry
+    ) -> formats.Format:
+        names = formats.buffers_in(saved, self._spec.schema.for_group(group).buffers)
+        format = formats.format_for(param, self.precision_of(group, tables), "a parameter", names)
+        # A missing average waits for the next step, since the weights may not be loaded yet.
+        return format.with_average(formats.AVERAGE in saved)
+
+    def keep_masters(self, group: Group, tables: Tables, entries: Mapping[Tensor, Any]) -> None:
+        """Turns masters on in a group whose stored state has some, unless the user has chosen."""
+        options = tables.defaults | group
+        if options.get("master_weights") is not None or options.get("stochastic_rounding"):
+            return
+        mastered = (p for p, entry in entries.items() if not formats.MASTER_KEYS.isdisjoint(entry))
+        if any(
+            p.dtype in formats.MASTERS and not self.master_key(p, group, tables) for p in mastered
+        ):
+            group["master_weights"] = True
+
     def load_others(self, tables: Tables, entries: Mapping[object, object]) -> None:
         """What a checkpoint's state has under keys that are no parameter's."""
         tables.state.update(entries)
 
     def master_key(self, param: Tensor, group: Group, tables: Tables) -> str | None:
         """The key of the parameter's master, if its group and its dtype give it one."""
-        array = formats.MASTERS.get(param.dtype)
-        return array.key if array and self.precision_of(group, tables).has_master else None
+        format = formats.format_for(param, self.precision_of(group, tables), "the parameter")
+        return next((each.key for each in format.others if each.key in formats.MASTER_KEYS), None)

@@ -11,7 +11,7 @@ from .._options.tables import Tables
 from .._runtime import interrupts, torch_internals
 from .._runtime.entry import entry_point
 from .._state import checks, formats
-from .._state.counts import has_been_updated
+from .._state.counts import is_unstarted
 from .._tensors import layouts, shards
 from . import by_hand
 from .core import Core
@@ -35,6 +35,11 @@ def ema_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
 def ema_weights(core: Core, tables: Tables) -> Iterator[None]:
     """The masters are never touched, so only the parameters have to be put back."""
     core.status.refuse_inside_block("ema_weights")
+    if core.partition:
+        raise RuntimeError(
+            f"ema_weights cannot reach the whole model, because {core.partition.wrapper} gives "
+            "this rank a part of it. Use fully_shard, or read each average with ema_weight"
+        )
     averages = _all_averages(core, tables)
     backups: list[tuple[Tensor, Tensor]] = []
     try:
@@ -62,7 +67,7 @@ def _all_averages(core: Core, tables: Tables) -> list[tuple[Tensor, Tensor]]:
 def _average_of(tables: Tables, param: Tensor) -> Tensor | None:
     """This rank's part. None until the first update, before which the weights are their average."""
     entry = tables.state.get(param, {})
-    if formats.AVERAGE not in entry or not has_been_updated(entry):
+    if formats.AVERAGE not in entry or is_unstarted(entry.get("step")):
         return None
     checks.check_like_param(entry[formats.AVERAGE], param, "the average of a parameter")
     return shards.own_part(entry[formats.AVERAGE], param)

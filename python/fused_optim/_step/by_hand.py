@@ -1,13 +1,16 @@
-"""What a user may do to the state between steps: make it, and read or set a master."""
+"""What a user may do to the state between steps: make it, read it, and set a master."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from .._options.groups import Group, describe
 from .._options.tables import Tables
 from .._runtime import interrupts
-from .._state import checks, formats, masters
+from .._state import checks, formats, gpu_room, masters
+from .._state.builder import Builder
+from .._state.location import Location
 from .._state.random_ids import RandomIds
 from .._tensors import layouts, shards
 from .core import Core
@@ -15,6 +18,34 @@ from .core import Core
 
 def init_state(core: Core, tables: Tables) -> None:
     _make_state(core, tables, "init_state", lambda param: param.requires_grad)
+
+
+def state_of(core: Core, tables: Tables, param: Tensor) -> dict[str, Tensor]:
+    if (group := core.index.group_of(param, tables.groups)) is None:
+        raise ValueError("state_of was given a tensor that this optimizer does not have")
+    schema = core.spec.schema.for_group(group)
+    entry = formats.without_replaced(tables.state.get(param, {}), schema.buffers)
+    checks.check_entry(entry, param, schema, False, "the parameter")
+    return plain_buffers(core, tables, param, group, entry)
+
+
+def plain_buffers(
+    core: Core,
+    tables: Tables,
+    param: Tensor,
+    group: Group,
+    entry: dict[str, Tensor],
+    device: torch.device | str | None = None,
+) -> dict[str, Tensor]:
+    """Decoded copies. By default each is on the device of the state."""
+    schema = core.spec.schema.for_group(group)
+    location = Location(core.store.locate(param, group, tables).device)
+    builder = Builder(param, entry, schema, lambda _: False, location)
+    return {
+        name: buffer if device is None else buffer.to(device)
+        for name in formats.buffers_in(entry, schema.buffers)
+        for buffer in builder.buffer(name, formats.encodings_of(name)[0]).values()
+    }
 
 
 def master_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
@@ -67,6 +98,7 @@ def _make_state(core: Core, tables: Tables, caller: str, wanted: Callable[[Tenso
 def _make_entry(
     core: Core, tables: Tables, param: Tensor, group: Group, random_ids: RandomIds, what: str
 ) -> None:
-    staged = core.store.stage(param, group, tables, random_ids, what)
+    with gpu_room.explaining(core.store, tables, param):
+        staged = core.store.stage(param, group, tables, random_ids, what)
     with interrupts.deferred():
         core.store.commit(staged, tables)

@@ -1,6 +1,8 @@
 """All that an optimizer has besides torch.optim's own attributes."""
 
+import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +13,8 @@ from .._options import offload, settings
 from .._options.groups import DECAY_ALIASES, Group, describe, normalize
 from .._options.param_index import ParamIndex
 from .._options.tables import Tables
-from .._state import geometry
+from .._sharding import partitions
+from .._state import formats, geometry
 from .._state.counts import StepCounts
 from .._state.placement import Placement, Resident
 from .._state.store import StateStore
@@ -37,12 +40,31 @@ class Core:
         self.gradients = (
             GradientOffload(offloaded) if offloaded and offloaded.offload.gradients else None
         )
-        self.store = StateStore(name, counts, self.placement)
+        self.store = StateStore(counts, self.placement)
         self.status = StepStatus()
         self.index = ParamIndex()
         self.geometries = _C.ShardGeometries(geometry.describe_shard)
         #: The constructor's groups may agree on a setting. Later ones must repeat it.
         self.is_constructed = False
+        self.partition = partitions.at_construction()
+        self._has_stepped = False
+        #: Whether a pickle has had to leave out the process group that `norm_group` was.
+        self.lacks_norm_group = False
+
+    @property
+    def norm_group(self) -> settings.RankGroup:
+        """The user's, or else that of a wrapper which has shared the parameters out."""
+        given = self.settings.norm_group
+        return self.partition.ranks if given is None and self.partition else given
+
+    def change_setting(self, tables: Tables, key: str, value: Any) -> None:
+        self.adopt_group_keys(tables)
+        self.settings = dataclasses.replace(self.settings, **{key: value})
+        self.lacks_norm_group &= key != "norm_group"
+        outer = self.partition.outer() if self.partition else None
+        for group in outer.param_groups if outer else ():
+            if key in group:
+                group[key] = value
 
     def welcome(self, params: Iterable[Tensor], tables: Tables) -> None:
         """Takes on parameters that are in the groups, or are about to be. It may raise."""
@@ -54,10 +76,36 @@ class Core:
         """Raises unless a step may be taken now."""
         self.status.begin_step()
         self.placement.check_process()
+        if self.lacks_norm_group:
+            raise RuntimeError(
+                "this optimizer had a process group as its norm_group, which a pickle cannot hold. "
+                "Set optimizer.norm_group again, or set it to None"
+            )
+        if not self._has_stepped:
+            self.partition = self.partition or partitions.at_first_step(tables.params())
+            self._has_stepped = True
         if self.gradients:
             self.gradients.follow(tables)
         for group, count in self.counts.overridden(tables):
             self.store.set_counts(group, tables, count)
+
+    def check_partition(self, takes_norm: bool) -> None:
+        """Raises if a step on this rank's part of the model would not be that of the whole."""
+        if (partition := self.partition) is None:
+            return
+        cause = f"{partition.wrapper} gives this rank a part of the model"
+        if partition.cuts_tensors and self.spec.needs_whole_tensors:
+            raise ValueError(
+                f"{cause} as flat pieces, so the sums that {self.name} takes of each tensor would "
+                "be wrong. Use fully_shard"
+            )
+        if self.settings.replica_group is not None:
+            raise ValueError(f"{cause}, so the ranks are no replicas. Leave out replica_group")
+        if takes_norm and (self.norm_group is None or not partition.takes_norm_group):
+            raise ValueError(
+                f"{cause}, so each rank would clip and skip by the norm of its own part. "
+                f"{partition.remedy}"
+            )
 
     def adopt_group_keys(self, tables: Tables) -> None:
         """Deals with any of KEYS_TO_ADOPT that the groups have, or raises."""
@@ -94,7 +142,7 @@ class Core:
         for index, param in enumerate(group["params"]):
             self.spec.check_param(param, group, tables.defaults, what := describe(group, at, index))
             if param.requires_grad:
-                self.store.format_for(param, precision, what)
+                formats.format_for(param, precision, what)
 
     def _check_offload_keys(self, group: Group, tables: Tables, index: int) -> None:
         if keys := [key for key in offload.KEYS if key in group and key not in tables.defaults]:

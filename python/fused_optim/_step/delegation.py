@@ -38,6 +38,7 @@ class Delegation:
         self._trips: list[tuple[Family, list[_Trip]]] = []
         self._updated: dict[int, int] = {}  # by id(parameter), its position in the plan
         self._is_refused = False
+        self._reserve: list[Tensor] = []
         #: Whether the step has collectives, which every rank must join.
         self.is_shared = any(family.axes for family in self._families)
 
@@ -54,6 +55,7 @@ class Delegation:
             for member in family.members:
                 self._check(member)
         self._lay_out({id(params[at]) for at in plan.inseparable()})
+        self._reserve = self._allocate_reserve()
         plan.delegate(
             {
                 self._updated[key]: (trip.turn, direction)
@@ -65,6 +67,7 @@ class Delegation:
         )
 
     def run(self, take_turn: Callable[[int], None]) -> None:
+        self._reserve.clear()
         for family, trips in self._trips:
             exchange.overlap(self._travel(family, trip, take_turn) for trip in trips)
 
@@ -105,6 +108,22 @@ class Delegation:
             strides = geometry.kernel_strides(param, may_be_random)
             memory = scratch[layouts.kernel_device(local)]
             trip.directions[at] = memory.as_strided(local.shape, strides, offset)
+
+    def _allocate_reserve(self) -> list[Tensor]:
+        """As much as `run` will allocate, so that a lack of memory shows before any write.
+
+        Once the reserve is freed, torch's allocator keeps its memory for those allocations.
+        """
+        needs: dict[torch.device, int] = collections.Counter()
+        for family, trips in self._trips:
+            # Each wave under way holds what it sends and receives, and one holds both twice.
+            copies = min(len(trips), 2 * len(family.axes)) + 1 if family.axes else 1
+            for trip in trips:
+                sent = sum(each.nbytes for each in trip.directions.values()) * bool(family.axes)
+                need = copies * (sent + trip.wave.owned_bytes) + trip.wave.workspace_bytes
+                for device in {each.device for each in trip.directions.values()}:
+                    needs[device] = max(needs[device], need)
+        return [torch.empty(size, dtype=torch.uint8, device=d) for d, size in needs.items()]
 
     def _travel(
         self, family: Family, trip: _Trip, take_turn: Callable[[int], None]

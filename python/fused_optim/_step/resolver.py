@@ -6,7 +6,7 @@ from .. import _C
 from .._options.groups import describe
 from .._options.tables import Tables
 from .._sharding import gradients
-from .._state import formats, geometry
+from .._state import formats, geometry, gpu_room
 from .._state.builder import Entry
 from .._state.random_ids import RandomIds
 from .._state.store import Staged
@@ -43,7 +43,8 @@ class Resolver:
         _check_gradient(local, grad, f"the gradient of {what}")
         may_be_random = core.store.precision_of(group, self.tables).may_be_random
         weights = self._stand_ins.of(local, geometry.kernel_strides(param, may_be_random))
-        staged = core.store.stage(param, group, self.tables, self._random_ids, what)
+        with gpu_room.explaining(core.store, self.tables, param, self._staged):
+            staged = core.store.stage(param, group, self.tables, self._random_ids, what)
         grad = _conformed(grad, weights)
         if isinstance(grad, host_gradient.HostGradient):
             meets_state = staged.location.device.type == "cpu" and not grad.is_complex()

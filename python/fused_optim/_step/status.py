@@ -24,6 +24,10 @@ class StepStatus:
         self._outcome: Outcome | None = None
         # Outcomes that a capture made or replaced, where a later step could not safely free them.
         self._kept_for_graphs: list[Outcome | None] = []
+        #: Whether a CUDA graph may hold the addresses of the state.
+        self.is_captured = False
+        #: Whether the last step was taken by step_in_backward.
+        self.was_in_backward = False
 
     @property
     def unfinished(self) -> str | None:
@@ -36,9 +40,9 @@ class StepStatus:
 
     def begin_step(self) -> None:
         """Raises once after an unfinished step or load."""
-        if self._block == "step_in_backward":
-            raise RuntimeError("step_in_backward takes the step itself: take no other inside it")
+        self.refuse_inside_backward("take no other")
         self.refuse_inside_block("step")
+        self.was_in_backward = False
         if reason := self._unfinished:
             self._unfinished = None
             raise RuntimeError(
@@ -46,12 +50,17 @@ class StepStatus:
                 "from here"
             )
 
+    def refuse_inside_backward(self, rule: str) -> None:
+        if self._block == "step_in_backward":
+            raise RuntimeError(f"step_in_backward takes the step itself: {rule} inside it")
+
     def refuse_inside_block(self, caller: str) -> None:
         if self._block:
             raise RuntimeError(f"{caller} cannot be called inside {self._block}")
 
     def in_backward(self) -> contextlib.AbstractContextManager[None]:
         self._outcome = self._outcome and self._outcome._replace(ratios=None)
+        self.was_in_backward = True
         return self._inside("step_in_backward")
 
     def lending_averages(self) -> contextlib.AbstractContextManager[None]:
@@ -66,8 +75,10 @@ class StepStatus:
             self._block = None
 
     def report(self, outcome: Outcome) -> None:
-        if cuda_graphs.allocates_on_replay():
-            self._kept_for_graphs += (self._outcome, outcome)
+        if cuda_graphs.is_running():
+            self.is_captured = True
+            if cuda_graphs.has_async_allocator():
+                self._kept_for_graphs += (self._outcome, outcome)
         earlier = self._outcome.ratios if self._block and self._outcome else None
         if earlier and outcome.ratios:  # of the other buckets of a step in backward
             ratios = torch.cat([earlier[1].to(outcome.ratios[1].device), outcome.ratios[1]])

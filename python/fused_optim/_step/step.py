@@ -12,7 +12,7 @@ from .._options.groups import shared_memory_error
 from .._options.tables import Tables
 from .._runtime import cuda_graphs, interrupts
 from .._runtime.threads import thread_count
-from .._sharding.ranks import REFUSAL, Ranks
+from .._sharding.ranks import REFUSAL, REFUSALS, Ranks
 from .._sharding.side_sums import Places, SideSums
 from .._tensors import host_gradient, overlap, results, shards
 from .core import KEYS_TO_ADOPT, Core
@@ -64,6 +64,7 @@ class Step:
         self._max_norm = settings.max_grad_norm if request.clips else None
         self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
         self._takes_norm = _takes_norm(core, request)
+        core.check_partition(self._takes_norm)
         self.may_skip = self._skip_nonfinite or scaling.overflow is not None
 
         # For each part of the plan, the device of its state and so of its results.
@@ -179,11 +180,13 @@ class Step:
         flag = torch.empty(1, dtype=torch.float64, device=device)
         flag = flag.copy_(overflow) if isinstance(overflow, Tensor) else flag.fill_(overflow)
         norm, overflow = self._ranks.agree(norms, flag)
-        # On a GPU, reading the flag would wait. There the flag makes the kernels skip the step.
-        if overflow.is_cpu and overflow == REFUSAL:
+        # On a GPU, reading the flag would wait. There the flag makes the kernels skip the step, and
+        # only a rank that may be the cause waits to find out.
+        may_wait = overflow.is_cpu or self._ranks.lacks_a_replicated_gradient()
+        if may_wait and (reason := REFUSALS.get(float(overflow))):
             # The ranks that cannot read the flag go on to the later collectives.
             _join_later_collectives(self._ranks, self._exchanges, self._side_sums, self._delegation)
-            raise RuntimeError("another rank refused this step, and its error gives the cause")
+            raise RuntimeError(reason)
         return 0.0 if norm is None else norm, overflow
 
     def _total_norm(self) -> Tensor:
@@ -242,7 +245,7 @@ def _ranks(
     delegation: Delegation | None,
 ) -> Ranks | None:
     """None unless the step needs other ranks. No gradient and no state has a say in that."""
-    norm_group = core.settings.norm_group
+    norm_group = core.norm_group
     if delegation and delegation.is_shared:
         return Ranks(tables.groups, updated, norm_group, delegation.replica_groups())
     if not has_shards and norm_group is None:
@@ -313,7 +316,6 @@ def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) 
             tables.state,
             request.gradients,
             host_gradient.memory_of,
-            core.placement.offload is not None,
             core.placement.locations,
             shards.sharded_type(),
             core.geometries,

@@ -1,6 +1,5 @@
 """Lightning's Trainer."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, Strategy
 
-from .._optimizers.base import FusedOptimizer, core_of
+from .._optimizers.base import FusedOptimizer
 
 __all__ = ["FusedStep"]
 
@@ -46,13 +45,12 @@ class FusedStep(Callback):  # type: ignore[misc]
 
 
 def _clip_in_the_step(optimizer: FusedOptimizer, limit: float) -> None:
-    core = core_of(optimizer)
-    if core.settings.max_grad_norm not in (None, 0, float("inf"), limit):
+    if optimizer.max_grad_norm not in (None, 0, float("inf"), limit):
         raise ValueError(
-            f"the Trainer has gradient_clip_val={limit}, but {core.name} has max_grad_norm="
-            f"{core.settings.max_grad_norm}. Give the same value to both, or None to one"
+            f"the Trainer has gradient_clip_val={limit}, but {type(optimizer).__name__} has "
+            f"max_grad_norm={optimizer.max_grad_norm}. Give the same value to both, or None to one"
         )
-    core.settings = dataclasses.replace(core.settings, max_grad_norm=limit)
+    optimizer.max_grad_norm = limit
 
 
 def _clip_others(

@@ -119,7 +119,7 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         pass
 
     def get_grad_norm(self, model: Any, grad_norm: None = None) -> Tensor | None:
-        has_norm = core_of(optimizer_of(self._trainer)).settings.max_grad_norm
+        has_norm = optimizer_of(self._trainer).max_grad_norm
         self._norm, self._was_asked = torch.zeros((), device="cpu") if has_norm else None, True
         return self._norm
 
@@ -154,7 +154,7 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         optimizer, self._was_asked = optimizer_of(self._trainer), False
         if self._norm is not None and optimizer.grad_norm is not None:
             self._norm.data = optimizer.grad_norm
-        if self._trainer.accelerator.scaler or core_of(optimizer).settings.skip_nonfinite:
+        if self._trainer.accelerator.scaler or optimizer.skip_nonfinite:
             # The Trainer advances its schedule only if this flag of accelerate's is off.
             self._trainer.optimizer._is_overflow = bool(optimizer.step_skipped)
 

@@ -1,0 +1,68 @@
+"""Saying what would have fitted, when a GPU has no room for the state."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from .._options.groups import Group, may_get_gradient
+from .._options.tables import Tables
+from .._tensors import shards
+from . import formats
+from .store import Staged, StateStore
+
+_STOCHASTIC = {"master_weights": None, "stochastic_rounding": True}
+# From the smallest change to the largest.
+_OPTIONS: dict[str, Group] = {
+    "state_dtype='bfloat16'": {"state_dtype": "bfloat16"},
+    "state_dtype='int8'": {"state_dtype": "int8"},
+    "stochastic_rounding=True": _STOCHASTIC,
+    "stochastic_rounding=True with state_dtype='int8'": {**_STOCHASTIC, "state_dtype": "int8"},
+}
+
+
+@contextlib.contextmanager
+def explaining(
+    store: StateStore, tables: Tables, param: Tensor, staged: Iterable[Staged] = ()
+) -> Iterator[None]:
+    """A block that makes the parameter's state. `staged` is what the same call has made before."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        device = shards.local_part(param).device
+        entries = [*map(tables.state.get, tables.params()), *(each.built for each in staged)]
+        arrays = (shards.local_part(value) for each in entries if each for value in each.values())
+        held = sum(a.nbytes for a in arrays if isinstance(a, Tensor) and a.device == device)
+        advice = _advice(store, tables, device, held + free_bytes(device))
+        raise torch.OutOfMemoryError(f"{advice}\n{error}") from None
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch's allocator could still give out, within any cap that this process has set."""
+    free, total = torch.cuda.mem_get_info(device)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+
+
+def _advice(store: StateStore, tables: Tables, device: torch.device, room: int) -> str:
+    def need(changes: Group) -> int:
+        return sum(
+            formats.format_for(param, precision, "a parameter").bytes_for(param)
+            for group in tables.groups
+            for precision in [store.precision_of(group | changes, tables)]
+            for param in filter(may_get_gradient, group["params"])
+            if shards.local_part(param).device == device
+        )
+
+    now, fitting = need({}), []
+    for option, changes in _OPTIONS.items():
+        with contextlib.suppress(ValueError):  # float16 cannot be rounded at random
+            if (size := need(changes)) <= room and size < now:
+                fitting.append(f"{option} needs {formats.in_gigabytes(size)}")
+    fitting.append("offload='state' keeps all of it in host memory")
+    return (
+        f"The optimizer's state needs {formats.in_gigabytes(now)} on {device}, and "
+        f"{formats.in_gigabytes(room)} is free for the state and the next batch's activations. "
+        f"What would fit: {'; '.join(fitting)}."
+    )
