@@ -255,24 +255,28 @@ def one_rank(monkeypatch):
     torch.distributed.destroy_process_group()
 
 
-@pytest.fixture
-def freeze():
-    yield gc.freeze
-    gc.unfreeze()
-
-
 @pytest.mark.parametrize("cls", [FusedAdamW, apex.FusedAdam])
 @pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler, ShardedGradScaler])
-def test_a_scaler_is_found_wherever_it_is_and_whenever_it_comes(cls, scaler_class, device, freeze):
+def test_a_scaler_is_found_wherever_it_is_and_whenever_it_comes(cls, scaler_class, device):
     model = Network(reentrant=True).to(device)
     train(model, optimizer := cls(model.parameters()), steps=1, in_backward=True)
     scaler = scaler_class(device)
-    loss = sum(scaler.scale([model(batches(1)[0])])) / 4
-    freeze()
-    before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
+    assert_refused(model, optimizer, "GradScaler", lambda loss: sum(scaler.scale([loss])) / 4)
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])
+def test_a_loss_that_was_scaled_before_the_block_ends_in_an_error(scaler_class, unscale, device):
+    model, scaler = Network().to(device), scaler_class(device)
+    optimizer, loss = ADAMW(model.parameters()), scaler.scale(model(batches(1)[0]))
+    with optimizer.step_in_backward():
         loss.backward()
-    assert_same(optimizer, before)
+    if unscale:
+        scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="has used the scaled gradients already"):
+        scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match="not whole"):
+        optimizer.step()
 
 
 def test_a_scaler_of_other_losses_is_no_obstacle():
@@ -293,12 +297,15 @@ def test_a_scaler_inside_compiled_code_is_found_too():
         assert_refused(model, ADAMW(model.parameters()), "GradScaler", scale)
 
 
-@pytest.mark.parametrize("options", [{}, {"static_graph": True}, {"gradient_as_bucket_view": True}])
-def test_ddp_is_found_in_a_frozen_heap_and_after_earlier_blocks(options, one_rank, freeze):
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}])
+def test_ddp_is_found_after_earlier_blocks(options, one_rank):
     train(inner := Network(), optimizer := ADAMW(inner.parameters()), in_backward=True)
-    model = torch.nn.parallel.DistributedDataParallel(inner, **options)
-    freeze()
-    assert_refused(model, optimizer, "DDP")
+    assert_refused(torch.nn.parallel.DistributedDataParallel(inner, **options), optimizer, "DDP")
+
+
+def test_so_is_a_ddp_with_a_static_graph(one_rank):
+    model = torch.nn.parallel.DistributedDataParallel(Network(), static_graph=True)
+    assert_refused(model, ADAMW(model.parameters()), "DDP")
 
 
 @pytest.mark.parametrize("as_view", [False, True])

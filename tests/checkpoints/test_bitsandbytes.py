@@ -91,3 +91,15 @@ def test_codes_without_their_table_or_scales_are_refused(bnb, key):
     saved["state"][0][key] = saved["state"][0][key][:-1]
     with pytest.raises(ValueError, match="a table of 256 values and a scale for each block"):
         FusedAdamW(params).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("location", [None, "cpu"])
+@pytest.mark.parametrize("bits", [32, 8])
+def test_the_state_of_a_channels_last_filter_is_in_order(bnb, device, bits, location):
+    [param] = parameters(device, shapes=[(32, 16, 3, 3)])
+    param.data = param.data.contiguous(memory_format=torch.channels_last)
+    ours = FusedAdamW(clones([param]))
+    step_together(theirs := getattr(bnb.optim, f"AdamW{bits}bit")([param]))
+    ours.load_state_dict(through_a_file(theirs.state_dict(), location))
+    [entry], expected = ours.state.values(), 0.1 * param.grad
+    assert (entry["exp_avg"] - expected).norm() / expected.norm() < (0.02 if bits == 8 else 1e-6)

@@ -117,9 +117,11 @@ def test_spellings_of_state_are_cpu_adam_and_mean_masters(cls, spelling, offload
 
 
 @pytest.mark.parametrize("spelling", [None, False, "none"])
-def test_spellings_of_no_offload(spelling):
-    with pytest.warns(UserWarning, match="lost to rounding"):
-        FusedAdamW(parameters(dtype=torch.bfloat16), offload=spelling)
+def test_spellings_of_no_offload(spelling, offloading):
+    step_together(optimizer := FusedAdamW(parameters(offloading), offload=spelling))
+    report = optimizer.memory_report()
+    assert report["staging_bytes"] == 0
+    assert "pinned" not in report["by_memory"]
 
 
 def test_hydras_mapping_and_a_peers_class(tmp_path):

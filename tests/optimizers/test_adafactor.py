@@ -89,7 +89,9 @@ def test_masters_follow_float32(backend, dtype):
 @pytest.mark.parametrize("gradients", [False, True])
 def test_offloaded_in_pieces(offloading, compute, gradients):
     offload = Offload(gradients=gradients, compute=compute)
-    assert_follows_torch(of_every_layout(offloading, torch.bfloat16), offload=offload)
+    assert_follows_torch(
+        of_every_layout(offloading, torch.bfloat16), offload=offload, master_weights=True
+    )
 
 
 def test_float64_and_misaligned_gradients(device):
@@ -108,13 +110,10 @@ def test_float64_and_misaligned_gradients(device):
     torch.testing.assert_close(snapshot(ours), snapshot(aligned), rtol=2e-7, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("options", "dtype"),
-    [({"master_weights": False}, torch.bfloat16), ({"stochastic_rounding": True}, torch.float32)],
-)
-def test_the_default_eps_is_that_of_the_precision_in_which_weights_are_kept(options, dtype):
+@pytest.mark.parametrize("options", [{"master_weights": False}, {"stochastic_rounding": True}])
+def test_the_default_eps_of_16_bit_weights_is_that_of_float32(options):
     params = parameters(dtype=torch.bfloat16)
-    eps = (torch.finfo(dtype).eps, 1e-3)
+    eps = (torch.finfo(torch.float32).eps, 1e-3)
     implied, given = (
         FusedAdafactor(params, **options),
         FusedAdafactor(clones(params), eps=eps, **options),

@@ -9,8 +9,16 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from fused_optim import CPUAdamW, FusedAdam, FusedAdamW, FusedSGD
-from harness import MOMENTUM, Trial, clones, parameters, step_together
+from fused_optim import (
+    CPUAdamW,
+    FusedAdafactor,
+    FusedAdagrad,
+    FusedAdam,
+    FusedAdamW,
+    FusedMuon,
+    FusedSGD,
+)
+from harness import MOMENTUM, Trial, assert_same, clones, parameters, step_together
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -46,6 +54,31 @@ def test_torchs_configurations(info, device, dtype):
         theirs = info.optim_cls(clones(params), **copy.deepcopy(configuration.kwargs))
         step_together(ours, theirs, steps=7)
         assert_alike(ours, theirs)
+
+
+OTHERS = {"Adagrad": FusedAdagrad, "Adafactor": FusedAdafactor, "Muon": FusedMuon}
+
+
+@pytest.mark.cublas
+@pytest.mark.parametrize("info", [i for i in optim_db if i.name in OTHERS], ids=lambda i: i.name)
+def test_torchs_configurations_of_its_other_optimizers(info, device):
+    for configuration in info.optim_inputs_func(device=device, dtype=torch.float32):
+        start = parameters(device, shapes=[(24, 40), (40, 24)])
+        ours = OTHERS[info.name](params := clones(start), **copy.deepcopy(configuration.kwargs))
+        theirs = info.optim_cls(others := clones(start), **copy.deepcopy(configuration.kwargs))
+        assert ours.param_groups[0].keys() >= configuration.kwargs.keys()
+        step_together(ours, theirs, steps=3)
+        for mine, other, first in zip(params, others, start, strict=True):
+            error = (mine - other).norm() / (other - first).norm()
+            assert error < (0.03 if info.name == "Muon" else 1e-4)  # Muon multiplies in 16 bits
+
+
+@pytest.mark.cublas
+@pytest.mark.parametrize(("shape", "ratio"), [((8, 32), 0.5), ((32, 8), 1.0)])
+def test_muons_unclamped_gain_falls_below_one_for_a_wide_matrix(device, shape, ratio):
+    usual, unclamped = (torch.zeros(shape, device=device, requires_grad=True) for _ in range(2))
+    step_together(FusedMuon([usual]), FusedMuon([unclamped], adjust_lr_fn="spectral_unclamped"))
+    assert_same(unclamped, usual * ratio)
 
 
 @each_info

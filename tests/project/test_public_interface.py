@@ -1,7 +1,8 @@
 """Programs written against a release must keep working, so this pins every public name.
 
 After adding to the interface, run this file as a script to write public_interface.txt again. The
-script refuses a change that would break a call which works today.
+script refuses a change that would break a call which works today, unless the newest release in
+CHANGELOG.md has a step to take that names what has changed.
 """
 
 import ast
@@ -16,6 +17,7 @@ import pytest
 import fused_optim
 from fused_optim._options.argument_docs import descriptions_in
 
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 PINNED = Path(__file__).with_name("public_interface.txt")
 MODULES = [
     *("", ".ops", ".device", ".distributed", ".extras"),
@@ -65,28 +67,39 @@ def parse(line):
 
 
 def breaks(pinned, current):
-    """Why programs written against the first lines might not work with the second."""
-    found, now = [], {name: rest for name, *rest in map(parse, current)}
+    """Why programs written against the first lines might not work with the second.
+
+    Each reason comes with the words that a step in the changelog must name.
+    """
+    now = {name: rest for name, *rest in map(parse, current)}
     for name, positional, defaults in map(parse, pinned):
+        last = name.rpartition(".")[2]
         if name not in now:
-            found.append(f"{name} is gone")
+            yield f"{name} is gone", {last}
             continue
         new_positional, new_defaults = now[name]
         if new_positional[: len(positional)] != positional:
-            found.append(f"{name} takes other positional arguments")
+            yield f"{name} takes other positional arguments", {last}
         for argument, default in defaults.items():
             if argument not in new_defaults:
-                found.append(f"{name} has lost {argument}")
+                yield f"{name} has lost {argument}", {last, argument}
             elif default not in (None, new_defaults[argument]):
-                found.append(f"{name} has another default for {argument}")
-        required = [a for a, d in new_defaults.items() if d is None and a not in defaults]
-        found += [f"{name} requires {argument}" for argument in required]
-    return found
+                yield f"{name} has another default for {argument}", {last, argument}
+        for argument in (a for a, d in new_defaults.items() if d is None and a not in defaults):
+            yield f"{name} requires {argument}", {last, argument}
 
 
-def pin(file, lines):
-    if found := breaks(file.read_text().splitlines(), lines):
-        sys.exit("\n".join([f"{file.name} was left as it is, because:", *found]))
+def steps_in(changelog):
+    """For each row of the newest release's tables that has a step, the words in its code spans."""
+    newest = changelog.split("\n## ")[1]
+    rows = re.findall(r"^\|(.*\|\s*[^|\s].*)\|$", newest, re.MULTILINE)
+    return [set(re.findall(r"\w+|\*+", " ".join(re.findall("`(.*?)`", row)))) for row in rows]
+
+
+def pin(file, lines, changelog):
+    steps, found = steps_in(changelog), breaks(file.read_text().splitlines(), lines)
+    if reasons := [reason for reason, words in found if not any(words <= each for each in steps)]:
+        sys.exit("\n".join([f"{file.name} was left as it is, because:", *reasons]))
     file.write_text("\n".join(lines) + "\n")
 
 
@@ -102,13 +115,20 @@ def pin(file, lines):
         ("f(a, b=1, *, c=2, new, **more)", "requires new"),
     ],
 )
-def test_the_writer_refuses_a_break_and_takes_an_addition(line, reason, tmp_path):
+def test_the_writer_takes_a_break_only_with_a_step_in_the_changelog(line, reason, tmp_path):
     (file := tmp_path / "pinned.txt").write_text(before := "f(a, b=1, *, c=2, **more)\n")
+    change = "| `f(b, c, new, **more)` has changed. |"
+    stepless = (
+        f"# Changelog\n## 2\n{change} |\n| `g` is new. | Call it. |\n## 1\n{change} Mend it. |"
+    )
     with pytest.raises(SystemExit, match=reason):
-        pin(file, [line])
+        pin(file, [line], stepless)
     assert file.read_text() == before
-    pin(file, wider := ["f(a=<required>, b=1, d=0, *, c=2, e=3, **more)", "g"])
+    pin(file, wider := ["f(a=<required>, b=1, d=0, *, c=2, e=3, **more)", "g"], stepless)
     assert file.read_text().splitlines() == wider
+    file.write_text(before)
+    pin(file, [line], f"# Changelog\n## 2\n{change} Mend the call. |")
+    assert file.read_text().splitlines() == [line]
 
 
 def test_names_and_signatures_are_as_pinned():
@@ -141,4 +161,4 @@ def test_every_argument_is_documented():
 
 
 if __name__ == "__main__":
-    pin(PINNED, describe())
+    pin(PINNED, describe(), CHANGELOG.read_text())

@@ -202,7 +202,7 @@ def overflow_on_one_rank():
     assert optimizer.step_skipped
     assert "norm_group" not in str(optimizer.state_dict())
     assert core_of(copy.deepcopy(optimizer)).settings.norm_group is dist.group.WORLD
-    assert core_of(pickle.loads(pickle.dumps(optimizer))).settings.norm_group is None
+    assert core_of(pickle.loads(pickle.dumps(optimizer))).settings.norm_group == "world"
 
 
 def partial_gradients():

@@ -1,6 +1,10 @@
 """ema_decay, ema_weight and ema_weights."""
 
 import copy
+import itertools
+import pickle
+import signal
+import sys
 
 import pytest
 import torch
@@ -243,3 +247,78 @@ def test_a_rules_own_hyperparameter_of_that_name_wins():
     optimizer.step()
     assert (param.tolist(), optimizer.state[param].keys()) == ([-2] * 3, {"step"})
     assert optimizer.torch_state_dict()["param_groups"][0]["ema_decay"] == 2
+
+
+def zero_in_place(entry):
+    entry["step"].zero_()
+
+
+def replace_by_zero(entry):
+    entry["step"] = 0
+
+
+@pytest.mark.parametrize("reset", [zero_in_place, replace_by_zero])
+def test_it_goes_on_when_the_count_is_reset(device, reset):
+    optimizer = FusedSGD(params := parameters(device), lr=0.5, ema_decay=0.75)
+    step_together(optimizer, steps=2)
+    before = averages(optimizer)
+    for entry in optimizer.state.values():
+        reset(entry)
+    resumed = FusedSGD(clones(params))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_same(averages(optimizer), before)
+    step_together(optimizer, resumed, unpickled := pickle.loads(pickle.dumps(optimizer)))
+    expected = [old.lerp(new, 0.25) for old, new in zip(before, masters(optimizer), strict=True)]
+    for each in (optimizer, resumed, unpickled):
+        torch.testing.assert_close(averages(each), expected)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        FusedSGD.state_dict,
+        FusedSGD.torch_state_dict,
+        pickle.dumps,
+        copy.deepcopy,
+        masters,
+    ],
+)
+def test_no_checkpoint_can_be_made_while_the_model_holds_the_averages(read):
+    step_together(optimizer := FusedSGD(parameters(), ema_decay=0.5))
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        read(optimizer)
+
+
+@pytest.mark.parametrize("block", ["ema_weights", "step_in_backward"])
+def test_ctrl_c_at_any_call_on_entering_or_leaving_a_block_leaves_nothing_behind(ctrl_c, block):
+    step_together(optimizer := FusedSGD(parameters(shapes=[3]), lr=0.5, ema_decay=0.5))
+    optimizer.zero_grad()
+    before = snapshot(optimizer)
+
+    def interrupt(*_):
+        if next(calls) == moment:
+            ctrl_c()
+
+    for moment in itertools.count():
+        calls, kept, tracer = itertools.count(), None, sys.gettrace()
+        try:
+            sys.settrace(interrupt)
+            with getattr(optimizer, block)():
+                pass
+        except KeyboardInterrupt as error:
+            kept = error  # as a notebook keeps it, and with it the frames
+        finally:
+            sys.settrace(tracer)
+        assert_same(optimizer, before)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        optimizer.step()
+        if next(calls) <= moment:
+            break
+        assert kept
+    assert moment > 20
+
+
+def test_ctrl_c_interrupts_the_body_of_the_block_at_once(ctrl_c):
+    optimizer = FusedSGD(parameters(), ema_decay=0.5)
+    with optimizer.ema_weights(), pytest.raises(KeyboardInterrupt):
+        ctrl_c()

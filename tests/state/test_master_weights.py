@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 
@@ -134,31 +132,6 @@ def test_cpu_adam_keeps_masters_unless_it_rounds_stochastically(narrow):
         optimizer = CPUAdam(parameters(dtype=torch.bfloat16), **options)
         step_together(optimizer)
         assert not any("master" in key for key in optimizer.memory_report()["by_key"])
-
-
-@pytest.mark.parametrize("cast_later", [False, True])
-def test_one_warning_that_bfloat16_loses_updates(kind, cast_later):
-    model = torch.nn.Linear(3, 3).to(torch.float32 if cast_later else torch.bfloat16)
-
-    def train():
-        optimizer = kind(model.parameters())
-        model.bfloat16()
-        step_together(optimizer, steps=2)
-        step_together(copy.deepcopy(optimizer))
-
-    with pytest.warns(UserWarning, match="master_weights=True") as caught:
-        train()
-    assert len(caught) == 1
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    "choice", [{"master_weights": False}, {"master_weights": True}, {"stochastic_rounding": True}]
-)
-def test_no_warning_once_the_user_has_chosen(kind, choice):
-    optimizer = kind(parameters(dtype=torch.bfloat16), **choice)
-    step_together(optimizer)
-    assert len(optimizer.state) == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

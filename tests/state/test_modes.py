@@ -107,7 +107,7 @@ def test_groups_choose_for_themselves_and_may_change_their_minds(device):
     optimizer.param_groups[0]["state_dtype"] = torch.float32
     first.grad.zero_()
     optimizer.step()
-    assert optimizer.state[first].keys() == {"step", "exp_avg", "exp_avg_sq"}
+    assert optimizer.state[first].keys() == {"step", "exp_avg", "exp_avg_sq", "master_low16v1"}
     assert_same(optimizer.state[first]["exp_avg"], expected)
 
 

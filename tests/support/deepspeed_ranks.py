@@ -1,11 +1,13 @@
 """Run by test_trainers.py on each rank: ours as the DeepSpeed engine's client optimizer."""
 
+import functools
 import sys
 
 import deepspeed
+import pytest
 import torch
 
-from fused_optim import CPUAdamW, FusedAdamW
+from fused_optim import CPUAdamW, FusedAdamW, FusedLAMB
 from harness import assert_same, leave
 from models import Network, batches
 
@@ -49,4 +51,9 @@ if __name__ == "__main__":
         unbroken, _, resumed = run(*setup, 0, 4), run(*setup, 0, 2), run(*setup, 2, 4, resume=True)
         assert_same(resumed, unbroken)
         torch.testing.assert_close(unbroken, expected)
+    for stage in (2, 3):
+        with pytest.raises(ValueError, match="flat pieces"):
+            run(functools.partial(FusedLAMB, max_grad_norm=None), {"stage": stage}, 0, 1)
+    with pytest.raises(ValueError, match="its own gradient_clipping"):
+        run(functools.partial(FusedAdamW, max_grad_norm=1.0), {"stage": 2}, 0, 1)
     leave()
