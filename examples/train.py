@@ -41,9 +41,9 @@ def our_muon(model: GPT) -> Optimizers:
 
 
 def torchs_muon(model: GPT) -> Optimizers:
-    hidden, rest = (group["params"] for group in fused_optim.muon_groups(model))
+    hidden, *rest = fused_optim.muon_groups(model)
     adamw = torch.optim.AdamW(rest, 1e-3, (0.9, 0.95), weight_decay=MUON["weight_decay"])
-    return [torch.optim.Muon(hidden, **MUON), adamw]
+    return [torch.optim.Muon(hidden["params"], **MUON), adamw]
 
 
 def now(device: torch.device) -> float:

@@ -1,7 +1,5 @@
 """Muon."""
 
-import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from .._options.plain_values import plain
 from .._options.rule_spec import RuleSpec
 from .._options.settings import RankGroup
 from .._options.signatures import spelling_out
+from . import muon_peers
 from .adam import FusedAdam
 from .base import FusedOptimizer
 
@@ -31,6 +30,8 @@ class _LeftOut(int):
 
 
 _USUAL_ROUNDS = _LeftOut(5)
+# The most that an AdamW group takes of a rate that was chosen for Muon.
+_ADAMW_RATE = 1e-3
 
 
 class _MuonSpec(RuleSpec):
@@ -59,24 +60,14 @@ class _MuonSpec(RuleSpec):
             )
 
     def adapt_saved_group(self, saved: Group, index: int) -> None:
-        """timm's Muon has options that ours lacks."""
-        if saved.get("algo", "muon") != "muon":
-            raise ValueError(
-                f"the checkpoint's group {index} has algo={saved['algo']!r}, so it is from a "
-                "variant of Muon; FusedMuon cannot load it"
-            )
-        ignored = {}
-        if isinstance(name := saved.get("ns_coefficients"), str) and not _is_ours(name):
-            ignored["ns_coefficients"] = saved.pop("ns_coefficients")
-        if self.falls_back(saved) and saved.get("fallback_lr_scale", 1) != 1:
-            ignored["fallback_lr_scale"] = saved["fallback_lr_scale"]
-        if ignored:
-            message = f"FusedMuon loads group {index}, but cannot follow {ignored}"
-            warnings.warn(message, stacklevel=1)
+        muon_peers.translate_group(saved, index, self.falls_back(saved))
 
-
-def _is_ours(coefficients: str) -> bool:
-    return re.sub("[- ]", "_", coefficients.strip().lower()) == "polar_express"
+    def advice_on_groups(self) -> str:
+        """What to add to the error for a checkpoint whose groups are not the optimizer's."""
+        return (
+            ". If the checkpoint is from fused-optim 0.2.0, make that release's groups: give "
+            "legacy_groups=True to muon_groups, in attach's `adamw`, or in timm's --opt-kwargs"
+        )
 
 
 def _rounds_in(coefficients: object) -> int | None:
@@ -133,7 +124,8 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
     dimensions are the matrices. `split_sizes` lists the rows of each part of a fused projection.
 
     A group with use_muon=False, or use_fallback=True, gets AdamW instead. Its `betas` are
-    (0.9, 0.95) and its `eps` 1e-8, unless it has its own. `muon_groups` makes a model's groups.
+    (0.9, 0.95), its `eps` is 1e-8, and its `lr` is the smaller of Muon's and 1e-3, unless it has
+    its own. Under "match_rms_adamw" it shares Muon's `lr`. `muon_groups` makes a model's groups.
 
     >>> layer = torch.nn.Linear(4, 4)
     >>> groups = [{"params": [layer.weight]}, {"params": [layer.bias], "use_muon": False}]
@@ -182,8 +174,22 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
             # In `defaults`, betas would make OneCycleLR leave Muon's momentum alone.
             param_group.setdefault("betas", (0.9, 0.95))
             param_group.setdefault("eps", 1e-8)
+            if "lr" not in param_group:
+                param_group["lr"] = _adamw_rate({**self.defaults, **param_group})
         elif isinstance(param_group, dict) and (
             rounds := _rounds_in(param_group.get("ns_coefficients"))
         ):
             param_group.setdefault("ns_steps", rounds)
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self.register_load_state_dict_pre_hook(muon_peers.arrange_state):
+            super().load_state_dict(state_dict)
+
+
+def _adamw_rate(options: Group) -> float | Tensor:
+    """A tensor stays a tensor, which a scheduler can change under a CUDA graph."""
+    rate: float | Tensor = options["lr"]
+    if options["adjust_lr_fn"] == "match_rms_adamw" or rate <= _ADAMW_RATE:
+        return rate
+    return rate.new_full(rate.shape, _ADAMW_RATE) if isinstance(rate, Tensor) else _ADAMW_RATE

@@ -35,13 +35,27 @@ def keywords_for(
 
 def _for_muon(keywords: dict[str, Any], trainer: Any, model: Any) -> dict[str, Any]:
     adamw = {"betas": keywords.pop("betas"), "eps": keywords.pop("eps")}
+    adamw |= keywords.pop("adamw", {})
+    kinds = muon_groups(model, **adamw)
+    # The Trainer decides what is decayed, so the AdamW groups are first joined.
+    if others := {p for group in kinds if "use_muon" in group for p in group["params"]}:
+        adamw.pop("legacy_groups", None)
+        joined = {
+            "use_muon": False,
+            **adamw,
+            "params": [p for p in model.parameters() if p in others],
+        }
+        kinds = [*(group for group in kinds if "use_muon" not in group), joined]
     names = set(trainer.get_decay_parameter_names(model))
-    decayed = {id(param) for name, param in model.named_parameters() if name in names}
+    decayed = {param for name, param in model.named_parameters() if name in names}
     groups = [
-        {**group, "params": params, "weight_decay": trainer.args.weight_decay if decays else 0.0}
-        for group in muon_groups(model, **{**adamw, **keywords.pop("adamw", {})})
-        for decays in (True, False)
-        if (params := [param for param in group["params"] if (id(param) in decayed) == decays])
+        {**group, "params": params, "weight_decay": decay}
+        for group in kinds
+        for decays, decay in (
+            (True, group.get("weight_decay", trainer.args.weight_decay)),
+            (False, 0.0),
+        )
+        if (params := [param for param in group["params"] if (param in decayed) == decays])
     ]
     # With this gain, Muon's matrices take the learning rate that suits the AdamW groups.
     return {"adjust_lr_fn": "match_rms_adamw", **keywords, "params": groups}

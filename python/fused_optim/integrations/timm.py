@@ -5,16 +5,20 @@ To use them in a script that does not import it:
     python -m fused_optim.integrations.timm train.py --opt fused-optim-adamw ...
 """
 
+import functools
 import inspect
 import runpy
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from timm.optim import OptimInfo
 from timm.optim._optim_factory import default_registry
+from torch import Tensor
 
 from .. import FusedMuon
+from .._optimizers import muon_peers
+from .._options.groups import Group
 from ._names import optimizer_class
 
 # Options that make each optimizer behave as timm's users expect of its name.
@@ -32,18 +36,58 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def _muon(params: Iterable[Any], betas: Any = None, **options: Any) -> FusedMuon:
-    """timm's groups mix matrices with vectors and tokens, which get AdamW."""
+def _muon(
+    params: Iterable[Any], betas: Any = None, legacy_groups: bool = False, **options: Any
+) -> FusedMuon:
+    """timm's groups mix what gets Muon with what gets AdamW, so each is divided in two."""
     given = list(params)
-    adamw = {"use_fallback": True} | ({"betas": betas} if betas else {})
-    groups = []
+    adamw = {key: v for key, v in (("betas", betas), ("eps", options.get("eps"))) if v is not None}
+    muon = {} if legacy_groups else {"matrices": "flatten"}
+    groups, choices = list[Group](), []
     for group in given if isinstance(given[0], dict) else [{"params": given}]:
-        for has_matrices in (True, False):
-            chosen = [p for p in group["params"] if (p.ndim == 2 or p.ndim > 3) == has_matrices]
-            is_muons = has_matrices and not group.get("use_fallback")
-            groups.append({**group, **({} if is_muons else adamw), "params": chosen})
-    options = {"adjust_lr_fn": "match_rms_adamw", **options}
-    return FusedMuon([group for group in groups if group["params"]], **options)
+        own = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        choices.append([_gets_muon(param, group, legacy_groups) for param in own])
+        groups += _divided({**group, "params": own}, choices[-1], muon, adamw)
+    optimizer = FusedMuon(groups, **{"adjust_lr_fn": "match_rms_adamw", **options})
+    optimizer.register_load_state_dict_pre_hook(functools.partial(_divide_saved, choices))
+    return optimizer
+
+
+def _gets_muon(param: Tensor, group: Group, legacy_groups: bool) -> bool:
+    """Where the group does not say, the shape decides as it does in timm's own Muon."""
+    if legacy_groups:  # release 0.2.0 divided every group, even one that gets AdamW as a whole
+        return param.ndim == 2 or param.ndim > 3
+    if group.get("use_fallback"):
+        return False
+    if "use_muon" in group or "matrices" in group:
+        return bool(group.get("use_muon", True))
+    # A depthwise filter has one input channel, and a table that is broadcast starts with a 1.
+    if param.ndim < 2 or 1 in param.shape[:2]:
+        return False
+    short, long = sorted((param.shape[0], param.shape[1:].numel()))
+    return short >= 4 and long <= 128 * short
+
+
+def _divide_saved(
+    choices: list[list[bool]], optimizer: object, state_dict: dict[str, Any]
+) -> dict[str, Any]:
+    """Divides the groups that timm's own Muon has saved as the optimizer's were divided."""
+    saved = state_dict.get("param_groups", ())
+    if [muon_peers.is_timms(g) and len(g["params"]) for g in saved] != list(map(len, choices)):
+        return state_dict
+    pairs = zip(saved, choices, strict=True)
+    groups = [part for group, own in pairs for part in _divided(group, own, {}, {})]
+    return {**state_dict, "param_groups": groups}
+
+
+def _divided(group: Group, gets_muon: list[bool], muon: Group, adamw: Group) -> Iterator[Group]:
+    """`muon` and `adamw` have the options that each part gets unless the group has its own."""
+    parts = {True: {**muon, **group}, False: {**adamw, **group, "use_fallback": True}}
+    for wanted, part in parts.items():
+        for key in part.keys() & {"params", "param_names"}:
+            part[key] = [x for x, gets in zip(part[key], gets_muon, strict=True) if gets == wanted]
+        if part["params"]:
+            yield part
 
 
 def _register() -> None:

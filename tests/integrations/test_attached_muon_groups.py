@@ -1,0 +1,48 @@
+"""The groups that `attach` gives FusedMuon, on whose order its checkpoints depend."""
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from torch import nn
+
+from fused_optim.integrations.transformers import attach
+from trainers import llama, trainer_of
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("fresh_accelerate"),
+    pytest.mark.slow,
+]
+
+
+def groups_of(folder, model, **options):
+    attach(trainer := trainer_of(folder, model=model), "muon", **options)
+    names = {param: name for name, param in model.named_parameters()}
+    return [
+        (group.get("use_muon", True), group["weight_decay"], [names[p] for p in group["params"]])
+        for group in trainer.create_optimizer().param_groups
+    ]
+
+
+@pytest.mark.parametrize("adamw", [{}, {"legacy_groups": True}, {"weight_decay": 0.25}], ids=str)
+def test_an_ordinary_model_has_the_groups_of_release_0_2_0(adamw, tmp_path):
+    model = llama()
+    # The Trainer decays this vector, and does not decay a matrix with such a name.
+    model.model.layers[0].gain = nn.Parameter(model.model.norm.weight.detach().clone())
+    model.model.layers[0].bias_table = nn.Embedding(4, 4)
+    names = [name for name, _ in model.named_parameters()]
+    decayed = ["model.embed_tokens.weight", "model.layers.0.gain", "lm_head.weight"]
+    assert groups_of(tmp_path, model, adamw=adamw) == [
+        (True, 0.5, [name for name in names if name.endswith("_proj.weight")]),
+        (False, adamw.get("weight_decay", 0.5), decayed),
+        (False, 0.0, [name for name in names if "norm" in name or "bias" in name]),
+    ]
+
+
+@pytest.mark.parametrize("legacy_groups", [False, True])
+def test_a_depthwise_filter_has_muon_only_in_the_legacy_groups(legacy_groups, tmp_path):
+    model = llama()
+    model.model.layers[0].conv = nn.Conv1d(8, 8, 4, groups=8)
+    (_, _, with_muon), *_ = groups_of(tmp_path, model, adamw={"legacy_groups": legacy_groups})
+    assert ("model.layers.0.conv.weight" in with_muon) == legacy_groups
