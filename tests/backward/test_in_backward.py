@@ -179,7 +179,7 @@ def test_lambs_default_clipping_is_refused():
 @pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, GradScaler])
 def test_a_scaled_loss_is_refused(scaler_class):
     model, scaler = Network(), scaler_class("cpu")
-    assert_refused(model, ADAMW(model.parameters()), "GradScaler", scaler.scale)
+    assert_refused(model, ADAMW(model.parameters()), "GradScaler", lambda loss: scaler.scale(loss))
     optimizer = ADAMW(model.parameters(), fuse_grad_scaler=False)
     train(model, optimizer, steps=1, in_backward=True)
     assert optimizer.state
@@ -303,9 +303,13 @@ def test_ddp_is_found_after_earlier_blocks(options, one_rank):
     assert_refused(torch.nn.parallel.DistributedDataParallel(inner, **options), optimizer, "DDP")
 
 
-def test_so_is_a_ddp_with_a_static_graph(one_rank):
+def test_a_ddp_with_a_static_graph_raises_by_the_end_of_its_first_backward_pass(one_rank):
     model = torch.nn.parallel.DistributedDataParallel(Network(), static_graph=True)
-    assert_refused(model, ADAMW(model.parameters()), "DDP")
+    optimizer = ADAMW(model.parameters())
+    with pytest.raises(RuntimeError, match="DDP"), optimizer.step_in_backward():
+        model(batches(1)[0]).backward()
+    with pytest.raises(RuntimeError, match="not whole"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("as_view", [False, True])

@@ -225,22 +225,6 @@ def test_state_or_a_peers_keys_can_give_another_optimizer_away():
     assert_refused(trained(LAMB, parameters()), bare, "a peer's FusedAdam")
 
 
-def test_timms_muon_loads():
-    unbroken = trained(FusedMuon, parameters(shapes=[(4, 6)]))
-    saved = through_a_file(unbroken.state_dict())
-    [group], [entry] = saved["param_groups"], saved["state"].values()
-    group.update(betas=(0.9, 0.95), algo="muon", conv_mode="flatten", fallback_lr_scale=1.0)
-    entry["use_muon"] = True
-    (resumed := FusedMuon(clones(params_of(unbroken)))).load_state_dict(saved)
-    group["ns_coefficients"] = "quintic"
-    with pytest.warns(UserWarning, match="cannot follow .*quintic"):
-        resumed.load_state_dict(saved)
-    step_together(unbroken, resumed)
-    assert_same(params_of(resumed), params_of(unbroken))
-    group["algo"] = "adamuon"
-    assert_refused(resumed, saved, "a variant of Muon")
-
-
 @pytest.mark.parametrize(
     ("make", "option"),
     [

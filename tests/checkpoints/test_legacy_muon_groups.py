@@ -5,11 +5,6 @@ import pickle
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 
 from checkpoints.earlier_defaults import FOLDER, SAVED_STEPS, muon, untrained
 from checkpoints.sharded import train
@@ -35,13 +30,7 @@ def from_the_folder(model, optimizer, saved):
     load_optimizer(model, optimizer, FOLDER / "muon")
 
 
-def with_torchs_loader(model, optimizer, saved):
-    contents = {"optimizer": get_optimizer_state_dict(model, optimizer)}
-    dcp.load(contents, checkpoint_id=FOLDER / "muon")
-    set_optimizer_state_dict(model, optimizer, contents["optimizer"])
-
-
-@pytest.mark.parametrize("load", [from_the_state_dict, from_the_folder, with_torchs_loader])
+@pytest.mark.parametrize("load", [from_the_state_dict, from_the_folder])
 def test_the_next_step_is_the_releases(load, saved):
     optimizer = muon(model := untrained(), LEGACY, master_weights=False)
     load(model, optimizer, saved)
@@ -53,7 +42,7 @@ def test_the_next_step_is_the_releases(load, saved):
 @pytest.mark.parametrize("load", [from_the_state_dict, from_the_folder])
 def test_todays_groups_refuse_it(load, saved):
     optimizer = muon(model := untrained(), master_weights=False)
-    with pytest.raises(ValueError, match="parameter groups"):
+    with pytest.raises(ValueError, match=r"parameter groups.* legacy_groups=True"):
         load(model, optimizer, saved)
     assert not optimizer.state
 

@@ -88,6 +88,15 @@ def test_timms_iteration_is_followed(options, rounds):
     assert_moves_by(optimizer, params, [0.02 * 0.2 * 64**0.5 * update])
 
 
+def test_timms_rms_to_rms_is_the_unclamped_gain():
+    [param] = params = parameters(shapes=[(16, 64)])
+    entry, optimizer = timms_entry(param, True), FusedMuon(params)
+    optimizer.load_state_dict(checkpoint({**TIMMS, "adjust_lr_fn": "rms_to_rms"}, [entry]))
+    give_grads(params)
+    update = iterated((entry["momentum_buffer"] + param.grad) / 2, QUINTIC)
+    assert_moves_by(optimizer, params, [0.02 * 0.5 * update])
+
+
 def test_a_group_that_timm_gave_adamw_by_its_shapes_is_followed():
     [param] = params = parameters(shapes=[(9,)])
     entry, optimizer = timms_entry(param, False), FusedMuon([{"params": params, "use_muon": False}])
@@ -109,7 +118,6 @@ def test_a_group_that_timm_gave_adamw_by_its_shapes_is_followed():
         (True, {"conv_mode": "batched"}, "conv_mode='batched'"),
         (True, {"scale_eps": True}, "scale_eps=True"),
         (True, {"adjust_lr_fn": None}, "adjust_lr_fn=None"),
-        (True, {"adjust_lr_fn": "rms_to_rms"}, "adjust_lr_fn='rms_to_rms'"),
         (True, {"ns_coefficients": "septic"}, "'septic'. Put the list"),
         (False, {"nesterov": True}, "nesterov=True"),
         (False, {"fallback_lr_scale": 0.01}, "fallback_lr_scale=0.01 .* multiply the rate"),

@@ -152,7 +152,7 @@ def test_marked_groups_get_adamw(device, mark):
     matrices, others = parameters(device, shapes=SHAPES[:2]), parameters(device)
     both = FusedMuon([{"params": matrices}, {"params": others, **mark}], lr=0.02)
     muon = FusedMuon(clones(matrices), lr=0.02)
-    adamw = FusedAdamW(clones(others), 0.02, (0.9, 0.95), 1e-8, 0.1)
+    adamw = FusedAdamW(clones(others), 1e-3, (0.9, 0.95), 1e-8, 0.1)
     for _ in range(2):
         step_together(both)
         for param, model in zip(params_of(muon) + params_of(adamw), params_of(both), strict=True):

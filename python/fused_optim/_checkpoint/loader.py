@@ -157,7 +157,10 @@ class Loader:
             key: value for key, value in saved.items() if key not in live or not is_unsaved(value)
         }
         if spec.falls_back(given) != spec.falls_back(live):
-            raise ValueError(f"group {index} uses Muon here or in the checkpoint, but not in both")
+            raise ValueError(
+                f"group {index} uses Muon here or in the checkpoint, but not in both"
+                + spec.regrouping_advice
+            )
         foreign.check_group(self._core, given, {*live, *defaults}, index)
         spec.adapt_saved_group(given, index)
         for key in (

@@ -16,7 +16,7 @@ from .._options.settings import RankGroup
 from .._options.signatures import spelling_out
 from . import muon_peers
 from .adam import FusedAdam
-from .base import FusedOptimizer
+from .base import FusedOptimizer, core_of
 
 _FIX = (
     "put it in a group with use_muon=False, which gets AdamW. fused_optim.muon_groups(model) "
@@ -62,13 +62,6 @@ class _MuonSpec(RuleSpec):
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         muon_peers.translate_group(saved, index, self.falls_back(saved))
 
-    def advice_on_groups(self) -> str:
-        """What to add to the error for a checkpoint whose groups are not the optimizer's."""
-        return (
-            ". If the checkpoint is from fused-optim 0.2.0, make that release's groups: give "
-            "legacy_groups=True to muon_groups, in attach's `adamw`, or in timm's --opt-kwargs"
-        )
-
 
 def _rounds_in(coefficients: object) -> int | None:
     """Their number, if they are a list with a triple for each round."""
@@ -93,6 +86,8 @@ _SPEC = _MuonSpec(
     own_settings=("replica_group",),
     uses_count=False,
     proving_key="ns_steps",
+    regrouping_advice=". If the checkpoint is from fused-optim 0.2.0, make that release's groups: "
+    "give legacy_groups=True to muon_groups, in attach's `adamw`, or in timm's --opt-kwargs",
 )
 
 
@@ -107,13 +102,13 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
         p -= lr * (gain * x + weight_decay * p)
 
     The gain is sqrt(max(1, rows / columns)), or with adjust_lr_fn="match_rms_adamw"
-    0.2 * sqrt(max(rows, columns)).
+    0.2 * sqrt(max(rows, columns)), or with "spectral_unclamped" sqrt(rows / columns).
 
     Args:
         momentum: the decay of the buffer b.
         nesterov: look one step of momentum ahead.
         eps: the least norm by which x is divided.
-        adjust_lr_fn: None or "original" for the first gain above, or "match_rms_adamw".
+        adjust_lr_fn: None or "original" for the first gain above, or the name of another.
         ns_coefficients: (a, b, c), a list with such a triple for each round, or "polar_express".
         ns_steps: the number of rounds: by default that list's length, or else 5.
         replica_group: a process group, or "world", whose ranks have identical parameters and
@@ -174,7 +169,9 @@ class FusedMuon(FusedOptimizer, spec=_SPEC):
             # In `defaults`, betas would make OneCycleLR leave Muon's momentum alone.
             param_group.setdefault("betas", (0.9, 0.95))
             param_group.setdefault("eps", 1e-8)
-            if "lr" not in param_group:
+            # ZeroRedundancyOptimizer has put the very default into each group that had no rate.
+            is_filled_in = core_of(self).partition and param_group.get("lr") is self.defaults["lr"]
+            if "lr" not in param_group or is_filled_in:
                 param_group["lr"] = _adamw_rate({**self.defaults, **param_group})
         elif isinstance(param_group, dict) and (
             rounds := _rounds_in(param_group.get("ns_coefficients"))

@@ -87,7 +87,7 @@ def _check_timms_options(saved: Group, index: int, gets_adamw: bool) -> None:
         "algo": ("muon",),
         "conv_mode": ("flatten",),
         "scale_eps": (False,),
-        "adjust_lr_fn": ("original", "match_rms_adamw"),  # timm's None means a gain of 1
+        "adjust_lr_fn": ("original", "match_rms_adamw", "rms_to_rms"),  # None is a gain of 1 there
     }
     if gets_adamw:
         # Older releases of timm saved the rate itself, which timm now reads as a scale.
@@ -129,6 +129,8 @@ def _translate_timms_iteration(saved: Group, gets_adamw: bool) -> None:
         value / safety**power for value, power in zip(rounds[0], (1, 3, 5), strict=True)
     )
     saved.update(ns_coefficients=rounds, ns_steps=len(rounds), eps=saved["eps"] / safety)
+    if saved.get("adjust_lr_fn") == "rms_to_rms":
+        saved["adjust_lr_fn"] = "spectral_unclamped"
     saved["matrices"] = "flatten"
     saved.pop("betas", None)
 

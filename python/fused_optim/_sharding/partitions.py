@@ -44,7 +44,7 @@ def at_construction() -> Partition | None:
     """ZeroRedundancyOptimizer makes the optimizer itself."""
     module = sys.modules.get("torch.distributed.optim")
     zero = module and callers.instance_of(module.ZeroRedundancyOptimizer, "_init_local_optimizer")
-    if not zero or zero.world_size == 1:
+    if not zero:
         return None
     name = "ZeroRedundancyOptimizer"
     return Partition(name, cuts_tensors=False, ranks=zero.process_group, outer=weakref.ref(zero))
