@@ -86,7 +86,6 @@ def main() -> None:
     optimizer = fused_optim.FusedAdamW(
         model.parameters(),
         lr=2e-5,
-        master_weights=True,
         state_dtype=arguments.state_dtype,
         max_grad_norm=1.0,
         offload=None if arguments.optimizer == "FusedAdamW" else offload,

@@ -68,7 +68,7 @@ def main() -> None:
     arguments, device = parse_arguments(), join_the_ranks()
     corpus, model = Corpus(python_reference(), CONTEXT - 1, device), sharded_llama()
     optimizer = fused_optim.FusedAdamW(
-        model.parameters(), lr=3e-3, master_weights=True, state_dtype="int8", max_grad_norm=1.0
+        model.parameters(), lr=3e-3, state_dtype="int8", max_grad_norm=1.0
     )
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP, total_iters=WARM_UP)
     optimizer.init_state()

@@ -22,7 +22,7 @@ from ._optimizers.sgd import FusedSGD
 from ._options.offload import Offload
 from ._tensors.clip import clip_grad_norm_
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CPUAdam",

@@ -1,7 +1,7 @@
 """An axolotl plugin. In the configuration:
 
 plugins: [fused_optim.integrations.axolotl.FusedOptimPlugin]
-fused_optim: {optimizer: FusedAdamW, master_weights: true, state_dtype: int8}
+fused_optim: {optimizer: FusedAdamW, state_dtype: int8}
 """
 
 from typing import Any
