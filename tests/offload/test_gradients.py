@@ -2,9 +2,10 @@
 
 import copy
 import gc
-import os
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 import late_queues
 from fused_optim import _C, FusedAdamW, GradScaler, Offload
-from fused_optim._runtime import links
+from fused_optim._runtime import links, meminfo
 from fused_optim._step.resolver import Resolver
 from fused_optim._tensors.host_gradient import HostGradient
 from fused_optim._tensors.host_sum import HostSum
@@ -318,6 +319,7 @@ def test_a_dropped_optimizer_takes_its_hooks_and_memory_but_no_gradient(sending)
     try:
         del optimizer
         assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
+        assert not any(param._backward_hooks for param in model.parameters())
     finally:
         gc.enable()
     backward(model)
@@ -374,24 +376,6 @@ def test_on_cpu_parameters_nothing_changes(tmp_path, in_files):
     report = optimizer.memory_report()
     assert ("grad" in report["by_key"]) == in_files
     assert report["by_memory"]["file" if in_files else "pageable"] > 0.99 * report["bytes"]
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_cannot_write_to_its_parents_sums(tmp_path):
-    params = parameters()
-    optimizer = SGD(params, offload=on_host(state_dir=tmp_path))
-    weighted_sum(params, 0).backward()
-    before = params[0].grad.clone()
-    if (child := os.fork()) == 0:
-        try:
-            params[0].grad.add_(before)
-        except RuntimeError as error:
-            os._exit("forked from" not in str(error))
-        finally:
-            os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
-    assert_same(params[0].grad.clone(), before)
-    optimizer.step()
 
 
 def test_stepping_in_backward_after_earlier_micro_batches(sending, compute, small_buckets):
@@ -492,3 +476,234 @@ def test_a_graph_cannot_capture_the_copies():
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         params[0].square().sum().backward()
+
+
+def hooked_before_the_optimizer(device, hook, loop):
+    """Compares a run with offload to one without. Returns the types that .grad had at the step."""
+
+    def run(offload):
+        params, kept = parameters(device, shapes=[(50,), (4, 9)]), []
+        for param in params:
+            param.detach().fill_(1)
+            param.register_post_accumulate_grad_hook(lambda p: kept.append(hook(p)))
+        optimizer = SGD(params, offload=offload)
+        result = loop(params, kept)
+        optimizer.step()
+        return (result, snapshot(optimizer)), {type(param.grad) for param in params}
+
+    (actual, kinds), (expected, _) = run("gradients"), run(None)
+    assert_same(actual, expected)
+    return kinds
+
+
+KEEPERS = {
+    "itself": lambda p: p.grad,
+    "data": lambda p: p.grad.data,
+    "view": lambda p: p.grad.view(-1)[3:],
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS.values(), ids=KEEPERS)
+def test_an_earlier_hook_keeps_the_gradient_and_writes_to_it_later(sending, keep):
+    def loop(params, kept):
+        weighted_sum(params, 0).backward()
+        for each in kept:
+            each.mul_(3)
+        weighted_sum(params, 1).backward()
+        return [each.clone() for each in kept]
+
+    assert hooked_before_the_optimizer(sending, keep, loop) == {HostGradient}
+
+
+def test_an_earlier_hook_that_logs_does_not_stop_the_offload(sending):
+    def loop(params, logged):
+        weighted_sum(params, 0).backward()
+        return logged
+
+    kinds = hooked_before_the_optimizer(sending, lambda p: p.grad.detach().abs().max(), loop)
+    assert kinds == {HostGradient}
+
+
+@pytest.mark.cuda
+def test_an_earlier_hook_writes_on_a_stream_of_its_own():
+    side = torch.cuda.Stream()
+
+    def scale_later(param):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(5_000_000)
+            param.grad.mul_(3)
+
+    def loop(params, _):
+        weighted_sum(params, 0).backward()
+        torch.cuda.current_stream().wait_stream(side)
+
+    assert hooked_before_the_optimizer("cuda", scale_later, loop) == {HostGradient}
+
+
+# From the tensor that is assigned to .grad: what its owner keeps, and how that is zeroed.
+OWNERS = {
+    "itself": (lambda grad: grad, torch.Tensor.zero_),
+    "data": (lambda grad: grad.data, torch.Tensor.zero_),
+    "view": (lambda grad: grad[1:], torch.Tensor.zero_),
+    "storage": (torch.Tensor.untyped_storage, lambda storage: storage.fill_(0)),
+    "capsule": (torch.utils.dlpack.to_dlpack, lambda capsule: torch.from_dlpack(capsule).zero_()),
+}
+
+
+@pytest.mark.parametrize(("keep", "zero"), OWNERS.values(), ids=OWNERS)
+def test_an_assigned_gradient_stays_for_as_long_as_its_owner_has_it(sending, keep, zero):
+    def loop(model, optimizer):
+        weight = model.embedding.weight
+        weight.grad = torch.ones_like(weight)
+        kept = keep(weight.grad)
+        backward(model, 2)
+        zero(kept)
+        del kept
+        backward(model)
+        assert isinstance(weight.grad, HostGradient) == bool(optimizer._core.gradients)
+        optimizer.step()
+
+    assert_same_as_resident(sending, loop, max_grad_norm=1.0)
+
+
+@pytest.mark.parametrize("size", [96 * 96, 2 * 96 * 96], ids=["whole", "part"])
+def test_a_gradient_that_backward_takes_from_the_users_buffer(sending, size):
+    def loop(model, optimizer):
+        flat = model.unused.new_ones(size)
+        passed_on = model.unused.clone()
+        passed_on.grad_fn.register_hook(lambda *_: (flat[: 96 * 96].view(96, 96),))
+        passed_on.sum().backward()
+        assert model.unused.grad.data_ptr() == flat.data_ptr()
+        flat.mul_(3)
+        optimizer.step()
+
+    assert_same_as_resident(sending, loop, max_grad_norm=1.0)
+
+
+def test_gradients_that_autograd_cuts_from_one_tensor_are_offloaded(sending):
+    params = parameters(sending, shapes=[(4, 9)] * 3)
+    optimizer = SGD(params, offload="gradients")
+    torch.cat(params).square().sum().backward()
+    assert {type(param.grad) for param in params} == {HostGradient}
+    assert_same([param.grad.clone() for param in params], [2 * param for param in params])
+    optimizer.step()
+
+
+def test_a_hook_on_the_accumulating_node_does_not_stop_the_offload(sending):
+    model, _ = twins(sending)
+    optimizer = ADAMW(model.parameters(), offload="gradients")
+    nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in model.layers.parameters()]
+    for node in nodes:
+        node.register_hook(lambda *_: None)
+    backward(model)
+    assert {type(param.grad) for param in model.layers.parameters()} == {HostGradient}
+    optimizer.step()
+
+
+def test_batched_gradients_and_saving_see_nothing_of_the_hooks(sending):
+    weight = torch.ones(3, device=sending, requires_grad=True)
+    optimizer = SGD([weight], offload="gradients")
+    rows = torch.eye(3, device=sending)
+    assert_same(torch.autograd.grad(2 * weight, weight, rows, is_grads_batched=True)[0], 2 * rows)
+    assert_same(through_a_file(weight), weight)
+    weight.sum().backward()
+    assert isinstance(weight.grad, HostGradient)
+    optimizer.step()
+
+
+def on_threads(work, count):
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(work, range(count)))
+
+
+def test_a_gradient_that_arrives_while_the_first_is_being_sent(tmp_path):
+    """On the CPU, since a GPU's gradients all come from one thread."""
+    weight = torch.zeros(9, requires_grad=True)
+    optimizer = SGD([weight], offload=on_host(state_dir=tmp_path))
+    second, restart = threading.Thread(target=(2 * weight).sum().backward), HostSum.restart
+
+    def restart_and_let_the_second_in(total, gradient):
+        restart(total, gradient)
+        second.start()
+        second.join(0.2)  # it has to wait for this thread, however long that takes
+
+    with mock.patch.object(HostSum, "restart", restart_and_let_the_second_in):
+        weight.sum().backward()
+    second.join()
+    assert_same(weight.grad.clone(), torch.full((9,), 3.0))
+    optimizer.step()
+
+
+def test_a_gradient_stays_while_another_thread_is_about_to_add_to_it(tmp_path):
+    weight = torch.zeros(9, requires_grad=True)
+    optimizer = SGD([weight], offload=on_host(state_dir=tmp_path))
+    kinds = []
+
+    def let_another_pass_go_first(gradient):
+        if gradient[0] == 1:
+            on_threads(lambda _: (2 * weight).sum().backward(), 1)
+            kinds.append(type(weight.grad))
+
+    weight.register_hook(let_another_pass_go_first)
+    weight.sum().backward()
+    assert [*kinds, type(weight.grad)] == [torch.Tensor, HostGradient]
+    assert_same(weight.grad.clone(), torch.full((9,), 3.0))
+    optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_backward_on_several_threads_gives_the_full_sum(sending, set_to_none):
+    params = [torch.zeros(3000, device=sending, requires_grad=True) for _ in range(6)]
+    start = threading.Barrier(3)
+    for param in params:
+        param.register_post_accumulate_grad_hook(lambda p: (p.grad.norm(), None)[1])
+
+    def one_pass(index):
+        loss = sum((param * 2**index).sum() for param in params[:: (-1) ** index])
+        start.wait()
+        loss.backward()
+
+    for _ in range(8):
+        optimizer = SGD(params, offload="gradients")  # so that the threads make the sums too
+        for _ in range(3):
+            on_threads(one_pass, 3)
+            assert all(param.grad.eq(7).all() for param in params)
+            optimizer.zero_grad(set_to_none)
+        optimizer.zero_grad()
+
+
+def test_parameters_that_are_replaced_are_freed_and_the_new_ones_offloaded_at_once(offloading):
+    old, model = twins(offloading)
+    optimizer = ADAMW(old.parameters(), offload="gradients")
+    backward(old)
+    watched = [weakref.ref(param) for param in old.parameters()]
+    watched.append(weakref.ref(old.embedding.weight.grad.host_sum))
+    gc.disable()
+    try:
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        del old
+        assert not any(each() is not None for each in watched)
+    finally:
+        gc.enable()
+    backward(model)
+    assert isinstance(model.embedding.weight.grad, HostGradient)
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_dropped_optimizer_does_not_wait_for_a_forward_pass(sending):
+    optimizer = SGD(parameters(sending), offload="gradients")
+    optimizer.param_groups[0]["params"] = parameters(sending)
+    assert len(torch.nn.modules.module._global_forward_pre_hooks) == 1
+    del optimizer
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_model_may_be_too_large_for_the_host_until_it_is_sharded(sending, monkeypatch):
+    monkeypatch.setattr(meminfo, "free_bytes", lambda: 1 << 16)
+    monkeypatch.setattr(meminfo, "free_swap_bytes", lambda: 0)
+    whole = torch.nn.Parameter(torch.zeros((), device=sending).expand(1 << 44))
+    optimizer = ADAMW([whole], offload="gradients")
+    optimizer.param_groups[0]["params"] = parameters(sending)
+    accumulate_and_step(optimizer, resident := ADAMW(clones(params_of(optimizer))))
+    assert_same(optimizer, resident)

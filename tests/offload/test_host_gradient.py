@@ -21,6 +21,34 @@ def in_inference_mode(weight):
         return weight.grad.to(torch.float64), weight.grad.to(weight.dtype).reshape(-1).sum()
 
 
+def move_into_a_buffer(weight):
+    flat = weight.new_ones(2 * weight.numel())
+    weight.grad.data = flat[: weight.numel()].view_as(weight)
+    weight.sum().backward()
+    return flat.mul_(0.5).clone()
+
+
+def replace_the_data_and_write(weight):
+    grad = weight.grad
+    grad.note = 3
+    grad.data = grad.data * 2
+    return grad.mul_(10).clone(), weight.grad is grad, grad.note
+
+
+def replace_the_data_of_an_alias(weight):
+    alias = weight.grad.detach()
+    alias.data = alias * 2
+    row = weight.grad[0]
+    row.data = weight.grad[1]
+    return alias.mul_(10).clone(), row.mul_(10).clone()
+
+
+def scale_the_data_by_assignment(weight):
+    row = weight.grad[0]
+    weight.grad.data /= 4
+    return row.clone()
+
+
 USES = {
     "read": lambda w: (w.grad * 2, w.grad.isfinite().all(), w.grad.float(), w.grad[0, 0].item()),
     "to the CPU": lambda w: (w.grad.detach().to("cpu", copy=True), w.grad[0].tolist()),
@@ -37,6 +65,12 @@ USES = {
     "zero, then write": lambda w: w.grad.zero_()[0].add_(1).clone(),
     "assign": lambda w: setattr(w, "grad", w.grad / 2),
     "assign the data": lambda w: setattr(w.grad, "data", w.grad.data / 2),
+    "assign a buffer as the data": move_into_a_buffer,
+    "assign the data, then write": replace_the_data_and_write,
+    "assign the data of an alias": replace_the_data_of_an_alias,
+    "assign the same data": scale_the_data_by_assignment,
+    "write to a shallow copy": lambda w: copy.copy(w.grad).mul_(3).clone(),
+    "write to an undeclared view": lambda w: w.grad.unsafe_chunk(2)[1].mul_(3).clone(),
     "copies": lambda w: (copy.deepcopy(w.grad), pickle.loads(pickle.dumps(w.grad))),
     "save": lambda w: through_a_file(w.grad),
     "print": lambda w: "tensor([[" in repr(w.grad),
@@ -121,7 +155,14 @@ def test_an_op_on_lists_fetches_one_gradient_at_a_time(sending):
         lambda grad: grad.data_ptr(),
         lambda grad: grad.numpy(),
         lambda grad: grad.share_memory_(),
+        lambda grad: grad.untyped_storage().fill_(0),
+        lambda grad: grad.untyped_storage().resize_(0),
+        lambda grad: copy.deepcopy(grad.untyped_storage()),
+        lambda grad: grad.__cuda_array_interface__,
         lambda grad: grad.t_(),
+        lambda grad: grad.new_empty(0).set_(grad),
+        lambda grad: torch.ones(3, device=grad.device, out=grad[:0]),
+        lambda grad: (grad[0], setattr(grad, "data", grad * 2)),
         lambda grad: grad.view(torch.int32),
         lambda grad: fused_optim.ops.scale_([grad], 2.0),
         lambda grad: fused_optim.ops.l2norm([grad]),
@@ -162,6 +203,32 @@ def test_a_model_that_is_converted_keeps_its_gradients(sending):
         optimizer.step()
 
     assert_same_as_resident(sending, loop, max_grad_norm=1.0)
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_gradient_that_is_kept_follows_a_conversion(sending, swaps, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swaps)
+
+    def loop(model, optimizer):
+        backward(model)
+        kept = model.embedding.weight.grad
+        model.float()
+        kept.mul_(3)
+        optimizer.step()
+
+    assert_same_as_resident(sending, loop, max_grad_norm=1.0)
+
+
+def test_data_that_cannot_be_the_gradient_loses_nothing(sending):
+    def loop(model, optimizer):
+        backward(model)
+        if isinstance(grad := model.embedding.weight.grad, HostGradient):
+            with pytest.raises(RuntimeError, match="size"):
+                grad.data = grad[:1].clone()
+            assert model.embedding.weight.grad is grad
+        optimizer.step()
+
+    assert_same_as_resident(sending, loop)
 
 
 def test_a_gradient_in_the_users_own_buffer_stays_there(sending):

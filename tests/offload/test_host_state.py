@@ -23,7 +23,6 @@ from harness import (
     give_grads,
     parameters,
     params_of,
-    python,
     snapshot,
     step_together,
     through_a_file,
@@ -189,25 +188,3 @@ def test_a_pickle_opens_where_its_folder_cannot_be_made(tmp_path):
     (tmp_path / "mount").unlink()
     step_together(opened, optimizer)
     assert_same(opened, optimizer)
-
-
-def test_a_forked_child_cannot_write_its_parents_files(tmp_path):
-    script = """
-import copy, os, sys, torch, fused_optim
-weight = torch.ones(9)
-weight.grad = torch.ones(9)
-optimizer = fused_optim.CPUAdam([weight], state_dir=sys.argv[1])
-optimizer.step()
-before = copy.deepcopy(optimizer.state_dict())
-if os.fork() == 0:
-    for action in (optimizer.step, lambda: optimizer.load_state_dict(before)):
-        try:
-            action()
-        except RuntimeError as error:
-            print("forked from" in str(error), flush=True)
-    copy.deepcopy(optimizer).step()
-    os._exit(0)
-print(os.wait()[1], torch.equal(optimizer.state[weight]["exp_avg"], before["state"][0]["exp_avg"]))
-"""
-    result = python("-c", script, tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert result.stdout.split() == ["True", "True", "0", "True"]

@@ -1,68 +1,67 @@
 """Sending each gradient to the host as soon as backward has made it."""
 
 import contextlib
-import functools
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .._options.tables import Tables
-from .._runtime import cuda_graphs, links, torch_internals
+from .._runtime import cuda_graphs, links
 from .._runtime.entry import entry_point
 from .._state.location import Location
 from .._tensors import layouts, shards
 from .._tensors.host_gradient import HostGradient
 from .._tensors.host_sum import HostSum
 from .._tensors.results import CPU
+from .arrivals import Arrivals, local_gradient
 from .placement import Offloaded
 
 
 class GradientOffload:
-    """Has a hook on each parameter, which takes the first gradient after a zero_grad().
+    """Has hooks on each parameter, which take the first gradient after a zero_grad().
 
-    Autograd adds the later gradients to the HostGradient that the hook leaves in `.grad`.
+    Autograd adds the later gradients to the HostGradient that the hooks leave in `.grad`.
     """
 
     def __init__(self, placement: Offloaded) -> None:
         self._placement = placement
         # By id, because torch.utils.swap_tensors refuses a tensor that has a weak reference.
-        self._hooked: dict[int, tuple[Tensor, RemovableHandle]] = {}
+        self._hooked: dict[int, weakref.ref[Arrivals]] = {}
         self._sums: dict[int, HostSum] = {}
         self._links: dict[torch.device, links.Link] = {}
+        self._lock = threading.Lock()  # for making sums, which autograd does on several threads
         self._is_paused = False
-        # For the hook that first needs host memory.
         self._tables = Tables([], {}, {})
-        weakref.finalize(self, _remove_hooks, self._hooked)
-
-    def check_capacity(self, tables: Tables) -> None:
-        self._placement.check_capacity(tables)
+        self._forward_hooks = contextlib.ExitStack()
+        weakref.finalize(self, _remove_hooks, self._hooked, self._forward_hooks)
 
     def follow(self, tables: Tables) -> None:
         """Hooks the parameters that the groups have now, and lets go of any others."""
+        self._forward_hooks.close()
         params = {id(param): param for param in tables.params()}
-        for key in self._hooked.keys() - params.keys():
-            self._hooked.pop(key)[1].remove()
-            self._sums.pop(key, None)
-        for param, _ in self._hooked.values():
-            torch_internals.reattach_hooks(param)
-        self.hook([param for key, param in params.items() if key not in self._hooked], tables)
+        for key, reference in list(self._hooked.items()):
+            if (arrivals := reference()) is None:
+                continue
+            if key in params and arrivals.is_on(params[key]):
+                arrivals.refresh(params.pop(key))
+            else:
+                self._forget(key)
+                arrivals.remove()
+        self.hook(list(params.values()), tables)
 
     def hook(self, params: list[Tensor], tables: Tables) -> None:
         for param in params:
             _check(param)
         self._tables = tables
-        take = functools.partial(_take_if_alive, weakref.ref(self))
         for param in params:
-            if id(param) in self._hooked or not _can_have_gradient(param):
-                continue
-            is_trained = param.requires_grad
-            # torch refuses to hook a frozen parameter, though it keeps the hooks of one.
-            handle = param.requires_grad_().register_post_accumulate_grad_hook(take)
-            param.requires_grad_(is_trained)
-            self._hooked[id(param)] = (param, handle)
+            if (key := id(param)) not in self._hooked and _can_have_gradient(param):
+                arrivals = Arrivals(param, _weakly(self._take))
+                self._hooked[key] = weakref.ref(arrivals, _weakly(self._note_death, key))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -77,25 +76,41 @@ class GradientOffload:
         """By the parameter's id. zero_grad() leaves each one in place for the next sum."""
         return {key: total.memory for key, total in self._sums.items()}
 
+    def _forget(self, key: int) -> None:
+        self._hooked.pop(key, None)
+        self._sums.pop(key, None)
+
+    def _note_death(self, key: int, _: object) -> None:
+        """A parameter has been freed, so the groups have changed, as when accelerate shards them.
+
+        Nothing tells us when the new parameters are in place, but a forward pass comes after that.
+        """
+        self._forget(key)
+        self._forward_hooks.close()
+        hook = register_module_forward_pre_hook(_weakly(self._follow_before_forward))
+        self._forward_hooks.enter_context(hook)
+
+    def _follow_before_forward(self, *_: object) -> None:
+        self.follow(self._tables)
+
     @entry_point
-    def take(self, param: Tensor) -> None:
+    def _take(self, param: Tensor) -> None:
         local = shards.local_part(param)
         if self._is_paused or not self._placement.takes_gradients_from(local.device):
-            return
-        if (gradient := _own_gradient(param)) is None:
             return
         _check(param)
         cuda_graphs.refuse("a backward pass whose gradients go to the host")
         shards.await_gradient(param)
-        total = self._sum_for(param, local, gradient.dtype)
+        gradient = local_gradient(param)
+        with self._lock:
+            total = self._sum_for(param, local, gradient.dtype)
         total.restart(gradient)
         param.grad = shards.spread_like(param, HostGradient(total))
 
-    def adopt(self, key: int, values: Tensor) -> None:
-        self._hooked[key][0].grad = values
+    def _find(self, key: int) -> Tensor | None:
+        return next((param for param in self._tables.params() if id(param) == key), None)
 
     def _sum_for(self, param: Tensor, local: Tensor, dtype: torch.dtype) -> HostSum:
-        self._placement.check_process()
         strides = layouts.dense_strides(local)
         if total := self._sums.get(id(param)):
             has = (total.device, total.memory.dtype, total.memory.shape, total.memory.stride())
@@ -104,25 +119,10 @@ class GradientOffload:
         self._placement.check_room(self._tables)
         location = Location(CPU, arena=self._placement.arena_for(local.device))
         link = self._links.get(local.device) or links.Link(local.device)
-        adopt = functools.partial(_adopt_if_alive, weakref.ref(self), id(param))
-        total = HostSum(location.new(local.shape, strides, dtype, None), link, adopt)
+        find = _weakly(self._find, id(param))
+        total = HostSum(location.new(local.shape, strides, dtype, None), link, find)
         self._links[local.device], self._sums[id(param)] = link, total
         return total
-
-
-def _own_gradient(param: Tensor) -> Tensor | None:
-    """This rank's part of .grad, unless it is on the host already or has to stay where it is."""
-    gradient = param.grad
-    if gradient is None or gradient.requires_grad:  # create_graph=True has given it a history
-        return None
-    if spec := shards.spec_of(param):
-        if getattr(gradient, "placements", None) != spec.placements:  # the step has to reduce it
-            return None
-    elif torch_internals.is_view(gradient):  # of somebody's buffer, such as a bucket of DDP's
-        return None
-    local: Tensor = torch_internals.awaited(shards.local_part(gradient))
-    is_plain = type(local) is Tensor and local.layout == torch.strided and not local.is_nested
-    return local if is_plain and local.numel() > 0 else None
 
 
 def _can_have_gradient(param: Tensor) -> bool:
@@ -144,20 +144,21 @@ def _check(param: Tensor) -> None:
         )
 
 
-def _take_if_alive(owner: "weakref.ref[GradientOffload]", param: Tensor) -> None:
-    if offload := owner():
-        offload.take(param)
+def _weakly(method: Callable[..., Any], *first: object) -> Callable[..., Any]:
+    """Calls the method with these first arguments while its object lives, and else gives None."""
+    owner, name = weakref.ref(method.__self__), method.__name__  # type: ignore[attr-defined]
+
+    def call(*others: object) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a forward hook must not break a compiled graph
+            return None
+        alive = owner()
+        return None if alive is None else getattr(alive, name)(*first, *others)
+
+    return call
 
 
-def _adopt_if_alive(owner: "weakref.ref[GradientOffload]", key: int, values: Tensor) -> None:
-    if (offload := owner()) is None:
-        raise RuntimeError(
-            "This gradient is in the host memory of an optimizer that is gone, so its .data cannot "
-            "be replaced. Call zero_grad() first, or assign to .grad itself"
-        )
-    offload.adopt(key, values)
-
-
-def _remove_hooks(hooked: dict[int, tuple[Tensor, RemovableHandle]]) -> None:
-    for _, handle in hooked.values():
-        handle.remove()
+def _remove_hooks(hooked: "dict[int, weakref.ref[Arrivals]]", others: contextlib.ExitStack) -> None:
+    others.close()
+    while hooked:
+        if arrivals := hooked.popitem()[1]():
+            arrivals.remove()

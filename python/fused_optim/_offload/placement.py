@@ -17,7 +17,7 @@ from .._options.offload import Offload
 from .._options.rule_spec import RuleSpec
 from .._options.tables import Tables
 from .._runtime import meminfo
-from .._runtime.host_memory import Arena
+from .._runtime.host_memory import INHERITED, Arena
 from .._runtime.threads import thread_count
 from .._state import formats
 from .._state.location import Location
@@ -80,28 +80,23 @@ class Offloaded(Placement):
             raise OSError(error.errno, reason, str(self._directory)) from None
 
     def check_process(self) -> None:
-        """Raises in a forked child, whose writes to the files would reach its parent."""
-        if self._arena is not None and self._arena.process != os.getpid():
-            raise RuntimeError(
-                "this optimizer's state is in files or pinned memory of the process that this one "
-                "was forked from. Make a new optimizer here, or use a copy.deepcopy of this one"
-            )
+        """Raises in a forked child, which may neither write nor read its parent's state."""
+        if self._is_inherited():
+            raise RuntimeError(INHERITED)
 
     def expect_more(self) -> None:
         self._has_room = False
 
-    def check_capacity(self, tables: Tables) -> None:
-        """Raises if this host could not hold the state and the gradients even if it were idle."""
-        self._check_fits(tables, meminfo.total_bytes())
-
     def check_room(self, tables: Tables) -> None:
         """Raises unless the host's free memory can hold what has yet to be made."""
-        if not self._has_room:
-            self._check_fits(tables, meminfo.free_bytes())
+        if not self._has_room and self._directory is None:
+            measure = functools.partial(self._bytes_of, tables)
+            available = meminfo.free_bytes() + meminfo.free_swap_bytes()
+            room.check(self.offload, tables, measure, _may_offload, available)
             self._has_room = True
 
     def takes_gradients_from(self, device: torch.device) -> bool:
-        return _may_offload(device) or self._directory is not None
+        return (_may_offload(device) or self._directory is not None) and not self._is_inherited()
 
     def arena_for(self, device: torch.device) -> Arena:
         self._arena = self._arena or Arena(self._directory, device.index)
@@ -127,11 +122,8 @@ class Offloaded(Placement):
         addresses = sum(shards.local_part(a).data_ptr() for a in arrays) if location.arena else 0
         self._locations.set(param, gpu, location.route, addresses)
 
-    def _check_fits(self, tables: Tables, memory: int) -> None:
-        if self._directory is None:
-            measure = functools.partial(self._bytes_of, tables)
-            available = memory + meminfo.free_swap_bytes()
-            room.check(self.offload, tables, measure, _may_offload, available)
+    def _is_inherited(self) -> bool:
+        return self._arena is not None and self._arena.process != os.getpid()
 
     def _precision_of(self, tables: Tables, group: Group) -> _C.GroupPrecision:
         return self._spec.schema.precision_of(group, tables.defaults, 0, True)

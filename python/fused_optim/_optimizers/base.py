@@ -77,10 +77,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._core.is_constructed = True
         self._core.adopt_group_keys(tables := Tables.of(self))
-        # offload="state" is checked only when its state is made, because a trainer such as
-        # DeepSpeed may first replace the parameters with much smaller shards.
-        if self._core.gradients:
-            self._core.gradients.check_capacity(tables)
         self._core.welcome(tables.params(), tables)
 
     @property

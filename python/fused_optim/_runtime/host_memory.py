@@ -1,16 +1,19 @@
 """Host tensors in pinned memory or in memory-mapped files, which go when the tensors do."""
 
+import ctypes
 import dataclasses
 import os
 import tempfile
 import warnings
 import weakref
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C
+from . import torch_internals
 
 # Small tensors share blocks, since a process may have only some 65,000 mappings. Shared blocks
 # double up to these sizes, and beyond them are a fixed share of all that the arena holds.
@@ -19,16 +22,49 @@ _SHARE_OF_ALL = 1 / 256
 # A tensor over this share of a full-sized block gets its own, so that little of one is left unused.
 _SHARE_OF_A_BLOCK = 1 / 16
 _ALIGNMENT = 64
+_NO_ACCESS = 0  # PROT_NONE
+
+INHERITED = (
+    "this optimizer's state and gradients are in files or pinned memory of the process that this "
+    "one was forked from, which may be changing them. Take a copy.deepcopy of the optimizer or of "
+    "its state_dict() before the fork and use that copy here, or make a new optimizer here"
+)
 
 
 class _Block(_C.HostBuffer):
     kind: str
+    nbytes: int
     arena: "weakref.ref[Arena]"
 
 
-# By the address of each tensor that was cut from one.
+# Both are by the address of each tensor that was cut from a block.
 _blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()
+_tensors: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 _has_warned = False
+
+
+class _Inherited(Tensor):
+    """What a forked child sees in the place of a tensor of its parent's."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise RuntimeError(INHERITED)
+
+
+def _close_in_child() -> None:
+    """A child shares the files with its parent, and has no pinned memory at all."""
+    for tensor in list(_tensors.values()):
+        if kind_of(tensor) in ("file", "pinned"):
+            torch_internals.refuse_writes(tensor)
+            tensor.__class__ = _Inherited
+    for block in set(_blocks.values()):
+        if block.kind == "file":  # an alias that torch does not know of must not reach the file
+            memory = (ctypes.c_char * block.nbytes).from_buffer(block)  # type: ignore[arg-type]
+            ctypes.CDLL(None).mprotect(memory, ctypes.c_size_t(block.nbytes), _NO_ACCESS)
+    _tensors.clear()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 def kind_of(tensor: Tensor) -> str:
@@ -61,7 +97,7 @@ class Arena:
         is_large = size >= full * _SHARE_OF_A_BLOCK
         block, offset = (self._block(size), 0) if is_large else self._share(size, full)
         tensor = torch.frombuffer(block, dtype=dtype, count=count, offset=offset)
-        _blocks[tensor.data_ptr()] = block
+        _blocks[tensor.data_ptr()], _tensors[tensor.data_ptr()] = block, tensor
         return tensor
 
     def holds(self, tensor: Tensor) -> bool:
@@ -79,7 +115,7 @@ class Arena:
 
     def _block(self, size: int) -> _Block:
         block = _pinned(size, self.gpu) if self.directory is None else _mapped(size, self.directory)
-        block.arena = weakref.ref(self)
+        block.arena, block.nbytes = weakref.ref(self), size
         self._count(size)
         weakref.finalize(block, self._count, -size)
         return block

@@ -134,3 +134,106 @@ def version_of(tensor: Tensor) -> int:
 
 def set_allocator_settings(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def reattach_tensor_hooks(param: Any) -> None:
+    """As `reattach_hooks`, for the hooks that run before a gradient is accumulated."""
+    param._backward_hooks = param._backward_hooks
+
+
+def hook_first(param: Any, hook: Callable[[Tensor], None]) -> Any:
+    """Registers a post-accumulate hook that runs before the others, and returns its handle."""
+    handle = param.register_post_accumulate_grad_hook(hook)
+    hooks = param._post_accumulate_grad_hooks
+    for key in list(hooks)[:-1]:  # autograd does not see what move_to_end does
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def has_hook(param: Any, handle: Any) -> bool:
+    return handle.id in (param._post_accumulate_grad_hooks or ())
+
+
+def has_fsdp2_added() -> bool:
+    """For a hook: whether FSDP2 is calling it, and has found a gradient already in .grad."""
+    frame: Any = sys._getframe()
+    while frame is not None and "to_accumulate_grad" not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_locals["to_accumulate_grad"])
+
+
+def is_held_elsewhere(owner: Any, name: str) -> bool:
+    """Whether Python or C++ refers to a tensor other than through this attribute of its owner.
+
+    The name is "grad", "_base" or LOCAL_TENSOR. The caller's own variables count as references.
+    """
+    return _references(owner, name) != _references(_sole_owner(name), name)
+
+
+def is_lent(view: Tensor) -> bool:
+    """Whether it is a view of a tensor that some Python object refers to."""
+    if not is_view(view):
+        return False
+    return _references(view, "_base")[0] != _references(_sole_owner("_base"), "_base")[0]
+
+
+def shares_memory(tensor: Tensor, harmless: Tensor | None = None) -> bool:
+    """Whether Python refers to its storage, or any tensor but `harmless` and that one's base."""
+    known = [] if harmless is None else [harmless, harmless._base]
+    excused = sum(each is not None and have_same_storage(each, tensor) for each in known)
+    in_python, in_cpp = _storage_references(tensor)
+    return (in_python, in_cpp - excused) != _storage_references(_sole_owner("grad"))
+
+
+def _references(owner: Any, name: str) -> tuple[int, int]:
+    tensor = getattr(owner, name)
+    return sys.getrefcount(tensor), tensor._use_count()
+
+
+def _storage_references(tensor: Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
+
+
+def _sole_owner(name: str) -> Any:
+    """An example to compare with, since the counts depend on the releases of Python and torch."""
+    owner = torch.empty(1, device="cpu")
+    if name == "_base":
+        return owner[:]
+    setattr(owner, name, torch.empty_like(owner))
+    return owner
+
+
+def is_held_by_cpp(tensor: Any) -> bool:
+    """As it is by the parameter whose .grad it is, by its views, and by autograd's graphs."""
+    return bool(tensor._use_count() > 1)
+
+
+def have_same_storage(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def refuse_writes(tensor: Tensor) -> None:
+    """Makes torch raise on a write to this tensor's storage, through whichever tensor."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def compiled_members() -> dict[str, Any]:
+    """Tensor's public methods and attributes that are written in C++, and are not operators."""
+    operators = {name.split(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    members = vars(torch._C.TensorBase).items()
+    return {n: each for n, each in members if n[0] != "_" and f"aten::{n}" not in operators}
+
+
+def all_reduce_now(op: Any, tensors: list[Tensor], args: Sequence[Any]) -> None:
+    """Calls c10d's allreduce_ on other tensors than those in `args`, and waits for it."""
+    _, work = op(tensors, *args[1:4], True, *args[5:])  # only an asynchronous call gives a Work
+    torch.distributed.Work.unbox(work).wait()
+
+
+def finished_work(tensors: list[Tensor]) -> Any:
+    """The Work that an op of c10d returns, for a collective that has ended with this result."""
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+    future.set_result(tensors)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._runtime import cuda_graphs, interrupts, links
+from .._runtime import cuda_graphs, host_memory, interrupts, links
 from . import layouts, list_ops
 
 
@@ -17,19 +17,24 @@ class HostSum:
     before it is sent, so a step finds the norm of the last one ready.
     """
 
-    def __init__(self, memory: Tensor, link: links.Link, adopt: Callable[[Tensor], None]) -> None:
-        """`memory` is a dense tensor on the host. `adopt` makes a tensor the parameter's .grad."""
+    def __init__(self, memory: Tensor, link: links.Link, find: Callable[[], Tensor | None]) -> None:
+        """`memory` is a dense tensor on the host. `find` gives the parameter, while it can."""
         self._last_use: links.Mark = None
         self._process = os.getpid()
-        self.memory, self.device, self.adopt, self._link = memory, link.device, adopt, link
+        self.memory, self.device, self.find_param, self._link = memory, link.device, find, link
         self._norm = torch.zeros((), dtype=torch.float64, device=link.device)
         self._is_zero = False  # whatever the memory holds
         #: Changes whenever the memory stops holding the sum that it held.
         self.generation = 0
 
-    def __del__(self) -> None:
-        if self._process == os.getpid():  # a forked child has no driver
-            links.wait_for(self._last_use)
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        """It uses no global name, because those are gone by the time that Python exits."""
+        if self._last_use is not None and self._process == getpid():  # a child has no driver
+            self._last_use.synchronize()
+
+    def check_process(self) -> None:
+        if self._process != os.getpid():
+            raise RuntimeError(host_memory.INHERITED)
 
     def restart(self, gradient: Tensor) -> None:
         """Begins a new sum. Nobody may write to `gradient` afterwards."""
@@ -43,11 +48,12 @@ class HostSum:
 
     def add(self, gradient: Tensor) -> None:
         """Works on a copy, because the caller may write to the gradient's memory next."""
-        self._send(lambda: self._new().copy_(gradient), adds=not self._is_zero)
+        self._send(lambda: self._new().copy_(gradient), adds=True)
 
     def zero(self) -> None:
-        self._use(self._norm.zero_)
-        self._is_zero = True
+        with self._link.lock:
+            self._use(self._norm.zero_)
+            self._is_zero = True
 
     def fetch(self) -> Tensor:
         """A copy on the device."""
@@ -85,18 +91,15 @@ class HostSum:
 
     def _send(self, make_values: Callable[[], Tensor], adds: bool) -> None:
         cuda_graphs.refuse("a backward pass whose gradients go to the host")
-        if self._process != os.getpid():  # a write to a mapped file would reach the parent
-            raise RuntimeError(
-                "this gradient is in the memory of the process that this one was forked from. Call "
-                "zero_grad(), and make a new optimizer here"
-            )
         with (link := self._link).lock:
             link.make_room()
             values = make_values().as_strided((self.memory.numel(),), (1,))
             with interrupts.deferred():
-                self.generation += 1  # so that a sum which an error leaves half written is refused
-                self._send_chunks(values, adds)
-                self.generation -= 1
+                try:
+                    self._send_chunks(values, adds and not self._is_zero)
+                except BaseException:
+                    self.generation += 1  # the sum is half written
+                    raise
 
     def _send_chunks(self, values: Tensor, adds: bool) -> None:
         link, before = self._link, self._last_use
