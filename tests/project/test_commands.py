@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from fused_optim.bench import _run, _workloads
+from fused_optim.bench import _offload_iterations, _run, _workloads
 from fused_optim.bench._case import OURS
 from fused_optim.bench._cases import CASES
 from harness import ISAS, ROOT, python, torchrun
@@ -67,6 +67,23 @@ def test_the_benchmark_does_not_time_a_wrong_result(runner, name):
     idle = dataclasses.replace(CASES[name], contenders={OURS: lambda params: lambda: None})
     with pytest.raises(_run.WrongResult):
         runner.run(idle, "small")
+
+
+def test_the_offload_benchmark_compares_with_the_fastest_peer_and_outlives_a_failure(monkeypatch):
+    def iterate(ms, *_):
+        return _offload_iterations._Result(float(ms), [])
+
+    monkeypatch.setattr(_offload_iterations, "_iterate", iterate)
+    times = {"no offload": 1, "ours": 4, "torchao": 12, "DeepSpeed a": "fails", "DeepSpeed b": 10}
+    table = _offload_iterations._table("", times | {"torchao c": 2}, re.compile("[^c]$"), 1, 1)
+    assert [next(table) for _ in range(5)][1:] == [
+        ["no offload", "1", ""],
+        ["ours", "4", "2.50x"],
+        ["torchao", "12", ""],
+        ["DeepSpeed b", "10", ""],
+    ]
+    with pytest.raises(RuntimeError, match=r"rows failed.*: DeepSpeed a$"):
+        next(table)
 
 
 def losses(*arguments):

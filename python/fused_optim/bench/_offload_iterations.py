@@ -1,11 +1,16 @@
 """The tables of whole training iterations, with state on the host."""
 
+import contextlib
 import ctypes
 import functools
 import gc
+import itertools
+import re
 import statistics
+import sys
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,20 +18,26 @@ from torch.nn import Module
 
 from .. import FusedAdamW, FusedMuon, muon_groups
 from .._runtime import meminfo
-from . import _models, _offload_peers, _timing
+from . import _models, _offload_peers
 from ._offload_peers import Loop, is_installed, usual_loop
 from ._rules import AdamWRule
 
 _GPU = torch.device("cuda", 0)
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 _MICRO_BATCH = (4, 2048)
-_WARM_UPS = 2
-_COLUMNS = ["ms", "forward and backward", "GPU GiB", "host bytes a parameter", "last loss"]
+_WARM_UPS = 3  # state is made, and ZeRO-3 learns the order of the layers
+_COLUMNS = ["range", "forward and backward", "GPU GiB", "host bytes a parameter", "last loss"]
+_PEERS = ("DeepSpeed", "torchao")  # how the names of the other libraries' rows begin
 
 Contenders = dict[str, Callable[[Module], Loop]]
 
 
-def standard_recipe(repeats: int) -> Iterator[list[str]]:
+class _Result(NamedTuple):
+    ms: float
+    cells: list[str]  # those of _COLUMNS
+
+
+def standard_recipe(repeats: int, rows: re.Pattern[str]) -> Iterator[list[str]]:
     """Four micro-batches, and clipping to 1."""
     recipe: dict[str, Any] = {"master_weights": True, "max_grad_norm": 1.0}
 
@@ -47,10 +58,10 @@ def standard_recipe(repeats: int) -> Iterator[list[str]]:
             FusedMuon(muon_groups(model, **_ADAMW), offload="gradients", **recipe)
         ),
     }
-    return _table("standard recipe", contenders | _deepspeed(4, 1.0), 4, repeats)
+    return _table("standard recipe", contenders | _deepspeed(4, 1.0), rows, 4, repeats)
 
 
-def one_batch(repeats: int) -> Iterator[list[str]]:
+def one_batch(repeats: int, rows: re.Pattern[str]) -> Iterator[list[str]]:
     """No accumulation and no clipping, as stepping in backward and torchao need."""
     contenders: Contenders = {
         "no offload: torch fused, all bfloat16": functools.partial(_torch, clips=False),
@@ -62,7 +73,7 @@ def one_batch(repeats: int) -> Iterator[list[str]]:
         contenders["torchao, all bfloat16"] = lambda model: usual_loop(
             _offload_peers.torchao(model, **_ADAMW)
         )
-    return _table("one batch", contenders | _deepspeed(1, 0.0), 1, repeats)
+    return _table("one batch", contenders | _deepspeed(1, 0.0), rows, 1, repeats)
 
 
 def _torch(model: Module, clips: bool) -> Loop:
@@ -83,51 +94,81 @@ def _in_backward(model: Module, **options: Any) -> Loop:
 
 def _deepspeed(micro_batches: int, limit: float) -> Contenders:
     make = functools.partial(
-        _offload_peers.zero2, micro_batches=micro_batches, limit=limit, **_ADAMW
+        _offload_peers.deepspeed_engine, micro_batches=micro_batches, limit=limit, **_ADAMW
     )
-    return {"DeepSpeed ZeRO-2 offload": make} if is_installed("deepspeed") else {}
+    modes = _offload_peers.DEEPSPEED_MODES if is_installed("deepspeed") else {}
+    return {name: functools.partial(make, mode=mode) for name, mode in modes.items()}
 
 
 def _table(
-    title: str, contenders: Contenders, micro_batches: int, repeats: int
+    title: str, contenders: Contenders, rows: re.Pattern[str], micro_batches: int, repeats: int
 ) -> Iterator[list[str]]:
-    yield [title, *_COLUMNS]
-    for name, make in contenders.items():
-        _release_memory()
-        yield [name, *_iterate(make, micro_batches, repeats)]
+    """Times the contenders whose names match `rows`, and raises at the end if any has failed."""
+    yield [title, "ms", "speed-up over the fastest peer", *_COLUMNS]
+    results: dict[str, _Result] = {}
+    failed = []
+    for name in filter(rows.search, contenders):
+        try:
+            results[name] = result = _iterate(contenders[name], micro_batches, repeats)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        else:  # The figures appear at once, in case a later contender kills the process.
+            print(f"\n{name}: {result.ms:.0f} ms", *result.cells, sep=" | ", file=sys.stderr)
+    peers = [result.ms for name, result in results.items() if name.startswith(_PEERS)]
+    for name, (ms, cells) in results.items():
+        speedup = f"{min(peers) / ms:.2f}x" if peers and name.startswith("ours") else ""
+        yield [name, f"{ms:.0f}", speedup, *cells]
+    if failed:
+        raise RuntimeError(f"These rows failed, with the errors above: {'; '.join(failed)}")
 
 
-def _iterate(make: Callable[[Module], Loop], micro_batches: int, repeats: int) -> list[str]:
+def _iterate(make: Callable[[Module], Loop], micro_batches: int, repeats: int) -> _Result:
+    """Times iterations in steady state, from the start of one to the start of the next.
+
+    The times are those of events in the GPU's stream, and nothing here waits for the GPU between
+    them. So work that a contender hides behind the next iteration counts as far as it delays it.
+    """
+    _release_memory()
+    left_by_others = torch.cuda.memory_allocated()
     model = _models.llama(_models.LLAMA_1B, torch.bfloat16)
+    elements = sum(param.numel() for param in model.parameters())  # before ZeRO-3 empties them
     batches = torch.randint(_models.VOCABULARY, (micro_batches, *_MICRO_BATCH), device=_GPU)
     model(batches[0], labels=batches[0]).loss.backward()  # the libraries take host memory to load
     model.zero_grad()
     _release_memory()
     torch.cuda.reset_peak_memory_stats()
     before = meminfo.resident_bytes()
-    loop = make(model)
-    losses: list[Tensor] = []
-    until_the_step: list[float] = []
+    with contextlib.closing(make(model)) as loop:
+        forward = model if loop.wrapper is None else loop.wrapper
+        starts, steps = [_event()], []
+        for _ in range(_WARM_UPS + repeats):
+            for index, tokens in enumerate(batches):
+                loss = forward(tokens, labels=tokens).loss
+                loop.backward(loss / micro_batches, index == micro_batches - 1)
+            steps.append(_event())
+            loop.step()
+            starts.append(_event())
+        torch.cuda.synchronize()
+        host = (meminfo.resident_bytes() - before) / elements
+        gpu = (torch.cuda.max_memory_allocated() - left_by_others) / 2**30
 
-    def all_micro_batches() -> None:
-        for index, tokens in enumerate(batches):
-            loss = model(tokens, labels=tokens).loss
-            losses.append(loss.detach())
-            loop.backward(loss / micro_batches, index == micro_batches - 1)
-
-    def iteration() -> None:
-        until_the_step.append(_timing.median_seconds(all_micro_batches, 1, warm_ups=0))
-        loop.step()
-
-    seconds = _timing.median_seconds(iteration, repeats, _WARM_UPS)
-    host = (meminfo.resident_bytes() - before) / sum(p.numel() for p in model.parameters())
-    return [
-        f"{1e3 * seconds:.0f}",
-        f"{1e3 * statistics.median(until_the_step[_WARM_UPS:]):.0f}",
-        f"{torch.cuda.max_memory_allocated() / 2**30:.1f}",
+    whole = [start.elapsed_time(end) for start, end in itertools.pairwise(starts)][_WARM_UPS:]
+    until_the_step = [a.elapsed_time(b) for a, b in zip(starts[:-1], steps, strict=True)]
+    cells = [
+        f"{min(whole):.0f} to {max(whole):.0f}",
+        f"{statistics.median(until_the_step[_WARM_UPS:]):.0f}",
+        f"{gpu:.1f}",
         f"{max(host, 0):.1f}",
-        f"{losses[-1]:.2f}",
+        f"{loss.item():.2f}",
     ]
+    return _Result(statistics.median(whole), cells)
+
+
+def _event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def _release_memory() -> None:

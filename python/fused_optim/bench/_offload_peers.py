@@ -10,10 +10,26 @@ from torch import Tensor
 
 from ._data import grads_of
 
+_REFLOW = {"stage": 3, "overlap_comm": True, "reflow": {}}
+# Reflow can send gradients only once their bucket is full, and the default holds 500 million.
+_SMALL_BUCKETS = {"reduce_bucket_size": 50_000_000}
+# One rank gains nothing from releasing and fetching each layer's weights.
+_WHOLE_WEIGHTS = {"stage3_param_persistence_threshold": 10**12}
+
+# Which form of Reflow is the fastest depends on the host, so all of them are timed.
+DEEPSPEED_MODES: dict[str, dict[str, Any]] = {
+    "DeepSpeed ZeRO-2 offload": {"stage": 2, "contiguous_gradients": True, "overlap_comm": True},
+    "DeepSpeed Reflow": _REFLOW,
+    "DeepSpeed Reflow, whole weights": _REFLOW | _WHOLE_WEIGHTS,
+    "DeepSpeed Reflow, whole weights, small buckets": _REFLOW | _WHOLE_WEIGHTS | _SMALL_BUCKETS,
+}
+
 
 class Loop(NamedTuple):
     backward: Callable[[Tensor, bool], object]  # takes a loss, and whether it is a step's last
     step: Callable[[], object]
+    wrapper: torch.nn.Module | None = None  # is called in the model's place
+    close: Callable[[], object] = lambda: None
 
 
 def usual_loop(optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None = None) -> Loop:
@@ -53,8 +69,10 @@ def in_series(params: list[Tensor], **options: Any) -> Callable[[], None]:
     return step
 
 
-def zero2(model: torch.nn.Module, micro_batches: int, limit: float, **options: Any) -> Loop:
-    """DeepSpeed's engine, as its offload tutorial sets it up, on one rank."""
+def deepspeed_engine(
+    model: torch.nn.Module, mode: dict[str, Any], micro_batches: int, limit: float, **options: Any
+) -> Loop:
+    """DeepSpeed's engine on one rank. It builds the CPU optimizer that its mode needs."""
     import deepspeed
 
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo")
@@ -67,12 +85,8 @@ def zero2(model: torch.nn.Module, micro_batches: int, limit: float, **options: A
         "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": limit,
         "optimizer": {"type": "AdamW", "params": options},
-        "zero_optimization": {
-            "stage": 2,
-            "offload_optimizer": {"device": "cpu", "pin_memory": True},
-            "contiguous_gradients": True,
-            "overlap_comm": True,
-        },
+        "zero_optimization": {"offload_optimizer": {"device": "cpu", "pin_memory": True}, **mode},
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU at every step
     }
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
@@ -83,7 +97,8 @@ def zero2(model: torch.nn.Module, micro_batches: int, limit: float, **options: A
         if not is_last:
             engine.step()  # only counts the micro-batch
 
-    return Loop(backward, engine.step)
+    # Until it is destroyed, Reflow confines this thread to three cores.
+    return Loop(backward, engine.step, engine, engine.destroy)
 
 
 def torchao(model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:

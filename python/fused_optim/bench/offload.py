@@ -1,6 +1,7 @@
 """Times offload on Llama 3.2 1B in bfloat16, beside DeepSpeed and torchao if they are installed."""
 
 import argparse
+import re
 
 import torch
 from tqdm import tqdm
@@ -9,24 +10,34 @@ from .._runtime import machine
 from . import _offload_iterations, _offload_steps, _report, _timing
 from ._offload_peers import is_installed
 
-_TABLES = {
+_OF_ITERATIONS = {
     "recipe": _offload_iterations.standard_recipe,
     "iteration": _offload_iterations.one_batch,
-    "step": _offload_steps.routes,
-    "optimizers": _offload_steps.other_optimizers,
 }
+_OF_STEPS = {"step": _offload_steps.routes, "optimizers": _offload_steps.other_optimizers}
+_TABLES = [*_OF_ITERATIONS, *_OF_STEPS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fused_optim.bench.offload", description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=list(_TABLES), default=list(_TABLES))
+    parser.add_argument("--tables", nargs="+", choices=_TABLES, default=_TABLES)
+    parser.add_argument(
+        "--rows",
+        default="",
+        metavar="REGEX",
+        help="in the recipe and iteration tables, time only the rows whose names match",
+    )
     parser.add_argument("--repeats", type=int, default=5, help="timed calls of each contender")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    try:
+        wanted = re.compile(arguments.rows)
+    except re.error as error:
+        parser.error(f"--rows is no regular expression: {error}")
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    if {"recipe", "iteration"} & set(arguments.tables) and not is_installed("transformers"):
+    if _OF_ITERATIONS.keys() & set(arguments.tables) and not is_installed("transformers"):
         parser.error("the recipe and iteration tables need a model: pip install transformers")
 
     cpu, gpu = torch.device("cpu"), torch.device("cuda", 0)
@@ -34,9 +45,13 @@ def main() -> None:
     host, link = _timing.bandwidth(cpu, 0.3) / 1e9, 1e-9 / _timing.link_seconds(gpu, 0.3, 1, 1)
     print(f"host memory {host:.0f} GB/s, PCIe {link:.0f} GB/s each way at once", flush=True)
     for name in arguments.tables:
+        if name in _OF_ITERATIONS:
+            table = _OF_ITERATIONS[name](arguments.repeats, wanted)
+        else:
+            table = _OF_STEPS[name](arguments.repeats)
         rows: list[list[str]] = []
         try:
-            for row in tqdm(_TABLES[name](arguments.repeats), desc=name, leave=False):
+            for row in tqdm(table, desc=name, leave=False):
                 rows.append(row)
         finally:  # a peer that fails does not take the other rows with it
             print(f"\n{_report.markdown(rows)}", flush=True)
