@@ -1,5 +1,6 @@
-"""Text as bytes, so that any file in any encoding will do."""
+"""The examples' text, and its UTF-8 bytes as tokens."""
 
+import argparse
 import random
 import sysconfig
 from pathlib import Path
@@ -12,6 +13,26 @@ from torch import Tensor
 def python_reference() -> bytes:
     """The language reference that `help()` shows: about half a megabyte of English."""
     return "\n".join(dict.fromkeys(topics.values())).encode()
+
+
+def add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
+    parser.add_argument("--encoding", default="utf-8-sig", help="of that file; default: UTF-8")
+
+
+def read_text(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> str:
+    """The text that the options name. If it cannot be read, the program ends with the reason."""
+    if arguments.text is None:
+        return python_reference().decode()
+    try:
+        return arguments.text.read_text(arguments.encoding)
+    except OSError as error:
+        parser.error(f"cannot read {arguments.text}: {error.strerror}")
+    except (UnicodeError, LookupError) as error:
+        parser.error(
+            f"cannot read {arguments.text}: {error}. "
+            "Name the file's encoding with --encoding, such as utf-16 or cp1252"
+        )
 
 
 def python_source() -> bytes:

@@ -6,9 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import torch
-from corpus import python_reference
+from corpus import add_text_options, read_text
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -26,7 +25,7 @@ Example = dict[str, torch.Tensor]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
+    add_text_options(parser)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--optimizer", default="FusedAdam", help="such as CPUAdam or FusedMuon")
     parser.add_argument("--steps", type=int, default=100)
@@ -39,12 +38,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch, arguments.context - 1) < 1:
         parser.error("--steps and --batch must be at least 1, and --context at least 2")
+    text = read_text(parser, arguments)
     try:
-        data = python_reference() if arguments.text is None else arguments.text.read_bytes()
-        if (text := charset_normalizer.from_bytes(data).best()) is None:
-            raise ValueError("it is not text")
         arguments.tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        tokens = arguments.tokenizer(str(text), verbose=False)["input_ids"]
+        tokens = arguments.tokenizer(text, verbose=False)["input_ids"]
         arguments.examples = cut_into_examples(tokens, arguments.context)
     except (OSError, ValueError) as error:
         parser.error(f"cannot train {arguments.model} on {arguments.text}: {error}")

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from corpus import Corpus, python_reference
+from corpus import Corpus, add_text_options, read_text
 from tqdm import trange
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--state-dtype", choices=["int8", "bfloat16", "float32"], default="int8")
     parser.add_argument("--state-dir", type=Path, help="keep the state in files in this folder")
     parser.add_argument("--gpu-gib", type=float, default=22, help="a cap on the GPU's memory")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
+    add_text_options(parser)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=1, help="sequences in a micro-batch")
     parser.add_argument("--accumulate", type=int, default=4, help="micro-batches in a step")
@@ -61,10 +61,10 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.size != "tiny" and not fused_optim.device.is_cuda_available:
         parser.error("torch sees no GPU; --size tiny needs none")
     arguments.device = torch.device(fused_optim.device.get_device_name())
+    text = read_text(parser, arguments).encode()
     try:
-        text = python_reference() if arguments.text is None else arguments.text.read_bytes()
         arguments.corpus = Corpus(text, arguments.context - 1, arguments.device)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         parser.error(f"cannot train on {arguments.text}: {error}")
     return arguments
 

@@ -1,8 +1,10 @@
 """The self-check, the benchmark and the example, run as a user runs them."""
 
+import argparse
 import dataclasses
 import json
 import re
+import runpy
 
 import pytest
 import torch
@@ -116,6 +118,39 @@ def test_the_example_explains_a_bad_file(tmp_path, text, message):
     assert message in result.stderr
 
 
+def read_as_the_examples_do(file, *options):
+    corpus, parser = runpy.run_path(ROOT / "examples/corpus.py"), argparse.ArgumentParser()
+    corpus["add_text_options"](parser)
+    return corpus["read_text"](parser, parser.parse_args(["--text", str(file), *options]))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "options"),
+    [
+        ("Plain words.\n" * 50 + "🙂🚀🎉\n", "utf-8", []),
+        ("naïve café\n", "utf-8-sig", []),
+        ("naïve 🙂\n", "utf-16", ["--encoding", "utf-16"]),
+        ("naïve café, 5 €\n", "cp1252", ["--encoding", "cp1252"]),
+    ],
+    ids=["emoji", "byte order mark", "utf-16", "cp1252"],
+)
+def test_the_examples_read_utf_8_or_the_encoding_that_is_named(tmp_path, text, encoding, options):
+    (file := tmp_path / "text").write_text(text, encoding, newline="\r\n")
+    assert read_as_the_examples_do(file, *options) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "options"), [("utf-16", []), ("cp1252", []), ("utf-8", ["--encoding", "utf-9"])]
+)
+def test_other_bytes_get_the_files_name_and_the_option(tmp_path, capsys, encoding, options):
+    (file := tmp_path / "text").write_text("naïve café", encoding)
+    with pytest.raises(SystemExit):
+        read_as_the_examples_do(file, *options)
+    assert re.search(
+        f"cannot read {re.escape(str(file))}: .* with --encoding", capsys.readouterr().err
+    )
+
+
 def test_the_offload_example_learns(device):
     pytest.importorskip("transformers")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
@@ -129,7 +164,8 @@ def test_the_offload_example_learns(device):
 def test_the_finetuning_example_learns_a_file_as_the_stock_trainer_does(tmp_path):
     pytest.importorskip("transformers")
     (file := tmp_path / "text").write_text("The naïve café opens.\r\n" * 60, encoding="utf-16")
-    options = ["--text", file, "--optimizer", "CPUAdam", "--steps", 3, "--context", 16]
+    options = ["--text", file, "--encoding", "utf-16", "--optimizer", "CPUAdam"]
+    options += ["--steps", 3, "--context", 16]
     report = python(ROOT / "examples/finetune.py", *options, "--compare").stdout
     before, after = map(float, re.search(r": (\S+) to (\S+)$", report).groups())
     assert after < before / 2
