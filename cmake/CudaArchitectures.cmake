@@ -55,10 +55,12 @@ function(default_architectures result local supported)
     endforeach()
   endif()
 
-  # The newest keeps its PTX, for GPUs newer still.
+  # The oldest keeps its PTX, which every later GPU can compile. Jetson boards need it, because code
+  # for other GPUs is not meant to run on them. The newest keeps its PTX, for GPUs newer still.
+  list(POP_FRONT chosen oldest)
   list(POP_BACK chosen newest)
   list(TRANSFORM chosen APPEND -real)
-  set(${result} ${chosen} ${newest} PARENT_SCOPE)
+  set(${result} ${oldest} ${chosen} ${newest} PARENT_SCOPE)
 endfunction()
 
 function(choose_architectures result nvcc)

@@ -13,7 +13,10 @@ import fused_optim
 from harness import ROOT, python
 
 CUDA_12 = "50;52;60;70;72;75;80;86;89;90"
-CUDA_13 = "75;80;86;89;90;100;110;103;120;121"
+CUDA_12_8 = f"{CUDA_12};87;100;101;120"
+CUDA_13 = "75;80;86;87;88;89;90;100;110;103;120;121"
+JETSONS = {72, 87, 101, 110}
+GPUS = sorted({70, 75, 80, 86, 88, 89, 90, 100, 103, 120, 121, 130} | JETSONS)  # 130 is yet to come
 
 
 @pytest.mark.compiler
@@ -61,15 +64,37 @@ def cmake_result(tmp_path, call, **environment):
 @pytest.mark.parametrize(
     ("local", "supported", "expected"),
     [
-        ("", CUDA_12, "70-real;80-real;90"),
-        ("", CUDA_13, "75-real;80-real;90-real;100-real;110-real;120"),
-        ("90;86;90", CUDA_13, "86-real;90"),
-        ("120", CUDA_12, "70-real;80-real;90"),
+        ("", CUDA_12, "70;80-real;90"),
+        ("", CUDA_13, "75;80-real;90-real;100-real;110-real;120"),
+        ("90;86;90", CUDA_13, "86;90"),
+        ("90", CUDA_13, "90"),
+        ("120", CUDA_12, "70;80-real;90"),
     ],
 )
 def test_default_architectures(tmp_path, local, supported, expected):
     call = f'default_architectures(result "{local}" "{supported}")'
     assert cmake_result(tmp_path, call) == expected
+
+
+def runs_on(gpu, entry):
+    """PTX serves every later GPU. Code serves the rest of its major version, except for Jetsons."""
+    number, _, kind = entry.partition("-")
+    if kind != "real":
+        return int(number) <= gpu
+    is_related = int(number) // 10 == gpu // 10 and gpu not in JETSONS
+    return int(number) == gpu or (int(number) < gpu and is_related)
+
+
+@pytest.mark.parametrize(
+    ("supported", "oldest"), [(None, 70), (CUDA_12, 70), (CUDA_12_8, 70), (CUDA_13, 75)]
+)
+def test_the_release_and_the_defaults_run_on_every_gpu(tmp_path, supported, oldest):
+    if supported:
+        chosen = cmake_result(tmp_path, f'default_architectures(result "" "{supported}")')
+    else:
+        chosen = (ROOT / "release/architectures").read_text().strip()
+    served = [gpu for gpu in GPUS if any(runs_on(gpu, entry) for entry in chosen.split(";"))]
+    assert served == GPUS[GPUS.index(oldest) :]
 
 
 @pytest.mark.parametrize(
