@@ -1,40 +1,52 @@
-"""How much host memory there is, and how much this process has."""
+"""How much host memory this process has, and how much more it may take."""
 
-import contextlib
+import math
 from pathlib import Path
 
+from . import cgroups
 
-def total_bytes() -> int:
-    return _within_cgroup(_system("MemTotal:"), 0)
+_SYSTEM = Path("/proc/meminfo")
 
 
 def free_bytes() -> int:
-    return _within_cgroup(_system("MemAvailable:"), _process("RssAnon:"))
+    return _free_memory_and_swap()[0]
 
 
 def free_swap_bytes() -> int:
-    return _system("SwapFree:")
+    """The swap that may be used in addition to `free_bytes()`."""
+    return _free_memory_and_swap()[1]
 
 
 def resident_bytes() -> int:
-    return _process("VmRSS:")
+    return 1024 * _sum_of(Path("/proc/self/status"), "VmRSS:")
 
 
-def _within_cgroup(size: int, used: int) -> int:
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or no limit
-        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()) - used)
-    return size
+def _free_memory_and_swap() -> tuple[int, int]:
+    """The least that the host and each of this process's control groups leave."""
+    memory: float = 1024 * _sum_of(_SYSTEM, "MemAvailable:")
+    swap: float = 1024 * _sum_of(_SYSTEM, "SwapFree:")
+    together = math.inf  # version 1 limits the sum of memory and swap, and version 2 each of them
+    for group in cgroups.folders("memory"):
+        # A group's usage includes caches, which the kernel reclaims before it kills anything.
+        stat = group / "memory.stat"
+        cache = _sum_of(stat, "total_active_file", "total_inactive_file")  # version 1
+        cache = cache or _sum_of(stat, "active_file", "inactive_file", "slab_reclaimable")
+        left = min(_left(group, "max", "current"), _left(group, "limit_in_bytes", "usage_in_bytes"))
+        with_swap = _left(group, "memsw.limit_in_bytes", "memsw.usage_in_bytes")
+        if cgroups.numbers(group / "memory.swappiness") == [0]:  # it never swaps at its limit
+            with_swap = min(with_swap, left)
+        memory, together = min(memory, left + cache), min(together, with_swap + cache)
+        swap = min(swap, _left(group, "swap.max", "swap.current"))
+    memory = max(min(memory, together), 0)
+    return int(memory), int(max(min(swap, together - memory), 0))
 
 
-def _system(field: str) -> int:
-    return _kilobytes("/proc/meminfo", field)
+def _left(group: Path, limit: str, usage: str) -> float:
+    allowed = min(cgroups.numbers(group / f"memory.{limit}"), default=math.inf)
+    return allowed - sum(cgroups.numbers(group / f"memory.{usage}"))
 
 
-def _process(field: str) -> int:
-    return _kilobytes("/proc/self/status", field)
-
-
-def _kilobytes(path: str, field: str) -> int:
-    """0 for a field that the kernel lacks, as a sandbox's may."""
-    fields = Path(path).read_text().split()
-    return 1024 * int(fields[fields.index(field) + 1]) if field in fields else 0
+def _sum_of(file: Path, *fields: str) -> int:
+    """A field that the kernel lacks, as a sandbox's may, counts as 0."""
+    words = cgroups.read(file).split()
+    return sum(int(words[words.index(field) + 1]) for field in fields if field in words)
