@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from control_groups import V1, V2, fake_groups
 from fused_optim import ops
-from fused_optim._runtime import cores, threads
+from fused_optim._runtime import threads
 from harness import STATEFUL, Trial, assert_same, clones, give_grads, parameters, python
 
 LARGE = [(200_000,)]
@@ -30,23 +31,68 @@ def test_steps_from_other_threads_at_once(kind, device):
             assert_same(optimizer, train(None))
 
 
-def test_a_forked_child_does_not_hang():
-    script = """
-import os, signal, torch, fused_optim
-def step():
-    weights = torch.from_numpy(__import__("numpy").ones(1_000_000, "float32"))
+FORKS = """
+import os, signal, threading, traceback, numpy, torch, fused_optim
+
+def tasks():
+    return set(os.listdir("/proc/self/task"))
+
+def step(threads):
+    weights, grad = map(torch.from_numpy, numpy.ones((2, 1_000_000), "float32"))
     weights.grad = grad
-    fused_optim.FusedLAMB([weights], lr=0.5, num_threads=4).step()
-    return round(float(weights[-1]), 4), float(fused_optim.ops.l2norm([grad]))
+    optimizer = fused_optim.FusedLAMB([weights], lr=0.5)
+    optimizer.step()
+    assert (round(float(weights[-1]), 4), float(fused_optim.ops.l2norm([grad]))) == (0.5, 1000)
+    assert fused_optim._runtime.threads.thread_count() == threads
+    assert torch.get_num_threads() == 4
+
+def on_four():
+    step(4)
+
+def on_one():
+    step(1)
+
+def fork(*calls):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            for call in calls:
+                call()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+def on_a_thread(*calls):
+    done = []
+    thread = threading.Thread(target=lambda: done.append([call() for call in calls]))
+    thread.start()
+    thread.join()
+    assert done
+
+def use_openmp():
+    torch.ones(1_000_000).sum()
+
 torch.set_num_threads(4)
-grad = torch.ones(1_000_000)
-assert step() == (0.5, 1000)
-if os.fork() == 0:
-    signal.alarm(30)
-    os._exit(0 if step() == (0.5, 1000) else 1)
-assert os.wait()[1] == 0
+small = torch.ones(1)
+small.grad = torch.ones(1)
+fused_optim.FusedLAMB([small]).step()  # imports what every child would, and needs no OpenMP
+fork(on_four, lambda: fork(on_one), on_four)
+fork(lambda: fork(use_openmp, on_four))
+on_a_thread(use_openmp, lambda: fork(on_one))
+use_openmp()
+fork(on_one, lambda: fork(on_one), lambda: on_a_thread(on_four, lambda: fork(on_one)), on_one)
+on_a_thread(lambda: fork(on_four))
+before = tasks()
+fork()
+use_openmp()
+assert tasks() <= before, "forking has restarted the parent's threads"
 """
-    python("-c", script, CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_forked_child_has_torchs_threads_unless_openmp_would_hang():
+    python("-c", FORKS, CUDA_VISIBLE_DEVICES="")
 
 
 def test_the_threads_asked_for_run_on_torchs_one_openmp_runtime():
@@ -64,15 +110,16 @@ print(len(set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read()
 
 
 ONE = {"OMP_NUM_THREADS": "1"}
+ACCELERATE = {**ONE, "ACCELERATE_MIXED_PRECISION": "no"}
 SLURM = {**ONE, "SLURM_NTASKS_PER_NODE": "8"}
+UNEVEN = {**ONE, "SLURM_TASKS_PER_NODE": "2(x3),1,12(x10)", "SLURM_CPUS_ON_NODE": "24"}
 
 
 @pytest.fixture
 def host(monkeypatch, tmp_path):
     """Sets the environment, and the cores of this process and of its parent. It has no quota."""
     monkeypatch.setattr(threads, "_launcher_share", threads._launcher_share.__wrapped__)
-    monkeypatch.setattr(cores, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "own")
+    fake_groups(monkeypatch, tmp_path, "0::/", V2, {})
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
 
     def configure(environment, own, parents):
@@ -88,12 +135,21 @@ def host(monkeypatch, tmp_path):
         ({**ONE, "LOCAL_WORLD_SIZE": "4"}, 24, 24, 6),
         ({**ONE, "OMPI_COMM_WORLD_LOCAL_SIZE": "48"}, 24, 24, 1),
         ({**ONE, "OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 48, 96, 12),  # bound to sockets
-        ({**ONE, "ACCELERATE_MIXED_PRECISION": "no"}, 24, 96, 24),
+        (ACCELERATE, 24, 96, 24),
         (SLURM, 12, 96, 12),
         (SLURM, 96, 96, 12),
         ({**SLURM, "SLURM_CPUS_PER_TASK": "12"}, 12, 12, 12),
         ({**SLURM, "SLURM_CPUS_ON_NODE": "16"}, 16, 96, 2),
         ({**SLURM, "SLURM_CPUS_PER_TASK": "96", "LOCAL_WORLD_SIZE": "8"}, 96, 96, 12),
+        ({**ONE, "SLURM_TASKS_PER_NODE": "8", "SLURM_CPUS_PER_TASK": "12"}, 12, 96, 12),
+        ({**ONE, "SLURM_TASKS_PER_NODE": "4(x2)", "SLURM_CPUS_PER_TASK": "12"}, 48, 96, 12),
+        ({**UNEVEN, "SLURM_NODEID": "2"}, 24, 96, 12),
+        ({**UNEVEN, "SLURM_NODEID": "3"}, 24, 96, 24),
+        ({**UNEVEN, "SLURM_NODEID": "13"}, 24, 96, 2),
+        ({**UNEVEN, "SLURM_STEP_TASKS_PER_NODE": "3", "SLURM_NTASKS_PER_NODE": "8"}, 24, 96, 8),
+        ({**SLURM, "SLURM_NODEID": "3"}, 96, 96, 12),
+        ({**ACCELERATE, "SLURM_TASKS_PER_NODE": "8"}, 8, 8, 8),
+        ({**ACCELERATE, "SLURM_STEP_TASKS_PER_NODE": "2"}, 8, 8, 4),
         (ONE, 24, 24, 1),
         ({"LOCAL_WORLD_SIZE": "4"}, 24, 24, 1),
     ],
@@ -107,21 +163,31 @@ def test_a_ranks_share_of_the_cores(host, monkeypatch, environment, own, parents
 
 
 @pytest.mark.parametrize(
-    ("own", "files"),
+    ("own", "mounts", "files"),
     [
-        ("0::/job/task", {"job/cpu.max": "1200000 100000", "job/task/cpu.max": "max 100000"}),
-        ("0::/elsewhere", {"cpu.max": "1200000 100000"}),
         (
-            "3:cpu,cpuacct:/job/task",
-            {"cpu/job/cpu.cfs_quota_us": "60", "cpu/job/cpu.cfs_period_us": "5"},
+            "0::/job/task",
+            V2,
+            {"unified/job/cpu.max": "1200000 100000", "unified/job/task/cpu.max": "max 100000"},
+        ),
+        ("0::/elsewhere", V2, {"unified/cpu.max": "1200000 100000"}),
+        (
+            "4:cpuset:/\n3:cpu,cpuacct:/job/task\n0::/",
+            V1,
+            {
+                "cpu,cpuacct/job/cpu.cfs_quota_us": 60,
+                "cpu,cpuacct/job/cpu.cfs_period_us": 5,
+                "cpu,cpuacct/job/task/cpu.cfs_quota_us": -1,
+                "cpu,cpuacct/job/task/cpu.cfs_period_us": 5,
+            },
         ),
     ],
 )
-def test_the_ranks_share_the_quota_of_any_control_group_around_them(host, tmp_path, own, files):
+def test_the_ranks_share_the_quota_of_any_control_group_around_them(
+    host, monkeypatch, tmp_path, own, mounts, files
+):
     host({**ONE, "LOCAL_WORLD_SIZE": "4"}, 96, 96)
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+    fake_groups(monkeypatch, tmp_path, own, mounts, files)
     assert threads.thread_count() == 3
 
 

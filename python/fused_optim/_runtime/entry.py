@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from . import cuda_graphs
-from .threads import is_forked, torch_on_one_thread
+from .threads import has_lost_its_workers, torch_on_one_thread
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -26,7 +26,7 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            if not is_forked():
+            if not has_lost_its_workers():
                 return function(*args, **kwargs)
             with torch_on_one_thread():
                 return function(*args, **kwargs)

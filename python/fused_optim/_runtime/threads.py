@@ -8,22 +8,27 @@ from collections.abc import Iterator
 
 import torch
 
-from . import cores
+from . import cores, openmp
 
-_forked = False
+
+class _ThisThread(threading.local):
+    has_lost_its_workers = False
+
+
+_this_thread = _ThisThread()
 
 
 def _note_fork() -> None:
-    global _forked
-    _forked = True
+    _this_thread.has_lost_its_workers = openmp.this_thread_has_a_pool()
+    _launcher_share.cache_clear()  # a launcher that forks gives the child another environment
 
 
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def is_forked() -> bool:
-    """Whether this is a forked child, in which OpenMP would wait for its parent's threads."""
-    return _forked
+def has_lost_its_workers() -> bool:
+    """Whether this thread used OpenMP before it forked, so that a region would now hang."""
+    return _this_thread.has_lost_its_workers
 
 
 class ForkSafeLock:
@@ -56,7 +61,7 @@ def torch_on_one_thread() -> Iterator[None]:
 
 def thread_count(requested: int | None = None) -> int:
     """The threads for one call on CPU tensors. None follows torch, or a launcher."""
-    if _forked:
+    if has_lost_its_workers():
         return 1
     if requested is not None:
         return requested
