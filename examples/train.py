@@ -4,11 +4,10 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from corpus import Corpus, python_reference
+from corpus import Corpus, add_text_options, read_text
 from gpt import GPT
 from tqdm import trange
 
@@ -91,7 +90,7 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
+    add_text_options(parser)
     parser.add_argument(
         "--optimizer", choices=["adamw", "sgd", "lamb", "lion", "muon"], default="adamw"
     )
@@ -105,13 +104,10 @@ def main() -> None:
     on_gpu = fused_optim.device.is_cuda_available and not arguments.cpu
     device = torch.device("cuda" if on_gpu else "cpu")
     layers, width, context, batch = (6, 384, 128, 32) if on_gpu else (4, 128, 64, 16)
+    text = read_text(parser, arguments).encode()
     try:
-        corpus = Corpus(
-            python_reference() if arguments.text is None else arguments.text.read_bytes(),
-            context,
-            device,
-        )
-    except (OSError, ValueError) as error:
+        corpus = Corpus(text, context, device)
+    except ValueError as error:
         parser.error(f"cannot train on {arguments.text}: {error}")
 
     print(f"A GPT of {layers} layers and width {width}, on {device}")

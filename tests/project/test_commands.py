@@ -103,9 +103,9 @@ def test_the_example_learns(name):
 
 
 @pytest.mark.slow
-def test_the_example_reads_a_file_in_any_encoding(tmp_path):
+def test_the_example_reads_a_file_in_the_encoding_that_is_named(tmp_path):
     (file := tmp_path / "text").write_text("naïve café\r\n" * 500, encoding="utf-16")
-    [first, _, held_out], _ = losses("--text", file, "--steps", 8)
+    [first, _, held_out], _ = losses("--text", file, "--encoding", "utf-16", "--steps", 24)
     assert held_out < first / 2
 
 

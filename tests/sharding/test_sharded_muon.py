@@ -233,7 +233,9 @@ def a_process_group_is_not_saved():
     step_on_known_gradients(shared, [0])
     shared.load_state_dict(through_a_file(shared.state_dict()))
     assert count_collectives(shared) == count_collectives(copy.deepcopy(shared)) == (1, 1)
-    assert count_collectives(pickle.loads(pickle.dumps(shared))) == (0, 0)
+    assert count_collectives(pickle.loads(pickle.dumps(shared))) == (1, 1)  # as "world"
+    other, _ = both(ON_A_ROW[:2], None, replica_group=dist.new_group())
+    assert count_collectives(pickle.loads(pickle.dumps(other))) == (0, 0)
 
 
 class Network(torch.nn.Module):

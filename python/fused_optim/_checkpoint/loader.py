@@ -82,20 +82,25 @@ class Loader:
         entries = [*(entry for *_, entry in self._entries), *self._others.values()]
         random_ids = RandomIds(entries, tables.params())
         for param, group, entry in self._entries:
-            saved = {key: deferred.resolved(value) for key, value in entry.items()}
-            if peers.KEY not in core.spec.buffers:
-                peers.convert_master(saved, param)
-            old = self._old_state.pop(param, {})
-            with gpu_room.explaining(core.store, tables, param):
-                core.store.load(param, group, tables, random_ids, saved, old)
-            if in_place:
-                captured.keep_memory(tables.state[param], self._arrays_in(old))
+            self._install_entry(tables, param, group, entry, random_ids)
         if in_place:
             self._reset_the_rest(tables, random_ids)
         core.store.load_others(tables, self._others)
         core.status.mark_whole()
         if self._unfinished:
             core.status.mark_unfinished(f"the checkpoint was saved after {self._unfinished}")
+
+    def _install_entry(
+        self, tables: Tables, param: Tensor, group: Group, entry: Entry, random_ids: RandomIds
+    ) -> None:
+        core, old = self._core, self._old_state.pop(param, {})
+        saved = {key: deferred.resolved(value) for key, value in entry.items()}
+        if peers.KEY not in core.spec.buffers:
+            peers.convert_master(saved, param)
+        with gpu_room.explaining(core.store, tables, param):
+            core.store.load(param, group, tables, random_ids, saved, old)
+        if core.status.is_captured:
+            captured.keep_memory(tables.state[param], self._arrays_in(old))
 
     def _check_graph(self, tables: Tables, merged: list[Group]) -> None:
         """Raises once if a graph that has captured the optimizer could not follow the load."""

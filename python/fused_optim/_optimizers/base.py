@@ -164,7 +164,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values, in the formats that they have."""
-        self._core.status.refuse_inside_block("state_dict")
+        self._core.check_access("state_dict")
         if reason := self._core.status.unfinished:
             warnings.warn(f"This state is not whole: {reason}", stacklevel=2)
 
@@ -225,7 +225,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         Args:
             param: one of this optimizer's parameters.
         """
-        self._core.status.refuse_inside_block("master_weight")
+        self._core.check_access("master_weight")
         return by_hand.master_weight(self._core, Tables.of(self), param)
 
     @entry_point
@@ -308,7 +308,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return traffic.cost_report(self._core.store, Tables.of(self), takes_norm)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._core.status.refuse_inside_block("pickle or copy")
+        self._core.check_access("pickle or copy")
         return {**super().__getstate__(), **pickles.pickled(self._core, Tables.of(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ class ParamIndex:
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[int, int]] = {}
-        self._groups: list[Group] = []
+        self._groups_id = 0  # a reference to that list would keep replaced parameters alive
         self._indexed = 0  # how many of those groups
 
     def group_of(self, param: Tensor, groups: list[Group]) -> Group | None:
@@ -34,8 +34,8 @@ class ParamIndex:
             return None
 
     def _catch_up(self, groups: list[Group]) -> None:
-        if groups is not self._groups or not 0 < self._indexed <= len(groups):
-            self._places, self._groups, self._indexed = {}, groups, 0
+        if id(groups) != self._groups_id or not 0 < self._indexed <= len(groups):
+            self._places, self._groups_id, self._indexed = {}, id(groups), 0
         for group_index in range(self._indexed, len(groups)):
             for index, param in enumerate(groups[group_index]["params"]):
                 self._places[id(param)] = (group_index, index)

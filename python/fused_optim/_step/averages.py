@@ -34,7 +34,7 @@ def ema_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
 @contextlib.contextmanager
 def ema_weights(core: Core, tables: Tables) -> Iterator[None]:
     """The masters are never touched, so only the parameters have to be put back."""
-    core.status.refuse_inside_block("ema_weights")
+    core.check_access("ema_weights")
     if core.partition:
         raise RuntimeError(
             f"ema_weights cannot reach the whole model, because {core.partition.wrapper} gives "

@@ -59,8 +59,7 @@ def master_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
 
 
 def set_master_weight(core: Core, tables: Tables, param: Tensor, value: Tensor) -> None:
-    core.status.refuse_inside_block("set_master_weight")
-    core.placement.check_process()
+    core.check_access("set_master_weight")
     group = core.index.group_of(param, tables.groups)
     if group is None:
         raise ValueError("set_master_weight was given a tensor that this optimizer does not have")
@@ -78,8 +77,7 @@ def set_master_weight(core: Core, tables: Tables, param: Tensor, value: Tensor) 
 
 
 def _make_state(core: Core, tables: Tables, caller: str, wanted: Callable[[Tensor], bool]) -> None:
-    core.status.refuse_inside_block(caller)
-    core.placement.check_process()
+    core.check_access(caller)
     core.adopt_group_keys(tables)
     chosen = [
         (param, group, describe(group, at, index))

@@ -89,6 +89,11 @@ class Core:
         for group, count in self.counts.overridden(tables):
             self.store.set_counts(group, tables, count)
 
+    def check_access(self, caller: str) -> None:
+        """Raises unless the state is this process's, and belongs with the weights as they are."""
+        self.status.refuse_inside_block(caller)
+        self.placement.check_process()
+
     def check_partition(self, takes_norm: bool) -> None:
         """Raises if a step on this rank's part of the model would not be that of the whole."""
         if (partition := self.partition) is None:
