@@ -2,6 +2,7 @@ import collections
 import gc
 import os
 import random
+import re
 import shutil
 import signal
 
@@ -13,12 +14,18 @@ from fused_optim import _C
 from fused_optim._backward import buckets
 from fused_optim._offload import placement, staging
 from fused_optim._runtime import admission
-from harness import ISAS, KINDS, MODES
+from harness import ISAS, KINDS, MODES, WEIGHTS, Kind
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+# The tests that run whole programs as a user does. Each of them is marked `lengthy`.
+LENGTHY = re.compile(
+    r"project/test_commands.py::.*(example|benchmark_prints)"
+    r"|project/test_docs.py::.*(recipe|sharding_page)"
+    r"|sharding/test_sharded_trainer.py"
+)
 
 
 def pytest_addoption(parser):
@@ -27,6 +34,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--shard", default="0/1", metavar="I/N", help="run every Nth test from the Ith"
     )
+
+
+def pytest_itemcollected(item):
+    if LENGTHY.search(item.nodeid) or item.get_closest_marker("huge"):
+        item.add_marker("lengthy")
 
 
 @pytest.hookimpl(trylast=True)
@@ -38,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
 def quick_subset(items):
     """Up to five cases of each test that starts no other program, compiler or framework."""
     cases = collections.defaultdict(list)
-    left_out = {"compiler", "huge", "slow", "soak"} | (
+    left_out = {"compiler", "lengthy", "slow", "soak"} | (
         set() if torch.cuda.is_available() else {"cuda"}
     )
     for item in items:
@@ -123,6 +135,15 @@ def kind(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _presets_offload_without_a_gpu(request, monkeypatch):
+    """A class that offloads does so with CPU parameters too, through copies in host memory."""
+    callspec = getattr(request.node, "callspec", None)
+    kind = callspec and callspec.params.get("kind")
+    if isinstance(kind, Kind) and kind.offloads and not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", True)
+
+
 @pytest.fixture
 def offloading(device, monkeypatch):
     """A device whose parameters are offloaded. The CPU's go through copies in host memory."""
@@ -183,6 +204,12 @@ def mode(request, monkeypatch):
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=WEIGHTS)
+def weights(request):
+    """A dtype, and the options that give it its default rounding or torch's."""
+    return WEIGHTS[request.param]
 
 
 @pytest.fixture

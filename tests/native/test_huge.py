@@ -12,6 +12,8 @@ from harness import ADAMW, INF, MOMENTUM, SGD, assert_same
 
 pytestmark = pytest.mark.huge
 
+# Masters would take 8 GB more in each test. They have two tests of their own.
+PLAIN = {"master_weights": False}
 each_size = pytest.mark.parametrize("size", [2**32 + 5, 2**31 + 5])
 
 
@@ -38,7 +40,7 @@ def test_steps(kind, device, size):
     require_memory(device, size * (4 + 4 * len(kind.buffers)))
     param, small = filled(size, 1.0, device), filled(4, 1.0, device)
     param.grad, small.grad = filled(size, 0.5, device), filled(4, 0.5, device)
-    optimizer = kind([param, small], max_grad_norm=INF)
+    optimizer = kind([param, small], max_grad_norm=INF, **PLAIN)
     optimizer.step()
     assert float(optimizer.grad_norm) == pytest.approx(0.5 * math.sqrt(size + 4), rel=1e-7)
     assert small[0] < 1
@@ -70,7 +72,7 @@ def test_sums_along_rows_and_columns(device, shape):
     require_memory(device, 4 * size + 16 * max(shape))
     param, small = (filled(math.prod(each), 1.0, device).view(each) for each in (shape, (2, 2)))
     param.grad, small.grad = torch.full_like(param, 0.5), torch.full_like(small, 0.5)
-    optimizer = FusedAdafactor([param, small], lr=0.25)
+    optimizer = FusedAdafactor([param, small], lr=0.25, **PLAIN)
     optimizer.step()
     assert_all_equal(param.view(-1), param.new_tensor(0.75))
     for key in optimizer.state[param].keys() - {"step"}:
@@ -82,7 +84,7 @@ def test_averages(device, size):
     require_memory(device, 8 * size)
     param = filled(size, 1.0, device)
     param.grad = filled(size, 0.5, device)
-    optimizer = SGD([param], lr=1.0, weight_decay=0.0, ema_decay=0.75)
+    optimizer = SGD([param], lr=1.0, weight_decay=0.0, ema_decay=0.75, **PLAIN)
     optimizer.step()
     assert_all_equal(optimizer.state[param]["average_fp32v1"], torch.tensor(0.875))
 
@@ -115,7 +117,7 @@ def test_a_rule():
     require_memory("cuda", 8 * (size := 2**32 + 5))
     param = filled(size, 1.0, "cuda")
     param.grad = filled(size, 0.5, "cuda")
-    optimizer = rules.Lion([param], lr=0.25, betas=(0.5, 0.75))
+    optimizer = rules.Lion([param], lr=0.25, betas=(0.5, 0.75), **PLAIN)
     optimizer.step()
     assert_all_equal(param, param.new_tensor(0.75))
     assert_all_equal(optimizer.state[param]["exp_avg"], torch.tensor(0.125))
@@ -141,7 +143,7 @@ def test_muon():
     require_memory("cuda", 13 * side * side * blocks)
     param = filled(side * side * blocks, 0.0, "cuda").view(side, -1)
     param.grad = torch.eye(side).to(param).repeat(1, blocks)
-    FusedMuon([param], lr=math.sqrt(blocks)).step()
+    FusedMuon([param], lr=math.sqrt(blocks), **PLAIN).step()
     diagonals = param.view(side, blocks, side).diagonal(dim1=0, dim2=2)
     assert -1.25 < diagonals.min() == diagonals.max() < -0.6  # the iteration's range
     diagonals.zero_()

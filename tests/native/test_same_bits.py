@@ -10,8 +10,11 @@ from harness import (
     ELEMENTWISE,
     ISAS,
     ROOT,
+    WEIGHTS,
     assert_same,
     clones,
+    each_kind,
+    every_kernel,
     give_grads,
     parameters,
     random,
@@ -33,13 +36,16 @@ def trained(kind, device, dtype, steps=12, **options):
 
 
 @pytest.mark.parametrize("kind", ELEMENTWISE, ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-def test_every_backend_agrees_with_scalar_code(kind, backend, dtype, monkeypatch):
-    result = trained(kind, backend, dtype)
+@pytest.mark.parametrize(
+    ("dtype", "options"), [*WEIGHTS.values(), (torch.float64, {})], ids=[*WEIGHTS, "fp64"]
+)
+def test_every_backend_agrees_with_scalar_code(kind, backend, dtype, options, monkeypatch):
+    result = trained(kind, backend, dtype, **options)
     monkeypatch.setenv("FUSED_OPTIM_CPU_ISA", "scalar")
-    assert_same(result, trained(kind, "cpu", dtype))
+    assert_same(result, trained(kind, "cpu", dtype, **options))
 
 
+@each_kind(stands_for_kernels=True, compiles=False, multiplies=False)
 def test_steps_with_norms_repeat_on_any_cpu(kind, monkeypatch):
     expected = trained(kind, "cpu", torch.float32, steps=3, max_grad_norm=1.0, num_threads=1)
     for isa, threads in zip(ISAS * 3, (2, 3, 7), strict=False):
@@ -48,6 +54,7 @@ def test_steps_with_norms_repeat_on_any_cpu(kind, monkeypatch):
         assert_same(trained(kind, "cpu", torch.float32, steps=3, **options), expected)
 
 
+@every_kernel
 def test_steps_with_norms_repeat(kind, device):
     first, second = (trained(kind, device, torch.float32, max_grad_norm=1.0) for _ in range(2))
     assert_same(first, second)

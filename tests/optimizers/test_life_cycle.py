@@ -1,7 +1,6 @@
 """Whatever can happen to an optimizer, in any order, beside the float64 reference."""
 
 import copy
-import dataclasses
 
 import pytest
 import torch
@@ -10,16 +9,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import reference
-from fused_optim import CPUAdamW, HybridAdam
 from harness import (
-    ADAMW,
     INF,
-    KINDS,
     LAMB,
     MOMENTUM,
-    Kind,
+    TABLE,
     Trial,
     assert_same,
+    cases,
     give_grads,
     random,
     snapshot,
@@ -29,39 +26,14 @@ from harness import (
 pytestmark = pytest.mark.soak
 
 OFFLOADED = [
-    *(
-        dataclasses.replace(
-            kind,
-            name=f"offloaded-{kind}",
-            options={**kind.options, "master_weights": False, "offload": offload},
-        )
-        for kind, offload in (
-            (LAMB, {"compute": "gpu"}),
-            (MOMENTUM, {"compute": "cpu", "gpu_state_bytes": 9000}),
-        )
-    ),
-    Kind("host", CPUAdamW, reference.adam, {**ADAMW.options, "master_weights": False}, ()),
-    Kind(
-        "hybrid",
-        HybridAdam,
-        reference.adam,
-        {
-            **ADAMW.options,
-            "master_weights": False,
-            "gpu_state_bytes": 9000,
-            "offload_compute": "gpu",
-        },
-        (),
-    ),
+    kind.variant(f"offloaded-{kind}", kind.cls, {"offload": offload}, stands_for_kernels=True)
+    for kind, offload in (
+        (LAMB, {"compute": "gpu"}),
+        (MOMENTUM, {"compute": "cpu", "gpu_state_bytes": 9000}),
+    )
 ]
-TENSORS = st.lists(
-    st.tuples(
-        st.sampled_from([(), (0,), (3,), (5, 7), (1031,), (2, 9000)]),
-        st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64]),
-    ),
-    min_size=1,
-    max_size=3,
-)
+SHAPES = st.sampled_from([(5, 7), (), (0,), (3,), (1031,), (2, 9000)])
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
 class LifeCycle(RuleBasedStateMachine):
@@ -69,16 +41,26 @@ class LifeCycle(RuleBasedStateMachine):
         super().__init__()
         self.kind, self.device = kind, device
 
-    def make(self, tensors):
-        return [random(shape, self.device, dtype) for shape, dtype in tensors]
+    def make(self, data):
+        # A rule is compiled again for each dtype.
+        dtypes = DTYPES[:2] if self.kind.compiles and not self.kind.stands_for_kernels else DTYPES
+        tensors = st.lists(st.tuples(SHAPES, st.sampled_from(dtypes)), min_size=1, max_size=3)
+        return [random(shape, self.device, dtype) for shape, dtype in data.draw(tensors)]
 
-    @initialize(tensors=TENSORS, seed=st.integers(0, 99), limit=st.sampled_from([None, 2.0]))
-    def start(self, tensors, seed, limit):
+    @initialize(
+        data=st.data(),
+        seed=st.integers(0, 99),
+        limit=st.sampled_from([None, 2.0]),
+        is_plain=st.booleans(),
+    )
+    def start(self, data, seed, limit, is_plain):
         torch.manual_seed(seed)
         self.options = {"max_grad_norm": limit, "skip_nonfinite": True}
+        if is_plain and self.kind.stands_for_kernels:
+            self.options["master_weights"] = False
         if "eps" in reference.DEFAULTS[self.kind.rule]:
             self.options["eps"] = 0.01  # or Adam magnifies the rounding of a sum that cancels
-        self.trial = Trial(self.kind, self.make(tensors), **self.options)
+        self.trial = Trial(self.kind, self.make(data), **self.options)
 
     @rule(data=st.data())
     def step(self, data):
@@ -101,12 +83,9 @@ class LifeCycle(RuleBasedStateMachine):
             assert optimizer.step_skipped
             assert_same(optimizer, before)
 
-    @rule(tensors=TENSORS, lr=st.sampled_from([0.0, 0.03125]))
-    def add_group(self, tensors, lr):
-        params = self.make(tensors)
-        self.trial.optimizer.add_param_group({"params": params, "lr": lr})
-        self.trial.groups.append({**self.trial.options, "params": params, "lr": lr})
-        self.trial.params += params
+    @rule(data=st.data(), lr=st.sampled_from([0.0, 0.03125]))
+    def add_group(self, data, lr):
+        self.trial.add_group(self.make(data), lr=lr)
 
     @rule(to_host=st.booleans())
     def move_state(self, to_host):
@@ -130,7 +109,7 @@ class LifeCycle(RuleBasedStateMachine):
         assert_same(self.trial.optimizer, before)
 
 
-@pytest.mark.parametrize("kind", KINDS + OFFLOADED, ids=str)
+@pytest.mark.parametrize("kind", cases(TABLE + OFFLOADED))
 def test_any_history_matches_the_reference(kind, offloading, length):
     run_state_machine_as_test(
         lambda: LifeCycle(kind, offloading),

@@ -80,18 +80,17 @@ def test_in_every_format(device, mode, name):
     """The momentum has the bits that it has in one matrix, and the weights follow float32 Muon."""
     dtype, options = MODES[mode]
     param, keys = laid_out(name, device, dtype)
-    options = {"master_weights": False, "lr": 1.0, **options}
+    options = {"lr": 1.0, **options}
     ours = FusedMuon([{"params": [param], **keys}], **options)
     in_one = FusedMuon([{"params": [param.clone()], **FLATTEN}], **options)
     for _ in range(2):
-        start = ours.master_weight(param)
+        # The weights are small beside the update, so that their rounding cannot hide an error.
+        ours.set_master_weight(param, start := random(param.shape, device, dtype).float() / 64)
         plain = FusedMuon([{"params": [start.clone()], **keys}])
         plain.load_state_dict(ours.torch_state_dict())
         step_together(ours, in_one, plain)
         [expected] = params_of(plain)
-        rounding = 0 if options["master_weights"] else torch.finfo(dtype).eps * start.norm()
-        error = (ours.master_weight(param) - expected).norm()
-        assert error <= 0.03 * (expected - start).norm() + rounding
+        assert (ours.master_weight(param) - expected).norm() <= 0.03 * (expected - start).norm()
     assert_same(*(each.torch_state_dict()["state"] for each in (ours, in_one)))
 
     resumed = FusedMuon([{"params": [param.clone()], **keys}], **options)

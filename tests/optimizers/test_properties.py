@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import reference
-from harness import Trial, random, set_grad
+from harness import Trial, each_kind, random, set_grad
 from layouts import LAYOUTS
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -17,6 +17,7 @@ COMMON = {
     "lr": st.floats(0, 0.125, width=16),
     "weight_decay": st.floats(0, 0.5, width=16),
     "max_grad_norm": st.sampled_from([None, 0.5, 1e4]),
+    "master_weights": st.sampled_from([None, False]),
 }
 MOMENTS = {
     "betas": st.tuples(st.floats(0, 0.9375, width=16), st.floats(0.5, 0.9999)),
@@ -35,6 +36,16 @@ OPTIONS = {
         "eps": MOMENTS["eps"],
         "maximize": st.booleans(),
     },
+    reference.adafactor: {
+        "beta2_decay": st.floats(-1, 0, width=16),
+        "d": st.floats(1, 2, width=16),
+        "maximize": st.booleans(),
+    },
+    reference.muon: {
+        "momentum": st.floats(0, 0.9375, width=16),
+        "nesterov": st.booleans(),
+        "maximize": st.booleans(),
+    },
     reference.sgd: {
         "momentum": st.floats(0, 1, width=16),
         "dampening": st.floats(0, 1, width=16),
@@ -44,6 +55,7 @@ OPTIONS = {
 }
 
 
+@each_kind(stands_for_kernels=True, compiles=False, is_a_peers=False)
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(tensors=TENSORS, seed=st.integers(0, 1000), data=st.data())
 def test_any_step_matches_the_reference(kind, backend, tensors, seed, data):

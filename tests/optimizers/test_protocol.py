@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import importlib
 import pickle
+import pkgutil
 import weakref
 
 import pytest
@@ -12,11 +14,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from fused_optim import FusedAdam, FusedLAMB, FusedSGD
+import fused_optim
+from fused_optim import FusedAdam, FusedLAMB, FusedSGD, compat, extras
 from harness import (
+    ADAMW,
+    TABLE,
     Trial,
     assert_same,
     clones,
+    every_class,
     give_grads,
     parameters,
     params_of,
@@ -27,8 +33,28 @@ from harness import (
 GLOBAL_HOOKS = {"pre": register_optimizer_step_pre_hook, "post": register_optimizer_step_post_hook}
 
 
+def test_every_public_class_has_a_row_in_the_table():
+    peers = [each.name for each in pkgutil.iter_modules(compat.__path__) if each.name[0] != "_"]
+    modules = [
+        fused_optim,
+        extras,
+        *(importlib.import_module(f".{n}", compat.__name__) for n in peers),
+    ]
+    public = {getattr(module, name) for module in modules for name in module.__all__}
+    classes = {c for c in public if isinstance(c, type) and issubclass(c, torch.optim.Optimizer)}
+    assert {kind.cls for kind in TABLE if kind.is_shipped} == classes
+    assert len({kind.name for kind in TABLE}) == len(TABLE)
+
+
+@every_class
+def test_the_default_steps_follow_the_reference(kind, device):
+    """That includes whether bfloat16 weights have a master, or are rounded at random."""
+    Trial(kind, parameters(device) + parameters(device, torch.bfloat16)).run()
+
+
+@every_class
 def test_a_closure_runs_with_gradients_on_and_its_loss_is_returned(kind, device):
-    [param] = parameters(device, shapes=[(9,)])
+    [param] = parameters(device, shapes=[(3, 4)])
     optimizer, start = kind([param]), param.detach().square().sum()
 
     def closure():
@@ -42,6 +68,7 @@ def test_a_closure_runs_with_gradients_on_and_its_loss_is_returned(kind, device)
     assert optimizer.step() is None
 
 
+@every_class
 def test_hooks_fire_once(kind):
     FusedAdam(parameters())
     optimizer, calls = kind(parameters()), []
@@ -72,6 +99,7 @@ def test_the_profiler_sees_a_step():
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
+@every_class
 def test_zero_grad(kind, device, set_to_none):
     trial = Trial(kind, parameters(device))
     trial.run(steps=1)
@@ -80,6 +108,7 @@ def test_zero_grad(kind, device, set_to_none):
     trial.check_step()
 
 
+@every_class
 def test_frozen_parameters_of_any_dtype_get_no_state(kind, device):
     frozen = torch.ones(3, dtype=torch.uint8, device=device)
     live = parameters(device)
@@ -89,20 +118,19 @@ def test_frozen_parameters_of_any_dtype_get_no_state(kind, device):
     assert optimizer.state.keys() == set(live)
 
 
+@every_class
 def test_add_param_group(kind, device):
     trial = Trial(kind, parameters(device))
     trial.run()
-    group = {"params": parameters(device), "lr": 0.2}
-    trial.groups.append({**trial.options, **group})
-    trial.params += group["params"]
-    trial.optimizer.add_param_group(group)
+    trial.add_group(parameters(device), lr=0.2)
     trial.run()
     with pytest.raises(ValueError, match="more than one parameter group"):
         trial.optimizer.add_param_group({"params": trial.params[:1]})
-    assert len(trial.optimizer.param_groups) == 2
+    assert len(trial.optimizer.param_groups) == len(trial.groups)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
+@every_class
 def test_a_copy_steps_identically_and_independently(kind, device, duplicate):
     original = kind(parameters(device), max_grad_norm=0.1)
     step_together(original)
@@ -114,6 +142,7 @@ def test_a_copy_steps_identically_and_independently(kind, device, duplicate):
     assert_same(original, before)
 
 
+@every_class
 def test_a_step_between_forward_and_backward_is_noticed(kind, device):
     params = parameters(device)
     loss = params[0].square().sum()
@@ -122,6 +151,7 @@ def test_a_step_between_forward_and_backward_is_noticed(kind, device):
         loss.backward()
 
 
+@every_class
 def test_memory_goes_with_the_object(kind, device):
     optimizer = kind(parameters(device))
     step_together(optimizer, steps=2)
@@ -129,7 +159,7 @@ def test_memory_goes_with_the_object(kind, device):
     step = weakref.ref(optimizer.state[params_of(optimizer)[0]]["step"])
     gc.disable()
     try:
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=True)
         assert grad() is None
         optimizer.state.clear()
         assert step() is None
@@ -138,6 +168,7 @@ def test_memory_goes_with_the_object(kind, device):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+@every_class
 def test_steps_under_torchs_modes(kind, device, mode):
     trial = Trial(kind, parameters(device), max_grad_norm=1.0)
     give_grads(trial.params)
@@ -150,17 +181,28 @@ def test_steps_under_torchs_modes(kind, device, mode):
     trial.run()
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
-@pytest.mark.parametrize("lr_dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("lr_on_host", [True, False])
-def test_a_tensor_lr_is_read_afresh(kind, device, shape, lr_dtype, lr_on_host):
-    lr = torch.full(shape, 0.125, dtype=lr_dtype, device="cpu" if lr_on_host else device)
+def assert_lr_is_read_afresh(kind, device, lr):
     trial = Trial(kind, parameters(device), lr=lr)
     trial.run(steps=1)
     lr.fill_(0.25)
     trial.run(steps=1)
-    trial.optimizer.param_groups[0]["lr"] = trial.groups[0]["lr"] = lr / 8
+    trial.set_option("lr", lr / 8)
     trial.run(steps=1)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+@pytest.mark.parametrize("lr_dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lr_on_host", [True, False])
+def test_a_tensor_lr_of_any_form(device, shape, lr_dtype, lr_on_host):
+    lr = torch.full(shape, 0.125, dtype=lr_dtype, device="cpu" if lr_on_host else device)
+    assert_lr_is_read_afresh(ADAMW, device, lr)
+
+
+@every_class
+@pytest.mark.parametrize("lr_on_host", [True, False])
+def test_a_tensor_lr_is_read_afresh(kind, device, lr_on_host):
+    lr = torch.tensor(0.125, device="cpu" if lr_on_host else device)
+    assert_lr_is_read_afresh(kind, device, lr)
 
 
 def test_options_that_torch_lacks_are_in_groups_only_when_set():
@@ -184,6 +226,7 @@ def test_other_spellings(cls, alias):
         cls(parameters(), decoupled_weight_decay=False, **{alias: True})
 
 
+@every_class
 def test_torchs_flags_change_nothing(kind):
     params = parameters()
     optimizers = kind(params), kind(clones(params), fused=True, foreach=True, capturable=True)
@@ -191,19 +234,22 @@ def test_torchs_flags_change_nothing(kind):
     assert_same(*optimizers)
 
 
+@every_class
 def test_a_setting_found_in_all_groups_is_adopted(kind):
     params = parameters()
     by_keyword = kind(params, max_grad_norm=0.1)
     by_group = kind([{"params": [param], "max_grad_norm": 0.1} for param in clones(params)])
     later = kind(clones(params))
-    later.param_groups[0]["max_grad_norm"] = 0.1
+    for group in later.param_groups:
+        group["max_grad_norm"] = 0.1
     step_together(by_keyword, by_group, later, steps=2)
     assert_same(by_group, by_keyword)
     assert_same(later, by_keyword)
 
 
+@every_class
 def test_groups_that_disagree_on_a_setting_are_refused(kind):
-    first, second, third = parameters()
+    first, second, third = parameters(shapes=[(2, 3)] * 3)
     with pytest.raises(ValueError, match="max_grad_norm applies to the whole optimizer"):
         kind([{"params": [first], "max_grad_norm": 0.1}, {"params": [second]}])
     with pytest.raises(ValueError, match="skip_nonfinite applies to the whole optimizer"):

@@ -4,17 +4,23 @@ import pytest
 import torch
 
 from harness import (
+    ADAFACTOR,
     ADAMW,
     AMSGRAD,
     ELEMENTWISE,
     INF,
     LAMB,
-    LION,
     MOMENTUM,
+    MUON,
     NAN,
     SGD,
+    UNSCALED_ADAFACTOR,
+    WEIGHTS,
     Trial,
     assert_same,
+    each_kind,
+    every_built_kernel,
+    every_kernel,
     exact,
     give_grads,
     parameters,
@@ -45,16 +51,21 @@ EDGES = [edge + by for edge in (1024, 2048, 4096, 8192, 16384, 32768) for by in 
         (LAMB, {"weight_decay": 0.0}),
         (LAMB, {"weight_decay": 0.0, "use_nvlamb": True}),
         (LAMB, {"max_grad_norm": 0}),
+        (ADAFACTOR, {"lr": 0.75, "d": 1.25, "beta2_decay": -0.5, "maximize": True}),
+        (UNSCALED_ADAFACTOR, {"eps": (0.5, 1e-3), "d": 2.0}),
+        pytest.param(MUON, {"nesterov": False, "maximize": True}, marks=pytest.mark.cublas),
     ],
     ids=str,
 )
-def test_options(kind, options, backend, dtype):
-    Trial(kind, parameters(backend, dtype), **options).run(steps=5)
+def test_options(kind, options, backend):
+    groups = [{"params": parameters(backend, dtype), **own} for dtype, own in WEIGHTS.values()]
+    Trial(kind, groups, **options).run(steps=5)
 
 
+@each_kind(stands_for_kernels=True, compiles=False, multiplies=False, is_a_peers=False)
 @pytest.mark.parametrize("gap", [16, 3], ids=["aligned", "misaligned"])
-def test_every_size_is_updated_and_its_neighbours_are_not(kind, backend, dtype, gap):
-    sizes = [*range(50), *EDGES]
+def test_every_size_is_updated_and_its_neighbours_are_not(kind, backend, weights, gap):
+    (dtype, options), sizes = weights, [*range(50), *EDGES]
     fences = []
 
     def fenced(values):
@@ -62,17 +73,18 @@ def test_every_size_is_updated_and_its_neighbours_are_not(kind, backend, dtype, 
         fences.extend([memory[:gap], memory[-gap:]])
         return memory[gap:-gap].copy_(values)
 
-    trial = Trial(kind, [fenced(random(size, dtype=dtype)) for size in sizes])
+    trial = Trial(kind, [fenced(random(size, dtype=dtype)) for size in sizes], **options)
     trial.run(steps=1)
     for param in trial.params:
         param.grad = fenced(random(len(param), dtype=dtype))
-        for key in kind.buffers:
-            trial.optimizer.state[param][key] = fenced(trial.optimizer.state[param][key])
+        entry = trial.optimizer.state[param]
+        entry.update({key: fenced(value) for key, value in entry.items() if value.ndim == 1})
     trial.check_step()
-    assert (torch.cat(fences) == 7).all()
+    assert (torch.cat([fence.float() for fence in fences]) == 7).all()
 
 
 @pytest.mark.slow
+@each_kind(stands_for_kernels=True, multiplies=False, is_a_peers=False)
 def test_more_tensors_than_a_launch_holds_with_empty_ones_everywhere(kind, device):
     """Whatever the tables' sizes, one of the three rounds has an empty tensor at each boundary."""
     for phase in range(3):
@@ -80,18 +92,21 @@ def test_more_tensors_than_a_launch_holds_with_empty_ones_everywhere(kind, devic
         Trial(kind, parameters(device, shapes=shapes), max_grad_norm=1.0).run(steps=1)
 
 
+@every_kernel
 def test_more_distinct_groups_than_a_launch_holds(kind, device):
-    params = parameters(device, shapes=[(3,)] * 150)
+    params = parameters(device, shapes=[(2, 3)] * 150)
     Trial(kind, [{"params": [p], "lr": 1e-3 * (1 + i // 2)} for i, p in enumerate(params)]).run()
 
 
+@every_kernel
 def test_alike_groups_in_a_row_and_one_that_is_edited(kind, device):
-    trial = Trial(kind, [{"params": [param]} for param in parameters(device, shapes=[(3,)] * 40)])
+    trial = Trial(kind, [{"params": [param]} for param in parameters(device, shapes=[(2, 3)] * 40)])
     trial.run(steps=1)
     trial.optimizer.param_groups[17]["lr"] = trial.groups[17]["lr"] = 0.5
     trial.run(steps=1)
 
 
+@every_kernel
 def test_empty_groups_and_no_gradients(kind, device):
     groups = [{"params": []}, {"params": parameters(device)}, {"params": []}]
     trial = Trial(kind, groups, max_grad_norm=1.0)
@@ -101,16 +116,18 @@ def test_empty_groups_and_no_gradients(kind, device):
     trial.run()
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_every_pair_of_parameter_and_gradient_dtype_in_one_group(kind, backend, order):
+@every_built_kernel
+@pytest.mark.parametrize(("order", "options"), [(1, {}), (-1, {"master_weights": False})], ids=str)
+def test_every_pair_of_parameter_and_gradient_dtype_in_one_group(kind, backend, order, options):
     pairs = [(own, grad) for own in FLOATS for grad in FLOATS][::order]
-    trial = Trial(kind, [random(1500, backend, own) for own, _ in pairs])
+    trial = Trial(kind, [random((6, 250), backend, own) for own, _ in pairs], **options)
     for _ in range(2):
         for param, (_, grad_dtype) in zip(trial.params, pairs, strict=True):
-            set_grad(param, random(1500, backend).to(grad_dtype))
+            set_grad(param, random((6, 250), backend).to(grad_dtype))
         trial.check_step()
 
 
+@every_kernel
 def test_8_bit_gradients(kind, device):
     trial = Trial(kind, parameters(device))
     for param in trial.params:
@@ -118,19 +135,26 @@ def test_8_bit_gradients(kind, device):
     trial.check_step()
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.complex128], ids=str)
-def test_wide_and_complex_parameters(kind, backend, dtype):
-    Trial(kind, parameters(backend, dtype)).run()
+@each_kind(stands_for_kernels=True, takes_complex=True, compiles=False)
+def test_complex_parameters(kind, backend):
+    Trial(kind, parameters(backend, torch.complex64) + parameters(backend, torch.complex128)).run()
+
+
+@every_built_kernel
+def test_float64_parameters(kind, backend):
+    Trial(kind, parameters(backend, torch.float64)).run()
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("first", ["cpu", "cuda"])
+@every_kernel
 def test_cpu_and_cuda_parameters_together(kind, first):
     other = "cuda" if first == "cpu" else "cpu"
     params = parameters(first) + parameters(other, torch.bfloat16) + parameters(first)
     Trial(kind, params, max_grad_norm=0.5, lr=torch.tensor(0.03, device=other)).run()
 
 
+@every_kernel
 def test_each_parameter_counts_its_own_steps(kind, device):
     always, sometimes, late = parameters(device)
     trial = Trial(kind, [late, sometimes, always])
@@ -164,6 +188,7 @@ def test_momentum_turned_on_later_starts_from_the_gradient(device):
     trial.run()
 
 
+@every_built_kernel
 def test_float16_with_tiny_gradients(kind, backend):
     trial = Trial(kind, parameters(backend, torch.float16))
     for _ in range(3):
@@ -171,29 +196,37 @@ def test_float16_with_tiny_gradients(kind, backend):
         trial.check_step()
 
 
-def test_zero_learning_rate_keeps_the_very_bits(kind, backend, dtype):
-    param = torch.tensor([0.0, -0.0, 1e-40, 1.5, INF] * 9, device=backend).to(dtype)
+@every_built_kernel
+def test_zero_learning_rate_keeps_the_very_bits(kind, backend, weights):
+    dtype, options = weights
+    param = torch.tensor([[0.0, -0.0, 1e-40, 1.5, INF]] * 9, device=backend).to(dtype)
     before = param.clone()
-    optimizer = kind([param], lr=0.0)
+    optimizer = kind([param], lr=0.0, **options)
     for grad in (0.0, 1.0):
         param.grad = torch.full_like(param, grad)
         optimizer.step()
     assert torch.equal(param.view(torch.uint8), before.view(torch.uint8))
-    assert optimizer.state[param].keys() == {"step", *kind.buffers}
+    assert optimizer.state_of(param).keys() == set(kind.buffers)
 
 
 @pytest.mark.parametrize("kind", ELEMENTWISE, ids=str)
-def test_nan_stays_nan_and_stays_put(kind, backend, dtype):
+def test_nan_stays_nan_and_stays_put(kind, backend, weights):
+    dtype, options = weights
     param = random(40, backend, dtype)
     bits = param.view(torch.int32 if dtype == torch.float32 else torch.int16)
     bits[3], bits[35] = -1, torch.iinfo(bits.dtype).max  # rounding these up would leave the NaNs
     param.grad = random(40, backend, dtype)
     param.grad[20] = NAN
-    (optimizer := kind([param])).step()
-    if kind is LION:  # torch.sign(NaN) is 0, so a NaN gradient reaches only the state
-        assert optimizer.state[param]["exp_avg"].isnan().nonzero().flatten().tolist() == [20]
-    expected = [3, 35] if kind is LION else [3, 20, 35]
-    assert param.isnan().nonzero().flatten().tolist() == expected
+    kind([param], **options).step()
+    assert param.isnan().nonzero().flatten().tolist() == [3, 20, 35]
+
+
+@pytest.mark.parametrize("kind", [ADAFACTOR, UNSCALED_ADAFACTOR], ids=str)
+def test_a_variance_that_forgets_everything_becomes_a_far_smaller_square(kind, backend):
+    trial = Trial(kind, [param := torch.ones(2, device=backend)], beta2_decay=0.0)
+    for grad in ([1.0, 1.0], [1e-4, 1.0]):
+        param.grad = torch.tensor(grad, device=backend)
+        trial.check_step()
 
 
 def test_lamb_reports_its_trust_ratios(device):

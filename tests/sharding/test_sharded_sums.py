@@ -1,6 +1,5 @@
 """Rules with reductions, and averages, on DTensors."""
 
-import contextlib
 import functools
 import shutil
 from unittest import mock
@@ -15,8 +14,7 @@ import rules
 from fused_optim import FusedAdafactor
 from fused_optim._backward import buckets
 from fused_optim._step.resolver import Resolver
-from harness import ADAMW, LAMB, NAN, assert_same, params_of
-from makers import muon
+from harness import ADAMW, LAMB, MUON, NAN, assert_same, params_of
 from meshes import (
     gathered,
     give_known_gradients,
@@ -81,8 +79,12 @@ def with_uneven_work():
 
     sharded.param_groups[0]["lr"] = -1.0 if row()[1] == 1 else 0.1
     before = whole(params[0])
-    with contextlib.suppress(RuntimeError, ValueError):
-        sharded.step()
+    if row()[1] == 1:
+        with pytest.raises(ValueError, match="Invalid learning rate"):
+            sharded.step()
+    else:
+        with pytest.raises(RuntimeError, match="another rank refused this step"):
+            sharded.step()
     assert_same(whole(params[0]), before)
 
     if shutil.which("c++"):
@@ -121,7 +123,7 @@ def train(model, optimizer, steps):
 
 
 def in_backward(offload):
-    for make in (FusedAdafactor, functools.partial(LAMB, max_grad_norm=None), muon):
+    for make in (FusedAdafactor, functools.partial(LAMB, max_grad_norm=None), MUON):
         with offloading_here(), mock.patch.object(buckets, "SMALLEST_BYTES", 1):
             models = network(), network()
             plain, early = (

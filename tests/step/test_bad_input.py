@@ -1,23 +1,30 @@
 """Bad input raises, names the parameter and the cause, writes nothing, and breaks nothing."""
 
+import inspect
+import re
 import weakref
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+import reference
 from fused_optim import clip_grad_norm_, ops
 from fused_optim._runtime import cuda_graphs
 from harness import (
     ADAMW,
     INF,
-    LAMB,
     MOMENTUM,
     NAN,
-    STATEFUL,
+    TABLE,
     Trial,
     assert_same,
+    cases,
+    each_kind,
+    every_class,
+    every_kernel,
     give_grads,
+    kinds,
     parameters,
     random,
     snapshot,
@@ -25,6 +32,7 @@ from harness import (
 )
 
 ERRORS = (ValueError, TypeError, RuntimeError)
+SHAPE = (2, 2)  # every rule takes a matrix
 
 
 def freed(tensor):
@@ -34,24 +42,24 @@ def freed(tensor):
 
 def fake(device):
     with FakeTensorMode():
-        return torch.ones(4)
+        return torch.ones(SHAPE)
 
 
 UNREADABLE = {
-    "meta": (lambda device: torch.ones(4, device="meta"), "meta device"),
-    "integer": (lambda device: torch.ones(4, dtype=torch.int32, device=device), "torch.int32"),
-    "freed": (lambda device: freed(random(4, device)), "freed"),
-    "freed view": (lambda device: freed(random(1004, device)[1000:]), "freed"),
-    "sparse": (lambda device: random(4, device).to_sparse(), "sparse"),
+    "meta": (lambda device: torch.ones(SHAPE, device="meta"), "meta device"),
+    "integer": (lambda device: torch.ones(SHAPE, dtype=torch.int32, device=device), "torch.int32"),
+    "freed": (lambda device: freed(random(SHAPE, device)), "freed"),
+    "freed view": (lambda device: freed(random(1004, device)[1000:].view(SHAPE)), "freed"),
+    "sparse": (lambda device: random(SHAPE, device).to_sparse(), "sparse"),
     "fake": (fake, "FakeTensor"),
 }
 UNWRITABLE = {
     **UNREADABLE,
-    "expanded": (lambda device: random(1, device).expand(4), "overlaps itself"),
+    "expanded": (lambda device: random(1, device).expand(SHAPE), "overlaps itself"),
     "unfolded": (lambda device: random(9, device).unfold(0, 3, 2), "overlaps itself"),
     "scattered": (lambda d: random(40, d).as_strided((3, 3), (4, 8)), "overlaps itself"),
-    "8-bit": (lambda device: random(4, device).to(torch.float8_e5m2), "float8"),
-    "zeros": (lambda device: torch._efficientzerotensor(4, device=device), "ZeroTensor"),
+    "8-bit": (lambda device: random(SHAPE, device).to(torch.float8_e5m2), "float8"),
+    "zeros": (lambda device: torch._efficientzerotensor(SHAPE, device=device), "ZeroTensor"),
 }
 
 
@@ -67,7 +75,7 @@ def assert_step_refused(trial, message):
 
 
 def assert_group_refused(kind, device, bad, message):
-    trial = Trial(kind, parameters(device))
+    trial = Trial(kind, parameters(device, shapes=[(5, 7), (1, 1100)]))
     trial.optimizer.add_param_group({"params": bad})
     for _ in ("without state", "with state"):
         give_grads(trial.params)
@@ -78,6 +86,7 @@ def assert_group_refused(kind, device, bad, message):
 
 
 @pytest.mark.parametrize("name", UNWRITABLE)
+@every_class
 def test_bad_parameters(kind, device, name):
     make, cause = UNWRITABLE[name]
     bad = make(device)
@@ -85,36 +94,47 @@ def test_bad_parameters(kind, device, name):
     assert_group_refused(kind, device, [bad], f"parameter 0 of group 1 .*{cause}")
 
 
+@each_kind(takes_complex=False)
+def test_complex_parameters(kind, device):
+    with pytest.raises(ERRORS, match=r"parameter 0 of group 0 .*complex"):
+        step_together(kind(parameters(device, torch.complex64)))
+
+
 @pytest.mark.parametrize("name", ["freed", "freed view", "sparse"])
+@every_class
 def test_bad_gradients(kind, device, name):
     make, cause = UNREADABLE[name]
-    param = random(4, device)
+    param = random(SHAPE, device)
     param.grad = make(device)
     assert_group_refused(kind, device, [param], f"gradient of parameter 0 of group 1 .*{cause}")
 
 
+@every_class
 def test_a_gradient_left_behind_by_its_parameter(kind, device):
-    param = random(4, device)
-    param.grad = random(4, device)
-    param.data = random(9, device)
-    assert_group_refused(kind, device, [param], r"gradient .* shape \(4,\), .* has \(9,\)")
+    param = random(SHAPE, device)
+    param.grad = random(SHAPE, device)
+    param.data = random((3, 3), device)
+    assert_group_refused(kind, device, [param], r"gradient .* shape \(2, 2\), .* has \(3, 3\)")
 
 
+@every_class
 def test_parameters_that_share_memory(kind, device):
     memory = random(100, device)
-    bad = [memory[:60], memory[59:]]
+    bad = [memory[:60].view(6, 10), memory[59:].view(1, 41)]
     give_grads(bad)
     assert_group_refused(kind, device, bad, "parameter 0 of group 1 and parameter 1 of .* share")
 
 
+@every_class
 def test_a_parameter_listed_twice(kind, device):
-    param = random(4, device)
+    param = random(SHAPE, device)
     with pytest.warns(UserWarning, match="duplicate parameters"):
         optimizer = kind([param, param])
     with pytest.raises(ValueError, match="share memory"):
         step_together(optimizer)
 
 
+@every_class
 def test_errors_use_the_parameters_name(kind):
     model = torch.nn.Sequential(torch.nn.Embedding(5, 3, sparse=True))
     model(torch.tensor([1])).sum().backward()
@@ -122,39 +142,32 @@ def test_errors_use_the_parameters_name(kind):
         kind(model.named_parameters()).step()
 
 
-@pytest.mark.parametrize("kind", STATEFUL, ids=str)
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda value: value[:2], r"shape \(2, 7\)"),
-        (lambda value: value.reshape(7, 5), r"shape \(7, 5\)"),
-        (lambda value: value.long(), "torch.int64"),
-        (lambda value: 0.5, "must be a tensor"),
-    ],
-)
-def test_bad_state(kind, device, damage, cause):
-    trial = Trial(kind, parameters(device)[::-1])
+@pytest.mark.parametrize("kind", cases(kind for kind in TABLE if kind.buffers))
+def test_bad_state(kind, device):
+    trial = Trial(kind, parameters(device, shapes=[(3, 3), (1, 9), (5, 7)]))
     trial.run()
-    entry, key = trial.optimizer.state[trial.params[2]], kind.buffers[-1]
-    good, entry[key] = entry[key], damage(entry[key])
-    assert_step_refused(trial, f"'{key}' of parameter 2 of group 0 .*{cause}")
-    entry[key] = good
+    entry = trial.optimizer.state[trial.params[2]]
+    for key in kind.buffers:
+        good = entry[key]
+        shapes = [(*good.shape, 2), (7, 5), (2, 7)]
+        damages = [(good.new_ones(shape), re.escape(f"shape {shape}")) for shape in shapes]
+        for entry[key], cause in [
+            *damages,
+            (good.long(), "torch.int64"),
+            (0.5, "must be a tensor"),
+        ]:
+            assert_step_refused(trial, f"'{key}' of parameter 2 of group 0 .*{cause}")
+        entry[key] = good
     trial.run()
 
 
+@every_class
 def test_a_step_count_shared_by_two_parameters(kind, device):
     trial = Trial(kind, parameters(device))
     trial.run()
     first, second, _ = trial.optimizer.state.values()
     second["step"] = first["step"]
     assert_step_refused(trial, "or their state, share memory")
-
-
-BAD_OPTIONS = [
-    *((ADAMW, key) for key in ("lr", "eps", "weight_decay")),
-    *((MOMENTUM, key) for key in ("lr", "momentum", "dampening", "weight_decay")),
-    *((LAMB, key) for key in ("lr", "eps", "weight_decay")),
-]
 
 
 def assert_option_refused(kind, key, value):
@@ -164,41 +177,64 @@ def assert_option_refused(kind, key, value):
         kind([{"params": parameters(), key: value}])
     trial = Trial(kind, parameters())
     trial.run(steps=1)
-    trial.optimizer.param_groups[0][key] = value
+    trial.set_option(key, value)
     assert_step_refused(trial, key)
 
 
-@pytest.mark.parametrize(("kind", "key"), BAD_OPTIONS, ids=str)
-@pytest.mark.parametrize("value", [-0.1, NAN, INF, "1e-3", None, torch.tensor(-1.0), torch.ones(2)])
-def test_bad_hyperparameters(kind, key, value):
-    assert_option_refused(kind, key, value)
+def numbers_of(kind):
+    """The hyperparameters that must be finite and not negative."""
+    keys = {"lr", "eps", "weight_decay", "momentum", "dampening", "lr_decay"}
+    options = {**reference.DEFAULTS[kind.rule], **kind.options}
+    taken = keys & inspect.signature(kind.cls).parameters.keys()
+    return sorted(key for key in taken if not isinstance(options[key], tuple))
 
 
-@pytest.mark.parametrize("kind", [ADAMW, LAMB], ids=str)
-@pytest.mark.parametrize("betas", [(1.0, 0.9), (0.9, -0.1), (0.9, NAN), (0.9,), 0.9, "ab"])
-def test_bad_betas(kind, betas):
-    assert_option_refused(kind, "betas", betas)
+def has_betas(kind):
+    return "betas" in reference.DEFAULTS[kind.rule]
 
 
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
+@every_class
+def test_hyperparameters_that_are_no_numbers(kind):
+    for key in numbers_of(kind):
+        for value in (NAN, "1e-3", None, torch.ones(2)):
+            assert_option_refused(kind, key, value)
+    for betas in [(0.9, NAN), (0.9,), 0.9, "ab"] if has_betas(kind) else []:
+        assert_option_refused(kind, "betas", betas)
+
+
+@every_class
+def test_hyperparameters_out_of_range(kind):
+    """In a user's rule, we know the range of the learning rate and of nothing else."""
+    for key in numbers_of(kind) if kind.is_shipped else ["lr"]:
+        for value in (-0.1, INF, torch.tensor(-1.0)):
+            assert_option_refused(kind, key, value)
+
+
+@pytest.mark.parametrize("kind", cases(filter(has_betas, kinds(is_shipped=True))))
+def test_betas_out_of_range(kind):
+    first, *others = {**reference.DEFAULTS[kind.rule], **kind.options}["betas"]
+    assert_option_refused(kind, "betas", (1.0, *others))
+    assert_option_refused(kind, "betas", (first, *others[:-1], -0.1))
+
+
+@every_class
+def test_bad_settings(kind):
+    for key, value in (
         ("max_grad_norm", -1.0),
         ("max_grad_norm", NAN),
         ("max_grad_norm", "1"),
         ("num_threads", 0),
         ("num_threads", 1.5),
         ("skip_nonfinite", "false"),
-    ],
-)
-def test_bad_settings(kind, key, value):
-    assert_option_refused(kind, key, value)
+    ):
+        assert_option_refused(kind, key, value)
 
 
 def test_a_flag_given_as_text():
     assert_option_refused(ADAMW, "amsgrad", "false")
 
 
+@every_class
 def test_refused_keywords(kind):
     with pytest.raises(TypeError, match="learning_rate"):
         kind(parameters(), learning_rate=0.1)
@@ -211,6 +247,7 @@ def test_nesterov_needs_undampened_momentum():
         MOMENTUM(parameters(), nesterov=True)
 
 
+@every_kernel
 def test_an_instruction_set_that_cannot_run(kind, monkeypatch):
     trial = Trial(kind, parameters())
     trial.run(steps=1)

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from fused_optim import GradScaler, clip_grad_norm_, ops
-from harness import assert_same, clones, parameters, python
+from harness import assert_same, clones, every_kernel, parameters, python
 
 
 def training_step(kind, params):
@@ -43,6 +43,7 @@ def torch_log():
 # Dynamo raises this one for itself at any graph break, and hides it.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # in torch 2.11
+@every_kernel
 def test_same_results_with_no_warning_and_no_recompiling(kind, device, torch_log):
     torch.compiler.reset()
     params = parameters(device)

@@ -11,6 +11,8 @@ from harness import (
     Trial,
     assert_same,
     clones,
+    each_kind,
+    every_kernel,
     give_grads,
     parameters,
     params_of,
@@ -54,6 +56,7 @@ each_scaler = pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, Gra
 
 
 @each_scaler
+@every_kernel
 def test_a_graph_replays_with_the_bits_of_eager(kind, scaler_class):
     params = parameters("cuda", shapes=[(5000,), (3, 3)] + [(2,)] * 40)
     eager, graphed = Loop(kind, params, scaler_class), Loop(kind, clones(params), scaler_class)
@@ -74,13 +77,14 @@ def test_a_graph_replays_with_the_bits_of_eager(kind, scaler_class):
     assert graphed.scaler.get_scale() == eager.scaler.get_scale()
 
 
+@every_kernel
 def test_a_graph_of_many_launches_and_the_ops(kind):
     def run(optimizer):
         clip_grad_norm_(params_of(optimizer), 2.0)
         ops.scale_([param.grad for param in params_of(optimizer)], 3.0)
         optimizer.step()
 
-    params = parameters("cuda", shapes=[(3,)] * 1500)
+    params = parameters("cuda", shapes=[(2, 3)] * 1500)
     eager, graphed = kind(params), kind(clones(params))
     step_together(eager, graphed)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -91,6 +95,7 @@ def test_a_graph_of_many_launches_and_the_ops(kind):
     assert_same(graphed, eager)
 
 
+@every_kernel
 def test_two_graphs_and_eager_steps_take_turns(kind):
     params = parameters("cuda")
     eager, mixed = kind(params, max_grad_norm=1.0), kind(clones(params), max_grad_norm=1.0)
@@ -116,6 +121,7 @@ def test_an_op_that_raises_in_a_graph_after_making_a_copy(call):
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize(("device", "message"), [("cuda", "before capturing"), ("cpu", "on CPU")])
+@every_kernel
 def test_what_a_graph_would_get_wrong_is_refused(kind, device, message):
     trial = Trial(kind, parameters(device))
     if device == "cpu":
@@ -140,6 +146,7 @@ def test_those_captures_with_the_async_allocator():
 
 @each_scaler
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+@every_kernel
 def test_nothing_waits_for_the_gpu_even_on_the_first_step(kind, scaler_class):
     loop = Loop(kind, parameters("cuda"), scaler_class)
     with no_waiting():
@@ -152,6 +159,7 @@ def test_nothing_waits_for_the_gpu_even_on_the_first_step(kind, scaler_class):
     assert loop.optimizer.state[loop.params[0]]["step"] == 3
 
 
+@every_kernel
 def test_work_goes_on_the_current_stream_and_the_host_runs_ahead(kind):
     params = parameters("cuda")
     plain, side = kind(params, max_grad_norm=1.0), kind(clones(params), max_grad_norm=1.0)
@@ -161,9 +169,10 @@ def test_work_goes_on_the_current_stream_and_the_host_runs_ahead(kind):
     torch.cuda.synchronize()
 
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        ops.l2norm(params)  # so that the stream has memory of its own
+        # This gives the stream memory of its own, and a workspace for matrix products.
+        step_together(kind(clones(params), max_grad_norm=1.0))
         torch.cuda._sleep(2_000_000_000)
-        for param, model in zip(params_of(side), params, strict=True):
+        for param, model in zip(params_of(side), params_of(plain), strict=True):
             param.grad.copy_(model.grad)
         side.step()
         assert not stream.query()
@@ -171,6 +180,7 @@ def test_work_goes_on_the_current_stream_and_the_host_runs_ahead(kind):
     assert_same(side, plain)
 
 
+@each_kind(stands_for_kernels=True, multiplies=False)
 def test_a_step_allocates_nothing_of_a_parameters_size(kind):
     optimizer = kind(parameters("cuda", shapes=[(1 << 22,)]), max_grad_norm=1.0)
     step_together(optimizer)
@@ -181,6 +191,7 @@ def test_a_step_allocates_nothing_of_a_parameters_size(kind):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_kernel
 def test_parameters_on_a_gpu_that_is_not_current(kind):
     Trial(kind, [random(5000, "cuda:1"), random(5000, "cuda:0")], max_grad_norm=1.0).run()
     assert torch.cuda.current_device() == 0

@@ -9,7 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fused_optim import _C, clip_grad_norm_, ops
-from harness import INF, NAN, STATEFUL, assert_same, in_mode, params_of, snapshot, step_together
+from harness import (
+    ADAMW,
+    INF,
+    NAN,
+    assert_same,
+    every_kernel,
+    in_mode,
+    params_of,
+    snapshot,
+    step_together,
+)
 
 pytestmark = pytest.mark.soak
 
@@ -66,12 +76,11 @@ def places_in(value):
     return [place for key in keys for place in [(value, key), *places_in(value[key])]]
 
 
-@pytest.mark.parametrize("kind", STATEFUL[::2], ids=str)
-@pytest.mark.parametrize("mode", ["master-int8", "stochastic"])
-def test_load_state_dict(kind, mode, device, length):
-    @settings(max_examples=length(150, 2000))
-    @given(st.data())
-    def check(data):
+@every_kernel
+def test_load_state_dict(kind, device, length):
+    @settings(max_examples=length(200, 4000))
+    @given(st.sampled_from(["master-int8", "stochastic"]), st.data())
+    def check(mode, data):
         step_together(source := in_mode(kind, mode, device), steps=2)
         step_together(optimizer := in_mode(kind, mode, device))
         saved = copy.deepcopy(source.state_dict())
@@ -100,7 +109,7 @@ def test_load_state_dict(kind, mode, device, length):
 
 @pytest.mark.parametrize("junk", [(None, None), NAN, torch.ones(2)], ids=str)
 def test_junk_under_a_key_that_is_no_parameters_takes_no_random_id(device, junk):
-    step_together(optimizer := in_mode(STATEFUL[0], "stochastic", device))
+    step_together(optimizer := in_mode(ADAMW, "stochastic", device))
     saved = optimizer.state_dict()
     optimizer.load_state_dict({**saved, "state": {"stray": {_C.RANDOM_ID.key: junk}}})
     step_together(optimizer)

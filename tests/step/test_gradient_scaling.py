@@ -14,6 +14,10 @@ from harness import (
     Trial,
     assert_same,
     clones,
+    each_kind,
+    every_built_kernel,
+    every_class,
+    every_kernel,
     give_grads,
     parameters,
     params_of,
@@ -22,6 +26,7 @@ from harness import (
 )
 
 SCALE = 1024.0
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # The scaler's class, and the optimizer's fuse_grad_scaler.
 SCALERS = {
     "torch's": (torch.amp.GradScaler, False),
@@ -30,7 +35,12 @@ SCALERS = {
 }
 
 
-@pytest.mark.parametrize("max_norm", [0.5, 1e4, INF])
+@every_built_kernel
+@pytest.mark.parametrize(
+    ("dtype", "max_norm"),
+    [*((dtype, 0.5) for dtype in DTYPES), (torch.float32, 1e4), (torch.bfloat16, INF)],
+    ids=str,
+)
 def test_clipping_spans_the_groups(kind, backend, dtype, max_norm):
     groups = [{"params": parameters(backend, dtype)}, {"params": parameters(backend), "lr": 0.01}]
     trial = Trial(kind, groups, max_grad_norm=max_norm)
@@ -41,6 +51,7 @@ def test_clipping_spans_the_groups(kind, backend, dtype, max_norm):
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 200.0), (torch.float32, 1e30)])
+@every_built_kernel
 def test_clipping_gradients_whose_squares_overflow(kind, backend, dtype, scale):
     trial = Trial(kind, parameters(backend, dtype), max_grad_norm=1.0, skip_nonfinite=True)
     give_grads(trial.params, scale)
@@ -49,6 +60,7 @@ def test_clipping_gradients_whose_squares_overflow(kind, backend, dtype, scale):
 
 
 @pytest.mark.parametrize("off", [None, 0])
+@every_class
 def test_no_norm_is_taken_unless_needed(kind, device, off):
     trial = Trial(kind, parameters(device), max_grad_norm=off)
     trial.run()
@@ -56,6 +68,7 @@ def test_no_norm_is_taken_unless_needed(kind, device, off):
     assert not trial.optimizer.step_skipped
 
 
+@every_kernel
 def test_a_norm_that_was_read_keeps_its_value(kind, device):
     optimizer = kind(parameters(device), max_grad_norm=INF)
     step_together(optimizer)
@@ -68,13 +81,16 @@ def poison(params, value):
     params[1].grad[-1] = value
 
 
+@every_built_kernel
 @pytest.mark.parametrize("value", [INF, -INF, NAN])
-def test_a_skipped_step_changes_nothing_even_if_it_is_the_first(kind, backend, dtype, value):
-    trial = Trial(kind, parameters(backend, dtype), skip_nonfinite=True)
-    for first in (True, False):
+def test_a_skipped_step_changes_nothing_even_if_it_is_the_first(kind, backend, value):
+    params = [param for dtype in DTYPES for param in parameters(backend, dtype)]
+    trial = Trial(kind, params, skip_nonfinite=True)
+    vectors = [param for param in trial.params if param.ndim == 1]
+    for first, poisoned in zip((True, False, False), vectors, strict=True):
         before = snapshot(trial.optimizer)
         give_grads(trial.params)
-        poison(trial.params, value)
+        poisoned.grad[-1] = value
         trial.optimizer.step()
         assert trial.optimizer.step_skipped
         assert not trial.optimizer.grad_norm.isfinite()
@@ -86,6 +102,7 @@ def test_a_skipped_step_changes_nothing_even_if_it_is_the_first(kind, backend, d
         assert not trial.optimizer.step_skipped
 
 
+@every_class
 def test_a_checkpoint_after_a_skipped_first_step_still_has_that_step_ahead(kind, device):
     saver = kind(parameters(device), skip_nonfinite=True)
     give_grads(params_of(saver), NAN)
@@ -98,6 +115,7 @@ def test_a_checkpoint_after_a_skipped_first_step_still_has_that_step_ahead(kind,
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("order", [1, -1])
+@every_kernel
 def test_overflow_on_one_device_skips_all(kind, order):
     params = (parameters("cpu") + parameters("cuda"))[::order]
     optimizer = kind(params, skip_nonfinite=True)
@@ -115,8 +133,8 @@ def started(cls, device, **options):
 
 
 @pytest.mark.parametrize("name", SCALERS)
-@pytest.mark.parametrize("unscale_first", [False, True])
-@pytest.mark.parametrize("max_norm", [None, 0.5])
+@pytest.mark.parametrize(("unscale_first", "max_norm"), [(False, None), (False, 0.5), (True, 0.5)])
+@every_class
 def test_gradients_are_unscaled_exactly_once(kind, device, name, unscale_first, max_norm):
     cls, fuse = SCALERS[name]
     trial = Trial(kind, parameters(device), fuse_grad_scaler=fuse, max_grad_norm=max_norm)
@@ -143,6 +161,7 @@ def test_gradients_are_unscaled_exactly_once(kind, device, name, unscale_first, 
 
 
 @pytest.mark.parametrize("cls", [torch.amp.GradScaler, GradScaler])
+@each_kind(stands_for_kernels=True, is_a_peers=False)
 def test_float16_parameters_take_the_scale_unasked(kind, device, cls):
     trial = Trial(kind, parameters(device, torch.float16), max_grad_norm=0.5)
     scaler = started(cls, device)
@@ -152,11 +171,14 @@ def test_float16_parameters_take_the_scale_unasked(kind, device, cls):
     assert float(trial.optimizer.grad_norm) == pytest.approx(norm, rel=1e-7)
 
 
+@every_class
 def test_other_parameters_do_not_since_lightning_would_refuse_to_clip(kind):
     assert not kind(parameters(dtype=torch.bfloat16))._step_supports_amp_scaling
+    assert kind(parameters(dtype=torch.float16))._step_supports_amp_scaling != kind.is_a_peers
 
 
 @pytest.mark.parametrize("found_inf", [1, torch.tensor(2.0), torch.tensor([True])])
+@every_class
 def test_an_overflow_flag_without_a_scale(kind, device, found_inf):
     optimizer = kind(parameters(device))
     step_together(optimizer)
@@ -168,6 +190,7 @@ def test_an_overflow_flag_without_a_scale(kind, device, found_inf):
 
 
 @pytest.mark.parametrize("name", ["torch's, fused", "ours"])
+@every_class
 def test_a_refused_step_leaves_no_scale_behind(kind, name):
     cls, fuse = SCALERS[name]
     trial = Trial(kind, parameters(), fuse_grad_scaler=fuse)
@@ -175,13 +198,14 @@ def test_a_refused_step_leaves_no_scale_behind(kind, name):
     scaler.step(trial.optimizer)  # no gradients at all
     scaler._per_optimizer_states.clear()
     give_grads(trial.params, SCALE)
-    trial.optimizer.param_groups[0]["lr"] = -1.0
+    trial.set_option("lr", -1.0)
     with pytest.raises(ValueError, match="learning rate"):
         scaler.step(trial.optimizer)
-    trial.optimizer.param_groups[0]["lr"] = trial.options["lr"]
+    trial.set_option("lr", trial.options["lr"])
     trial.check_step(lambda: scaler.step(trial.optimizer), loss_scale=SCALE)
 
 
+@every_kernel
 def test_our_scaler_serves_other_optimizers_beside_ours(kind, device):
     ours, theirs = kind(parameters(device)), torch.optim.SGD(parameters(device), lr=1.0)
     scaler = started(GradScaler, device)
@@ -203,6 +227,7 @@ def test_our_scaler_has_torchs_state_dict(device):
     assert ours.state_dict() == theirs.state_dict()
 
 
+@every_class
 def test_a_disabled_scaler_just_steps(kind):
     trial = Trial(kind, parameters())
     give_grads(trial.params)

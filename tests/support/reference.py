@@ -52,6 +52,79 @@ def adagrad(p, g, state, o):
     return g / (total.sqrt() + o["eps"]) / (1 + (state["step"] - 1) * o["lr_decay"])
 
 
+def deepspeed_lamb(p, g, state, o):
+    (beta1, beta2), step = o["betas"], state["step"]
+    u = adam(p, g, state, {**o, "bias_correction": False})
+    ratio = float(p.norm() / u.norm()) if p.norm() != 0 and u.norm() != 0 else 1
+    ratio = min(max(ratio, o["min_coeff"]), o["max_coeff"])
+    return math.sqrt(1 - beta2**step) / (1 - beta1**step) * ratio * u
+
+
+def deepspeed_adagrad(p, g, state, o):
+    g = g + o["weight_decay"] * p
+    total = state["exp_avg_sq"] = state.get("exp_avg_sq", 0) + g * g
+    return g / (total.sqrt() + o["eps"])
+
+
+def mean(tensor, dim=None):
+    """The mean of no elements is zero."""
+    if dim is None:
+        return float(tensor.sum()) / max(tensor.numel(), 1)
+    return tensor.sum(dim, keepdim=True) / max(tensor.shape[dim], 1)
+
+
+def adafactor(p, g, state, o):
+    """torch's form, or that of transformers if `scale_parameter` is off."""
+    is_torchs, share = o["scale_parameter"], state["step"] ** o["beta2_decay"]
+    added, least = (0, o["eps"][0]) if is_torchs else (o["eps"][0], 0)
+
+    def advance(key, square):
+        state[key] = (1 - share) * state.get(key, 0) + share * (square + added)
+        return state[key]
+
+    if p.ndim < 2:
+        variance = advance("variance", g * g)
+    else:
+        rows, columns = advance("row_var", mean(g * g, -1)), advance("col_var", mean(g * g, -2))
+        variance = rows * columns / mean(rows, -2).clamp(min=least)
+    u = g / variance.sqrt().clamp(min=least)
+    u = u / max(1, math.sqrt(mean(u * u)) / o["d"])
+    if is_torchs:  # its rate is at most the inverse root of the count
+        u = u * max(o["eps"][1], math.sqrt(mean(p * p)))
+        u = u / max(1, float(o["lr"]) * math.sqrt(state["step"]))
+    return u + o["weight_decay"] * p
+
+
+def cautious_adamw(p, g, state, o):
+    u = adam(p, g, state, {**o, "weight_decay": 0})
+    agrees = (state["exp_avg"] * g > 0).double()
+    return u * agrees / max(mean(agrees), 1e-3) + o["weight_decay"] * p
+
+
+def stable_adamw(p, g, state, o):
+    step = state["step"]
+    betas = [beta * (1 - beta ** (step - 1)) / (1 - beta**step) for beta in o["betas"]]
+    u = adam(p, g, state, {**o, "betas": betas, "bias_correction": False})
+    return u / max(1, math.sqrt(mean(g * g / state["exp_avg_sq"].clamp(min=o["eps"] ** 2))))
+
+
+def ademamix(p, g, state, o):
+    """Without its warm-ups."""
+    (beta1, beta2, beta3), slow = o["betas"], state.get("exp_avg_slow", 0)
+    u = adam(p, g, state, {**o, "betas": (beta1, beta2)})
+    slow = state["exp_avg_slow"] = beta3 * slow + (1 - beta3) * g
+    root = (state["exp_avg_sq"] / (1 - beta2 ** state["step"])).sqrt()
+    return u + o["alpha"] * slow / (root + o["eps"])
+
+
+def novograd(p, g, state, o):
+    (beta1, beta2), square, v = o["betas"], g.square().sum(), state.get("exp_avg_sq", 0)
+    v = state["exp_avg_sq"] = square if v == 0 else beta2 * v + (1 - beta2) * square
+    term = g / (v.sqrt() + o["eps"]) + o["weight_decay"] * p
+    state["exp_avg"] = beta1 * state.get("exp_avg", 0) + term
+    return state["exp_avg"]
+
+
 def orthogonalized(x, rounds, eps=1e-7):
     """Muon's iteration."""
     if x.shape[0] > x.shape[1]:
@@ -65,6 +138,18 @@ def orthogonalized(x, rounds, eps=1e-7):
 
 def muon_gain(rows, columns):
     return max(1, rows / columns) ** 0.5
+
+
+def muon(p, g, state, o):
+    if not o["use_muon"]:
+        return adam(p, g, state, {**o, **_MOMENTS, "betas": (0.9, 0.95), "eps": 1e-8})
+    beta = o["momentum"]
+    b = state["momentum_buffer"] = beta * state.get("momentum_buffer", 0) + (1 - beta) * g
+    x = (beta * b + (1 - beta) * g if o["nesterov"] else b).flatten(1)
+    matches_adamw = o["adjust_lr_fn"] == "match_rms_adamw"
+    gain = 0.2 * math.sqrt(max(x.shape)) if matches_adamw else muon_gain(*x.shape)
+    x = orthogonalized(x, [o["ns_coefficients"]] * o["ns_steps"], o["eps"])
+    return gain * x.reshape(p.shape) + o["weight_decay"] * p
 
 
 _MOMENTS = {"betas": (0.9, 0.999), "decoupled_weight_decay": True, "bias_correction": True}
@@ -87,6 +172,23 @@ DEFAULTS = {
         "nesterov": False,
         "wd_after_momentum": False,
     },
+    adafactor: {"beta2_decay": -0.8, "d": 1.0, "weight_decay": 0, "scale_parameter": True},
+    muon: {
+        "use_muon": True,
+        "momentum": 0.95,
+        "nesterov": True,
+        "ns_coefficients": (3.4445, -4.775, 2.0315),
+        "ns_steps": 5,
+        "eps": 1e-7,
+        "adjust_lr_fn": None,
+        "weight_decay": 0.1,
+    },
+    deepspeed_lamb: {**_MOMENTS, "eps": 1e-8, "min_coeff": 0.01, "max_coeff": 10},
+    deepspeed_adagrad: {"eps": 1e-10},
+    cautious_adamw: {**_MOMENTS, "eps": 1e-8},
+    stable_adamw: {**_MOMENTS, "betas": (0.9, 0.99), "eps": 1e-6},
+    ademamix: {**_MOMENTS, "betas": (0.9, 0.999, 0.9999), "alpha": 5, "eps": 1e-8},
+    novograd: {"betas": (0.95, 0.98), "eps": 1e-8},
 }
 
 

@@ -4,13 +4,24 @@ import pytest
 import torch
 
 from fused_optim import ops
-from harness import ADAMW, STATEFUL, Trial, assert_same, give_grads, parameters, random
+from harness import (
+    ADAMW,
+    Trial,
+    assert_same,
+    each_kind,
+    every_kernel,
+    give_grads,
+    parameters,
+    random,
+)
 from layouts import LAYOUTS
 
 SHAPE = (4, 9, 1, 35)
 
 
+@every_kernel
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_pair_of_layouts(kind, device, dtype, layout):
     params = [LAYOUTS[layout](random(SHAPE, device, dtype)) for _ in LAYOUTS]
     places = [(param.data_ptr(), param.stride()) for param in params]
@@ -22,6 +33,7 @@ def test_every_pair_of_layouts(kind, device, dtype, layout):
     assert [(param.data_ptr(), param.stride()) for param in params] == places
 
 
+@every_kernel
 def test_a_strided_parameter_leaves_its_gaps_alone(kind, device):
     matrix = random((6, 40), device)
     gaps = matrix[:, 2::3].clone()
@@ -29,17 +41,21 @@ def test_a_strided_parameter_leaves_its_gaps_alone(kind, device):
     assert_same(matrix[:, 2::3], gaps)
 
 
+@every_kernel
 def test_interleaved_dimensions_that_do_not_overlap(kind, device):
     Trial(kind, [random(20, device).as_strided((3, 2), (2, 3))]).run()
 
 
+@each_kind(stands_for_kernels=True, multiplies=False)
 def test_expanded_gradients(kind, device):
+    """They have rank one, and Muon's iteration would fill the other directions with rounding."""
     trial = Trial(kind, parameters(device, shapes=[(6, 40), (50,)]))
     trial.params[0].grad = random(40, device).expand(6, 40)
     trial.params[1].grad = random((), device).expand(50)
     trial.check_step()
 
 
+@every_kernel
 def test_a_gradient_of_zeros_that_has_no_memory(kind, device):
     trial = Trial(kind, parameters(device), max_grad_norm=2.0)
     trial.run(steps=1)
@@ -51,6 +67,7 @@ def test_a_gradient_of_zeros_that_has_no_memory(kind, device):
     assert_same(ops.l2norm(grads), ops.l2norm(grads[1:]))
 
 
+@each_kind(stands_for_kernels=True, takes_complex=True, compiles=False)
 def test_conjugate_views(kind, device):
     plain, conjugate = random(9, device, torch.complex64), random(9, device, torch.complex64).conj()
     trial = Trial(kind, [plain, conjugate])
@@ -60,6 +77,11 @@ def test_conjugate_views(kind, device):
         trial.check_step()
 
 
+def test_the_master_of_a_negated_view(device, dtype):
+    Trial(ADAMW, [LAYOUTS["negated"](random(SHAPE, device, dtype))]).run()
+
+
+@every_kernel
 def test_parameters_of_a_plain_subclass(kind, device):
     class Tagged(torch.nn.Parameter):
         pass
@@ -67,6 +89,7 @@ def test_parameters_of_a_plain_subclass(kind, device):
     Trial(kind, [Tagged(random(50, device))]).run()
 
 
+@every_kernel
 def test_weights_that_move_between_steps(kind, device):
     trial = Trial(kind, [torch.nn.Parameter(random(SHAPE, device))])
     for layout in ("channels_last", "offset", "sliced", "contiguous"):
@@ -75,7 +98,6 @@ def test_weights_that_move_between_steps(kind, device):
     trial.run(steps=1)
 
 
-@pytest.mark.parametrize("kind", STATEFUL, ids=str)
 @pytest.mark.parametrize(
     "change",
     [
@@ -85,6 +107,7 @@ def test_weights_that_move_between_steps(kind, device):
     ],
     ids=["to the host", "widened", "transposed and int"],
 )
+@every_kernel
 def test_state_that_a_trainer_replaced(kind, device, change):
     trial = Trial(kind, parameters(device, shapes=[(5, 7), (3, 3)]))
     trial.run()
