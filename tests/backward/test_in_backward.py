@@ -15,16 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from fused_optim import CPUAdamW, FusedAdamW, GradScaler, HybridAdam, Offload
 from fused_optim.compat import apex
 from harness import (
+    ADAFACTOR,
     ADAMW,
     ELEMENTWISE,
     LAMB,
     MODES,
+    MUON,
     assert_same,
     parameters,
     params_of,
     snapshot,
 )
-from makers import MAKERS, muon
 from models import Network, batches, train, twins
 
 pytestmark = [pytest.mark.cublas, pytest.mark.usefixtures("small_buckets")]
@@ -68,7 +69,7 @@ def test_offloaded_buckets_have_the_bits_of_fused_adam(offloading, compute, prec
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("offload", [None, Offload(compute="cpu"), Offload(compute="gpu")], ids=str)
-@pytest.mark.parametrize("make", [FusedAdamW, muon])
+@pytest.mark.parametrize("make", [FusedAdamW, MUON])
 def test_a_slow_backward_on_a_side_stream(make, offload):
     models = twins("cuda", width=256)
     plain, early = make(models[0].parameters()), make(models[1].parameters(), offload=offload)
@@ -156,7 +157,7 @@ def test_options_that_need_all_gradients_are_refused(option):
 
 @pytest.mark.cublas
 @pytest.mark.parametrize("offload", [None, "state"])
-@pytest.mark.parametrize("make", [m for m in MAKERS if m.id in ("lamb", "muon", "adafactor")])
+@pytest.mark.parametrize("make", [LAMB, MUON, ADAFACTOR], ids=str)
 def test_rules_that_need_whole_tensors(make, offload, offloading, small_buckets):
     models, options = twins(offloading, torch.bfloat16), {"max_grad_norm": None, "ema_decay": 0.9}
     plain = make(models[0].parameters(), master_weights=True, **options)

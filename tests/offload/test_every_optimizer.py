@@ -12,9 +12,14 @@ from fused_optim.compat import apex
 from harness import (
     INF,
     LAMB,
+    LION,
     MODES,
+    RULE,
+    SGD,
     assert_same,
+    cases,
     clones,
+    every_optimizer,
     give_grads,
     parameters,
     params_of,
@@ -22,7 +27,6 @@ from harness import (
     step_together,
     through_a_file,
 )
-from makers import MAKERS, every_optimizer
 from models import train, twins
 
 pytestmark = pytest.mark.cublas
@@ -83,7 +87,7 @@ def test_lambs_ratios_span_resident_and_offloaded_state(offloading, compute):
     assert all(ratio == 1 for ratio in offloaded.trust_ratios().values())
 
 
-@pytest.mark.parametrize("make", [m for m in MAKERS if m.id in ("sgd", "lion", "rule")])
+@pytest.mark.parametrize("make", cases([SGD, LION, RULE]))
 def test_stepping_in_backward(make, offloading, compute, small_buckets):
     models = twins(offloading, torch.bfloat16)
     train(models[0], resident := make(models[0].parameters(), master_weights=True))

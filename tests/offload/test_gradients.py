@@ -24,13 +24,13 @@ from harness import (
     SGD,
     assert_same,
     clones,
+    every_optimizer,
     parameters,
     params_of,
     python,
     snapshot,
     through_a_file,
 )
-from makers import every_optimizer
 from models import assert_same_as_resident, backward, batches, iterate, twins
 
 pytestmark = pytest.mark.cublas

@@ -10,8 +10,20 @@ from fused_optim._offload import placement, routes
 from fused_optim._options.tables import Tables
 from fused_optim._runtime import meminfo
 from fused_optim._state.traffic import Pass
-from harness import ADAMW, assert_same, clones, give_grads, parameters, snapshot, step_together
-from makers import MAKERS
+from harness import (
+    ADAMW,
+    LAMB,
+    MUON,
+    RULE,
+    assert_same,
+    cases,
+    clones,
+    give_grads,
+    kinds,
+    parameters,
+    snapshot,
+    step_together,
+)
 
 SIZE = 1 << 16
 ON_CPU, ON_GPU = _C.Route.HOST_STATE_CPU_UPDATE, _C.Route.HOST_STATE_GPU_UPDATE
@@ -130,7 +142,7 @@ def test_the_route_follows_the_rates(traffic, rates, route):
 )
 def test_the_route_counts_every_pass(name, route, offloading):
     """On the CPU's route, each pass would bring the gradient or the weights to the host again."""
-    [make] = next(each.values for each in MAKERS if each.id == name)
+    [make] = kinds(name=name)
     params = parameters(offloading, torch.bfloat16, [(8, 8)])
     optimizer = make(params, offload="state", num_threads=16)
     location = optimizer._core.store.locate(
@@ -140,7 +152,7 @@ def test_the_route_counts_every_pass(name, route, offloading):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("make", [m for m in MAKERS if m.id in ("adamw", "lamb", "muon", "rule")])
+@pytest.mark.parametrize("make", cases([ADAMW, LAMB, MUON, RULE]))
 def test_only_a_rule_with_the_same_bits_on_both_routes_is_measured_for(make, monkeypatch):
     monkeypatch.setattr(placement, "_ELEMENTS_WORTH_MEASURING", 0)
     routes.measured_rates.cache_clear()

@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fused_optim._tensors.host_gradient import HostGradient
 from fused_optim._tensors.host_sum import HostSum
-from harness import ADAMW, LAMB, assert_same
-from makers import muon
+from harness import ADAMW, LAMB, MUON, assert_same
 from meshes import gathered, offloading_here, row
 from rank_pool import DEVICE
 
@@ -44,7 +43,7 @@ WRAPPERS = {
     "ddp": DistributedDataParallel,
     "ddp with views": lambda model: DistributedDataParallel(model, gradient_as_bucket_view=True),
 }
-MAKERS = {"adamw": ADAMW, "lamb": LAMB, "muon": muon}
+MAKERS = {"adamw": ADAMW, "lamb": LAMB, "muon": MUON}
 
 
 def train(wrapper, maker, offload, before_step=lambda model: None):

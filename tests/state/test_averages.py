@@ -13,6 +13,7 @@ from harness import (
     MODES,
     assert_same,
     clones,
+    every_optimizer,
     give_grads,
     in_mode,
     parameters,
@@ -23,7 +24,6 @@ from harness import (
     through_a_file,
     twin_of,
 )
-from makers import every_optimizer
 from models import train, twins
 
 KEY = "average_fp32v1"
