@@ -19,8 +19,10 @@ SCRIPTS := .ci/run tests/compute_sanitizer tests/emulated/run $(wildcard release
 BUILT := $(VENV)/.built
 TESTABLE := $(BUILT) $(VENV)/.extras-$(EXTRAS)
 LINTERS := $(VENV)/.extras-lint
+# The workers share the cores, so idle OpenMP threads must not spin. A -n or -m in ARGS wins.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(shell nproc) --maxprocesses 16 --dist worksteal
 
-.PHONY: help build train test quick hip portable soak sanitize bench lint workflows format wheel clean
+.PHONY: help build train test quick lengthy hip portable soak sanitize bench lint workflows format wheel clean
 
 help: ## list these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
@@ -30,11 +32,15 @@ build: $(BUILT) ## install in editable mode, compiling only what has changed
 train: $(BUILT) ## train a small GPT beside torch.optim.AdamW
 	$(BIN)/python examples/train.py $(ARGS)
 
-test: $(TESTABLE) ## run all the tests
-	$(BIN)/python -m pytest $(ARGS)
+test: $(TESTABLE) ## run all the tests but the lengthy ones, on every core
+	$(PYTEST) -m "not lengthy" $(ARGS)
 
 quick: $(TESTABLE) ## run a subset of the tests, in about a minute
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --quick -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) --quick -q $(ARGS)
+
+lengthy: $(TESTABLE) ## run what `make test` leaves out: examples, recipes, huge tensors and `make hip`
+	$(PYTEST) -m lengthy $(ARGS)
+	$(MAKE) hip ARGS=
 
 soak: $(TESTABLE) ## run the long forms of the fuzzing, the random histories and the memory checks
 	$(BIN)/python -m pytest --soak -m soak $(ARGS)
