@@ -73,6 +73,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a C++ compiler")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("cuda"):
+        gc.collect()  # an earlier test's tensors, freed later, would distort a test of GPU memory
     if item.get_closest_marker("hip") and _C.GPU_PLATFORM != "HIP":
         assert item.config.option.markexpr != "hip", "this is not a HIP build"
         pytest.skip("needs the HIP build: make hip")

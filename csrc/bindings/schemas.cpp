@@ -209,6 +209,7 @@ void define_schemas(py::module_& module) {
       .def("for_group", &Schema::for_group, py::return_value_policy::reference)
       .def("required_buffers",
            [](const Schema& s, std::size_t ndim) { return buffers_for(s.plain, ndim); })
+      .def("take_ranges_of", &Schema::take_ranges_of)
       .def("side_sums_for", side_sums_for)
       .def_readonly("takes_ema_decay", &Schema::takes_ema_decay)
       .def_property_readonly("side_spaces",

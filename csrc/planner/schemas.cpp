@@ -178,6 +178,16 @@ const Schema& Schema::for_group(py::handle group) const {
   return opts_out ? *fallback : *this;
 }
 
+void Schema::take_ranges_of(const Schema& model) {
+  for (OptionSchema& option : options) {
+    for (const OptionSchema& other : model.options) {
+      if (!option.key.is(other.key)) continue;
+      option.range = other.range;
+      if (option.item == other.item) option.label = other.label;
+    }
+  }
+}
+
 std::vector<std::pair<const char*, Schema>> built_in_schemas() {
   return {{"ADAM", adam_schema()},
           {"SGD", sgd_schema()},

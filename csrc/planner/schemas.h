@@ -67,6 +67,8 @@ struct Schema {
   const Form& widest() const { return extending_key ? extended : plain; }
   // This schema, or its fallback if the group has opted out of the rule.
   const Schema& for_group(py::handle group) const;
+  // Gives each number that `model` has under the same key the range that it has there.
+  void take_ranges_of(const Schema& model);
   // Whether for_group looks at this interned key.
   static bool chooses_fallback(py::handle key);
 };

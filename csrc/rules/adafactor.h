@@ -67,9 +67,11 @@ FO_INLINE constexpr Slot stored(Space space) {
 FO_INLINE constexpr Slot length(int axis) { return {Slot::kLength, kTensor, axis}; }
 FO_INLINE constexpr Slot sum_of_rows() { return {Slot::kSum, Space::kMatrices, 0}; }
 
+// As torch.lerp does, it goes from the nearer end, or a small square would cancel to nothing.
 template <class V, class Real>
 FO_INLINE V advance(const Scalars<Real>& s, V variance, V square) {
-  return variance + s.share * (square + s.added - variance);
+  const V target = square + s.added, gap = target - variance;
+  return s.share < Real{0.5} ? variance + s.share * gap : target - (1 - s.share) * gap;
 }
 
 // `in` starts with the old variance, the sum of the squared gradients, and their number.

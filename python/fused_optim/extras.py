@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._optimizers.adam import FusedAdam
-from ._optimizers.rule import State, rule
-from ._options.argument_docs import arguments_as_in
+from ._optimizers.rule import State, like_adam, rule
 
 __all__ = ["AdEMAMix", "CautiousAdamW", "NovoGrad", "StableAdamW"]
 
@@ -20,7 +18,7 @@ def _finite(param: Tensor) -> Tensor:
     return torch.where(param.isinf(), 0.0, param)
 
 
-@arguments_as_in(FusedAdam)
+@like_adam
 @rule(state=_MOMENTS)
 def CautiousAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
@@ -45,7 +43,7 @@ def CautiousAdamW(
     )
 
 
-@arguments_as_in(FusedAdam)
+@like_adam
 @rule(state=_MOMENTS)
 def StableAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
@@ -66,7 +64,7 @@ def StableAdamW(
     return param - lr / surprise.clamp(min=1) * change, exp_avg, exp_avg_sq
 
 
-@arguments_as_in(FusedAdam)
+@like_adam
 @rule(state={**_MOMENTS, "exp_avg_slow": State(exact=True)})
 def AdEMAMix(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, exp_avg_slow: Tensor, *,
@@ -102,7 +100,7 @@ def AdEMAMix(
     )
 
 
-@arguments_as_in(FusedAdam)
+@like_adam
 @rule(state={"exp_avg": State(), "exp_avg_sq": State(shape="scalar")})
 def NovoGrad(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, lr: float = 1e-3,

@@ -121,6 +121,42 @@ def test_torchs_own_folders_load_with_torchs_loader(theirs, ours, layout, tmp_pa
     torch.testing.assert_close(params_of(loader), params_of(saver))
 
 
+@pytest.mark.parametrize(
+    ("cls", "option"), [(FusedAdamW, {"amsgrad": True}), (FusedSGD, {"momentum": 0.9})]
+)
+def test_nor_can_it_leave_the_buffer_of_an_option_behind(cls, option, tmp_path):
+    step_together(saver := cls((model := network()).parameters(), **option))
+    save(model, saver, tmp_path)
+    model.zero_grad()
+    with pytest.raises(ValueError, match=r"has been left behind.*load_optimizer"):
+        load_with_torch(model, loader := cls(model.parameters()), tmp_path)
+    load_optimizer(model, loader, tmp_path)
+    assert_same(loader, saver)
+
+
+def test_nor_can_it_give_lion_the_moments_of_adam(tmp_path):
+    step_together(saver := FusedAdamW((model := network()).parameters()))
+    save(model, saver, tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="is_lion"):
+        load_with_torch(model, FusedLion(model.parameters()), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(FusedAdamW, torch.optim.AdamW), (FusedAdafactor, torch.optim.Adafactor)]
+)
+def test_a_default_run_goes_to_torch_and_comes_back(ours, theirs, dtype):
+    step_together(first := ours(params := parameters(dtype=dtype)))
+    (second := theirs(params)).load_state_dict(first.state_dict())
+    (third := ours(params)).load_state_dict(second.state_dict())
+    for param in params:
+        assert_same(third.master_weight(param), param.detach().float())
+        state = third.state_of(param)
+        assert_same(state, {key: second.state[param][key].float() for key in state})
+    step_together(third)
+    assert third.state[params[0]].keys() == first.state[params[0]].keys()
+
+
 def test_torch_takes_a_state_dict_that_has_notes():
     step_together(ours := FusedAdamW(params := parameters(), ema_decay=0.9, seed=3))
     for saved in (ours.state_dict(), ours.torch_state_dict()):
@@ -132,7 +168,7 @@ def test_torch_takes_a_state_dict_that_has_notes():
 
 def test_notes_of_a_later_release_are_refused():
     saved = (optimizer := FusedAdamW(parameters())).state_dict()
-    saved["param_groups"][0]["foreach"] = ("fused_optim_v2",)
+    saved["param_groups"][0]["foreach"] = "fused_optim_v2 {}"
     with pytest.raises(ValueError, match="upgrade fused-optim"):
         optimizer.load_state_dict(saved)
 

@@ -33,7 +33,7 @@ void fill(std::vector<u8>& array, DType dtype) {
 void train(const Program& rule, Formats formats) {
   std::vector<u8> arrays[kMaxArrays];
   float step = 0, ratio = 0;
-  const u32 id = 7;
+  u32 id = 7;
   Operands tensor{{}, kSize, 0, 0, &step, &id};
   for (int k = 0; k < kMaxArrays; ++k) {
     if (k == kAverage && formats.state == DType::kBFloat16) continue;  // some have no average

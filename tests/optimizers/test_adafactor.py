@@ -1,7 +1,6 @@
 """FusedAdafactor, beside torch's and transformers' in float64."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -214,7 +213,6 @@ def test_a_graph_replays_it_and_a_step_needs_little_memory():
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         graphed.step()
     rate.fill_(0.02)
-    gc.collect()  # or an earlier test's tensors, freed during the step, would pass for its own
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     eager.step()

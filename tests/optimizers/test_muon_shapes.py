@@ -182,9 +182,8 @@ def test_bad_keys_raise_before_any_write(device, keys, message):
     step_together(optimizer)
     before, saved = snapshot(optimizer), optimizer.state_dict()
     saved["param_groups"][1].update(keys)
-    if not isinstance(keys.get("ns_coefficients"), str):  # timm's names only get a warning
-        with pytest.raises((ValueError, TypeError), match=message):
-            optimizer.load_state_dict(saved)
+    with pytest.raises((ValueError, TypeError), match=message):
+        optimizer.load_state_dict(saved)
     optimizer.param_groups[1].update(keys)
     give_grads([first, stack])
     with pytest.raises((ValueError, TypeError), match=message):

@@ -7,7 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -170,6 +174,30 @@ def a_flattened_folder_loads(folder):
 
 def test_a_flattened_folder_of_three_ranks_loads(ranks, tmp_path):
     ranks.run("cpu", 3, a_flattened_folder_loads, tmp_path)
+
+
+def full_state_dicts_carry_the_options(broadcast):
+    mesh, rank, size = row()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    saver = FusedAdamW((model := sharded(mesh)).parameters(), ema_decay=0.5, bias_correction=False)
+    train(model, saver, rank, size)
+    for is_released in (False, True):
+        saved = get_optimizer_state_dict(
+            model, saver, options=StateDictOptions(full_state_dict=True)
+        )
+        if is_released:  # it wrote no notes
+            saved["param_groups"][0]["foreach"] = None
+        loader = FusedAdamW(model.parameters(), ema_decay=0.9, bias_correction=False)
+        set_optimizer_state_dict(model, loader, saved, options=options)
+        assert_same(gathered(loader), gathered(saver))
+        assert (
+            loader.param_groups[0].items() >= {"ema_decay": 0.5, "bias_correction": False}.items()
+        )
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_full_state_dicts_carry_the_options(ranks, broadcast):
+    ranks.run("cpu", 2, full_state_dicts_carry_the_options, broadcast)
 
 
 def test_replicated_must_be_a_flag():

@@ -33,7 +33,7 @@ def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
     for group in saved["param_groups"]:
         group.update({key: plain(value) for key, value in group.items() if key != "params"})
         group.update({key: unsaved() for key in left_out & group.keys()})
-        options = tuple((key, group[key]) for key in sorted(noted & group.keys()))
+        options = {key: group[key] for key in sorted(noted & group.keys())}
         entries = (saved["state"].get(key) for key in group["params"])
         has_averages = any(isinstance(each, dict) and formats.AVERAGE in each for each in entries)
         notes.write(group, notes.Notes(options, has_averages, core.status.unfinished))

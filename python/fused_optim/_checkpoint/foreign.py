@@ -42,7 +42,7 @@ _BUFFERS = ("exp_avg", "exp_inf", "max_exp_avg", "momentum_buffer", "square_avg"
 
 def check_group(core: Core, saved: Mapping[str, Any], own: Collection[str], index: int) -> None:
     """`saved` is the checkpoint's group, and `own` has the keys of the optimizer's."""
-    if (name := saved.get(NAME_KEY)) not in (None, core.spec.name):
+    if (name := saved.get(NAME_KEY)) not in (None, core.spec.marks.get(NAME_KEY)):
         raise ValueError(
             f"the checkpoint's group {index} is from the rule {name}, whose state may mean "
             f"something else to {core.name}. If the two keep the same state, delete {NAME_KEY!r} "

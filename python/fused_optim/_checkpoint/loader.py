@@ -20,6 +20,9 @@ from .._step.core import Core
 from .._tensors import layouts
 from . import bitsandbytes, captured, deferred, foreign, matching, notes, peers
 
+_TORCHS_LOADER = "torch.distributed.checkpoint.load"
+_OUR_LOADER = "fused_optim.distributed.load_optimizer"
+
 
 class Loader:
     """A pair of hooks that takes the state around `torch.optim.Optimizer.load_state_dict`."""
@@ -64,6 +67,7 @@ class Loader:
                     self._take_entry(tables, live["params"][index], group, entry, what)
             foreign.check_lookalikes(core, saved_groups[at], at)
             _check_averages(started[at], noted[at], at)
+            self._check_optional_buffers(tables, group, started[at], at)
             entries = dict(zip(live["params"], saved[at], strict=True))
             core.store.keep_masters(group, tables, entries)
         if core.status.is_captured:
@@ -101,6 +105,23 @@ class Loader:
             core.store.load(param, group, tables, random_ids, saved, old)
         if core.status.is_captured:
             captured.keep_memory(tables.state[param], self._arrays_in(old))
+
+    def _check_optional_buffers(
+        self, tables: Tables, group: Group, entries: list[Entry], index: int
+    ) -> None:
+        """Those of amsgrad and of SGD's momentum, which torch's loader reads only if asked to."""
+        wanted, known = (
+            self._core.store.precision_of(each, tables).buffers_for(2)
+            for each in (group, tables.groups[index])
+        )
+        used = [entry for entry in entries if entry.get("step")]
+        for name in set(wanted) - set(known):
+            if used and not any(formats.encodings_in(entry, name) for entry in used):
+                raise ValueError(
+                    f"the options of the checkpoint's group {index} call for {name!r}, which has "
+                    f"been left behind, as {_TORCHS_LOADER} does for an optimizer with other "
+                    f"options. Build the optimizer with the saved options, or use {_OUR_LOADER}"
+                )
 
     def _check_graph(self, tables: Tables, merged: list[Group]) -> None:
         """Raises once if a graph that has captured the optimizer could not follow the load."""
@@ -140,6 +161,7 @@ class Loader:
         core, schema = self._core, self._core.spec.schema.for_group(group)
         core.spec.check_param(param, group, tables.defaults, what)
         if isinstance(entry, dict):
+            peers.drop_what_torch_has_cast(entry, param)
             bitsandbytes.convert(entry, param, group, schema, what)
         shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
         checks.check_entry(shown, param, schema, core.counts.is_needed(group), what)
@@ -204,9 +226,8 @@ def _check_averages(entries: list[Entry], noted: notes.Notes, index: int) -> Non
     elif entries and not any(formats.AVERAGE in entry for entry in entries):
         raise ValueError(
             f"the checkpoint's group {index} was saved with averaged weights, but they have been "
-            "left behind, as torch.distributed.checkpoint.load does for an optimizer without "
-            "ema_decay. Give the optimizer an ema_decay, or use fused_optim.distributed."
-            "load_optimizer"
+            f"left behind, as {_TORCHS_LOADER} does for an optimizer without ema_decay. Give the "
+            f"optimizer an ema_decay, or use {_OUR_LOADER}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Master weights as TransformerEngine saves them."""
+"""Master weights as TransformerEngine saves them, and ours after a stay in torch.optim."""
 
 from typing import Any
 
@@ -28,3 +28,11 @@ def convert_master(entry: dict[str, Any], param: Tensor) -> None:
         distance = wide.view(torch.int32) - wide.bfloat16().float().view(torch.int32)
         master = shards.spread_like(param, distance.clamp(-(2**15), 2**15 - 1).to(torch.int16))
     entry[formats.MASTERS[param.dtype].key] = master
+
+
+def drop_what_torch_has_cast(entry: dict[str, Any], param: Tensor) -> None:
+    """torch.optim casts all that it loads to the parameter's dtype, and trains without masters."""
+    dtypes = {getattr(entry[key], "dtype", param.dtype) for key in entry.keys() - {"step"}}
+    if param.dtype in formats.MASTERS and dtypes == {param.dtype}:
+        for key in (*formats.MASTER_KEYS, formats.RANDOM_ID):
+            entry.pop(key, None)

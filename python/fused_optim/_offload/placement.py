@@ -129,8 +129,12 @@ class Offloaded(Placement):
         return self._spec.schema.precision_of(group, tables.defaults, 0)
 
     def _bytes_of(self, tables: Tables, param: Tensor, group: Group) -> int:
-        format = formats.format_for(param, self._precision_of(tables, group), "a parameter")
-        return format.bytes_for(param)
+        """0 for a parameter that cannot have such state, which the step will name."""
+        try:
+            format = formats.format_for(param, self._precision_of(tables, group), "a parameter")
+            return format.bytes_for(param)
+        except (TypeError, ValueError, RuntimeError):
+            return 0
 
     def _choose(self, param: Tensor, group: Group, tables: Tables) -> _C.Route:
         if self._directory:  # files cannot be pinned

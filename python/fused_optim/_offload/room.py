@@ -1,6 +1,5 @@
 """Refusing to offload more than the host can hold, which would get the process killed."""
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -59,8 +58,7 @@ def _need(
         for param in filter(may_get_gradient, group["params"]):
             if tables.state.get(param) or (device := _device_of(param)).type == "meta":
                 continue
-            with contextlib.suppress(TypeError, ValueError):  # the step will name such a parameter
-                state[device] += measure(param, changed)
+            state[device] += measure(param, changed)
             if offload.gradients and leaves(device):
                 width = (param.grad_dtype or param.dtype).itemsize
                 gradients += shards.local_part(param).numel() * width

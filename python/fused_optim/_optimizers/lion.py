@@ -16,6 +16,7 @@ SPEC = RuleSpec(
     ("lr", "betas", "weight_decay"),
     fixed={"decoupled_weight_decay": True},
     uses_count=False,
+    marks={"is_lion": True},  # Adam's checkpoints have all of its other keys
 )
 
 

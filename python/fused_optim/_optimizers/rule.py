@@ -14,10 +14,12 @@ from .. import _C
 from .._jit import programs, source
 from .._jit.nodes import Level
 from .._options import signatures
+from .._options.argument_docs import arguments_as_in
 from .._options.common import DEFAULTS, KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
 from .._options.rule_spec import NAME_KEY, RuleSpec
 from .._state import formats
+from .adam import FusedAdam
 from .base import FusedOptimizer
 
 # A rule may have a hyperparameter with one of the last names, and then does without that keyword.
@@ -117,6 +119,12 @@ def rule(
     return functools.partial(_make_class, states=_read_states(state))
 
 
+def like_adam(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
+    """For a rule whose `betas`, `eps` and `weight_decay` have Adam's ranges, and its keywords."""
+    cls._spec.schema.take_ranges_of(_C.ADAM)
+    return arguments_as_in(FusedAdam)(cls)
+
+
 def _read_states(given: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(f"state must list names, as in @rule(state=['exp_avg']), not {given!r}")
@@ -164,7 +172,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         tuple(usual),
         uses_count="step" in inputs,
         lookalikes=(),  # the function may restate any optimizer
-        name=name,
+        marks={NAME_KEY: name},
         states=states,
         refusals=refusals,
     )

@@ -50,15 +50,15 @@ class RuleSpec:
     # A key that proves a checkpoint's group to be of this rule, whatever else the group has.
     proving_key: str | None = None
     lookalikes: tuple[Lookalike, ...] = (RADAM,)
-    # A traced rule's name. Its groups hold the name, since their other keys may be another rule's.
-    name: str | None = None
+    # Keys that every group has only to tell its checkpoints from those of another rule.
+    marks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # What to tell a user whose checkpoint has other groups than the optimizer.
     regrouping_advice: str = ""
 
     @property
     def constant_keys(self) -> Group:
         """What every group has beside its options. _checkpoint/notes.py needs `foreach`."""
-        return {"foreach": None} | ({NAME_KEY: self.name} if self.name else {})
+        return {"foreach": None, **self.marks}
 
     @property
     def needs_whole_tensors(self) -> bool:

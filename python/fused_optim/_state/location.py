@@ -38,5 +38,5 @@ class Location(NamedTuple):
         else:
             tensor = self.arena.zeros(math.prod(shape), dtype).as_strided_(shape, strides)
         if values is not None:
-            return tensor.copy_(values.detach())
+            return tensor.copy_(values.detach().resolve_neg())
         return tensor if self.arena else tensor.zero_()

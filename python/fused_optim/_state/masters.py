@@ -35,4 +35,4 @@ def write(param: Tensor, master: Tensor | None, value: Tensor) -> None:
 def _plain_copy(values: Tensor, param: Tensor) -> Tensor:
     local = shards.local_part(param).detach()
     dtype, device = formats.plain_dtype(param), layouts.kernel_device(local)
-    return torch.empty_like(local, dtype=dtype, device=device).copy_(values.detach())
+    return torch.empty_like(local, dtype=dtype, device=device).copy_(values.detach().resolve_neg())

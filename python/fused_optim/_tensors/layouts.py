@@ -110,7 +110,7 @@ def readable_dtype(tensor: Tensor) -> torch.dtype:
 
 def copy_like(tensor: Tensor, model: Tensor, dtype: torch.dtype) -> Tensor:
     """A dense copy of `tensor` on the device of `model`, with its dimensions in the same order."""
-    return torch.empty_like(model.detach(), dtype=dtype).copy_(tensor.detach())
+    return torch.empty_like(model.detach(), dtype=dtype).copy_(tensor.detach().resolve_neg())
 
 
 def conform(tensor: Tensor, model: Tensor, dtype: torch.dtype) -> Tensor:
