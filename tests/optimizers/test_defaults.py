@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -283,6 +284,24 @@ def test_a_lack_of_room_for_the_state_names_what_would_fit(monkeypatch, make_sta
     monkeypatch.setattr(gpu_room, "free_bytes", lambda _: 5 * 2**26)
     with pytest.raises(torch.OutOfMemoryError, match=FITS_IN_HALF):
         getattr(optimizer, make_state, load)()
+
+
+def test_the_error_does_not_keep_the_state_that_was_made_so_far(monkeypatch):
+    give_grads(params := parameters())
+    made, new = [], Location.new
+
+    def fail_late(*arguments):
+        if len(made) == 3:
+            raise torch.OutOfMemoryError
+        made.append(weakref.ref(array := new(*arguments)))
+        return array
+
+    monkeypatch.setattr(Location, "new", fail_late)
+    monkeypatch.setattr(gpu_room, "free_bytes", lambda _: 0)
+    with pytest.raises(torch.OutOfMemoryError) as kept:
+        FusedAdamW(params).step()
+    assert kept.tb is not None
+    assert [array() for array in made] == [None] * 3
 
 
 @pytest.fixture

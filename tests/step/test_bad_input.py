@@ -1,6 +1,7 @@
 """Bad input raises, names the parameter and the cause, writes nothing, and breaks nothing."""
 
 import inspect
+import itertools
 import re
 import weakref
 
@@ -165,7 +166,9 @@ def test_bad_state(kind, device):
 def test_a_step_count_shared_by_two_parameters(kind, device):
     trial = Trial(kind, parameters(device))
     trial.run()
-    first, second, _ = trial.optimizer.state.values()
+    pairs = itertools.combinations(trial.optimizer.state.values(), 2)
+    # A count on another device would be copied to its parameter's state, and so not be shared.
+    first, second = next((a, b) for a, b in pairs if a["step"].device == b["step"].device)
     second["step"] = first["step"]
     assert_step_refused(trial, "or their state, share memory")
 

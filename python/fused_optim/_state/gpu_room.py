@@ -1,6 +1,7 @@
 """Saying what would have fitted, when a GPU has no room for the state."""
 
 import contextlib
+import traceback
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -30,11 +31,10 @@ def explaining(
     try:
         yield
     except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # they hold this parameter's new arrays
         device = shards.local_part(param).device
-        entries = [*map(tables.state.get, tables.params()), *(each.built for each in staged)]
-        arrays = (shards.local_part(value) for each in entries if each for value in each.values())
-        held = sum(a.nbytes for a in arrays if isinstance(a, Tensor) and a.device == device)
-        advice = _advice(store, tables, device, held + free_bytes(device))
+        room = _bytes_held(tables, staged, device) + free_bytes(device)
+        advice = _advice(store, tables, device, room)
         raise torch.OutOfMemoryError(f"{advice}\n{error}") from None
 
 
@@ -43,6 +43,12 @@ def free_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+
+
+def _bytes_held(tables: Tables, staged: Iterable[Staged], device: torch.device) -> int:
+    entries = [*map(tables.state.get, tables.params()), *(each.built for each in staged)]
+    arrays = (shards.local_part(value) for each in entries if each for value in each.values())
+    return sum(a.nbytes for a in arrays if isinstance(a, Tensor) and a.device == device)
 
 
 def _advice(store: StateStore, tables: Tables, device: torch.device, room: int) -> str:

@@ -69,6 +69,10 @@ class Resolver:
     def has_changes(self) -> bool:
         return bool(self._staged or self._stand_ins)
 
+    def discard(self) -> None:
+        """Frees the new state at once, since an error's frames may keep this object alive."""
+        self._staged.clear()
+
     def commit(self) -> None:
         self._stand_ins.write_back()
         for staged in self._staged:

@@ -29,6 +29,7 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
         core.begin_step(tables)
         step = Step(core, tables, request, resolver)
     except Exception:
+        resolver.discard()
         _refuse_to_other_ranks(core, tables, request, resolver)
         raise
     with contextlib.nullcontext() if step.is_one_call else interrupts.deferred():
