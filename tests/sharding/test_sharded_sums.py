@@ -82,9 +82,12 @@ def with_uneven_work():
     if row()[1] == 1:
         with pytest.raises(ValueError, match="Invalid learning rate"):
             sharded.step()
-    else:
+    elif DEVICE == "cpu":
         with pytest.raises(RuntimeError, match="another rank refused this step"):
             sharded.step()
+    else:  # raising would mean waiting for the GPU
+        sharded.step()
+        assert sharded.step_skipped
     assert_same(whole(params[0]), before)
 
     if shutil.which("c++"):
