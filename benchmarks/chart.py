@@ -11,7 +11,7 @@ PANELS = [
     ("AdamW, LoRA on Llama 3 8B, H200", STEPS, "AdamW, ms", "lora8b"),
     ("Clip + AdamW, GPT-2, H200", STEPS, "clip + AdamW, ms", "gpt2"),
     ("AdamW, ResNet-50, 16 Xeon cores", TRAINING, "AdamW, ms", "resnet50"),
-    ("Offload, standard recipe, Llama 3.2 1B, H200", TRAINING, "standard recipe", "ms"),
+    ("Offload, standard recipe, Llama 3.2 1B, H200", "Offload", "standard recipe", "ms"),
 ]
 
 

@@ -17,6 +17,7 @@ CHUNK_BYTES, BUFFERS = 128 << 20, 3
 BYTES_IN_FLIGHT = 256 << 20
 # A smaller copy counts as this much, which bounds the number of copies too.
 _SMALLEST_BYTES = 64 << 10
+_SCALARS_AT_ONCE = 1024
 
 # The end of some work: an object with `synchronize`, or None if the work is known to have ended.
 Mark = Any
@@ -78,7 +79,20 @@ class Link:
         self._buffers: collections.deque[tuple[Tensor, Mark]] = collections.deque()
         self._in_flight: collections.deque[tuple[int, Mark]] = collections.deque()
         self._bytes_in_flight = 0
+        self._scalars: list[Tensor] = []
         self._kept: collections.deque[tuple[Tensor, Mark]] = collections.deque()
+
+    def new_scalar(self) -> Tensor:
+        """A float64 zero on the device, for a caller that keeps it.
+
+        Many are allocated at once. Otherwise cudaMallocAsync cuts each one out of the memory of a
+        gradient that has just left, the next gradient no longer fits there, and its pool grows.
+        """
+        with self.lock:
+            if not self._scalars:
+                block = torch.zeros(_SCALARS_AT_ONCE, dtype=torch.float64, device=self.device)
+                self._scalars = list(block)
+            return self._scalars.pop()
 
     def make_room(self) -> None:
         while self._bytes_in_flight > BYTES_IN_FLIGHT:

@@ -22,7 +22,7 @@ class HostSum:
         self._last_use: links.Mark = None
         self._process = os.getpid()
         self.memory, self.device, self.find_param, self._link = memory, link.device, find, link
-        self._norm = torch.zeros((), dtype=torch.float64, device=link.device)
+        self._norm = link.new_scalar()
         self._is_zero = False  # whatever the memory holds
         #: Changes whenever the memory stops holding the sum that it held.
         self.generation = 0
