@@ -9,6 +9,7 @@ import torch as _torch  # noqa: F401
 
 from . import device, distributed, ops
 from ._checkpoint.pickles import add_released_modules as _add_released_modules
+from ._conversion.convert import convert
 from ._optimizers.adafactor import FusedAdafactor
 from ._optimizers.adagrad import FusedAdagrad
 from ._optimizers.adam import CPUAdam, CPUAdamW, FusedAdam, FusedAdamW, HybridAdam
@@ -40,6 +41,7 @@ __all__ = [
     "Offload",
     "State",
     "clip_grad_norm_",
+    "convert",
     "device",
     "distributed",
     "muon_groups",

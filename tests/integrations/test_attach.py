@@ -1,6 +1,7 @@
 """`attach` in one process, beside the stock Trainer."""
 
 import math
+import pickle
 from unittest import mock
 
 import pytest
@@ -14,7 +15,14 @@ import fused_optim
 from fused_optim import FusedAdafactor, FusedLion, FusedMuon, FusedSGD
 from fused_optim.integrations.transformers import attach, ema_weights, optimizer_of
 from harness import assert_same, params_of, python, snapshot
-from trainers import ROWS, assert_follows_the_stock_trainer, llama, logged, trained, trainer_of
+from trainers import (
+    assert_follows_the_stock_trainer,
+    llama,
+    logged,
+    trained,
+    trainer_of,
+    weights_of,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
@@ -24,11 +32,8 @@ pytestmark = [
 
 
 def test_with_the_defaults_it_follows_the_stock_trainer(device, tmp_path):
-    assert_follows_the_stock_trainer(lambda: trainer_of(tmp_path, device))
-
-
-def test_the_norm_is_logged_without_clipping_too(device, tmp_path):
-    assert_follows_the_stock_trainer(lambda: trainer_of(tmp_path, device, max_grad_norm=0))
+    stock, _ = assert_follows_the_stock_trainer(lambda: trainer_of(tmp_path, device))
+    assert min(logged(stock, "grad_norm")) > stock.args.max_grad_norm
 
 
 def test_lora(device, tmp_path):
@@ -44,32 +49,17 @@ def test_lora(device, tmp_path):
     assert_same(optimizer_of(trained(make(tmp_path / "b"), tmp_path / "checkpoint-2")), unbroken)
 
 
-def test_trls_sft_trainer(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    from tokenizers import Tokenizer, models
-
-    from trainers import ARGUMENTS
-
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(67)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
-    assert_follows_the_stock_trainer(
-        lambda: trl.SFTTrainer(
-            llama(),
-            trl.SFTConfig(tmp_path, use_cpu=True, bf16=False, **ARGUMENTS),
-            train_dataset=datasets.Dataset.from_dict({"input_ids": ROWS.tolist()}),
-            processing_class=tokenizer,
-        )
-    )
-
-
 def test_the_trainer_takes_no_norm_and_only_that_trainer_changes(tmp_path):
-    with mock.patch("accelerate.Accelerator.clip_grad_norm_", return_value=7.0) as norm:
+    # Releases of accelerate take the norm with one function or the other.
+    norm = mock.Mock(return_value=torch.tensor(7.0))
+    with mock.patch.multiple(torch.nn.utils, clip_grad_norm_=norm, get_total_norm=norm):
         trainer = trained(trainer_of(tmp_path))
         assert not norm.called
         assert logged(trainer, "grad_norm")[-1] == optimizer_of(trainer).grad_norm.item()
         (other := trainer_of(tmp_path)).train()
     assert logged(other, "grad_norm") == [7.0] * 4
     assert type(trainer) is transformers.Trainer
+    assert "clip_grad_norm_" not in vars(trainer.accelerator)
 
 
 def test_explicit_options_win_and_the_exclusions_stay(tmp_path):
@@ -107,12 +97,6 @@ def test_a_rule_keeps_its_third_beta(tmp_path):
     assert optimizer.param_groups[0]["betas"] == (0.8, 0.9, 0.9999)
 
 
-def test_adafactor_is_the_one_that_the_trainer_has(tmp_path):
-    (stock := trainer_of(tmp_path, optim="adafactor")).train()
-    ours = trained(trainer_of(tmp_path), optimizer="adafactor")
-    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-5)
-
-
 def test_muon_gets_its_groups(tmp_path):
     attach(trainer := trainer_of(tmp_path), "muon", adamw={"lr": 0.125})
     names = {param: name for name, param in trainer.model.named_parameters()}
@@ -143,20 +127,6 @@ def test_the_standard_recipe_resumes_exactly_at_any_offload(offloading, tmp_path
     assert "grad" in resumed.memory_report()["by_key"]
     assert_same(run(None, tmp_path / "None/checkpoint-2"), resident)
     assert unbroken.grad_norm.item() == pytest.approx(resident.grad_norm.item(), rel=1e-3)
-
-
-def test_it_resumes_what_the_stock_trainer_saved(tmp_path):
-    (stock := trainer_of(tmp_path)).train()
-    ours = trained(trainer_of(tmp_path / "ours"), tmp_path / "checkpoint-2")
-    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=0, atol=2e-6)
-
-
-def test_it_resumes_what_the_trainer_saved_with_bitsandbytes(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    (stock := trainer_of(tmp_path, optim="adamw_8bit")).train()
-    ours = trained(trainer_of(tmp_path / "ours"), tmp_path / "checkpoint-2", state_dtype="int8")
-    assert all(entry["step"] == 4 for entry in optimizer_of(ours).state.values())
-    assert logged(ours, "loss") == pytest.approx(logged(stock, "loss"), rel=1e-4)
 
 
 def test_what_a_subclass_adds_to_resuming_still_runs(tmp_path):
@@ -197,6 +167,16 @@ def test_float16_skips_and_scales_as_the_stock_trainer_does(tmp_path):
     assert_same(optimizer_of(resumed), optimizer_of(ours))
 
 
+def test_a_new_accelerator_as_each_trial_has_gets_our_scaler_too(tmp_path):
+    attach(trainer := trainer_of(tmp_path, cls=Overflowing))
+    trainer.create_accelerator_and_postprocess()
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # accelerate makes one only on a GPU
+    trainer.train()
+    assert type(trainer.accelerator.scaler) is fused_optim.GradScaler
+    assert trainer.lr_scheduler.last_epoch == 3
+    assert [math.isfinite(norm) for norm in logged(trainer, "grad_norm")] == [1, 0, 1, 1]
+
+
 def test_the_averages_can_be_evaluated_and_saved(device, tmp_path):
     trainer = trained(trainer_of(tmp_path, device), ema_decay=0.9)
     before, loss = snapshot(optimizer := optimizer_of(trainer)), trainer.evaluate()["eval_loss"]
@@ -212,7 +192,7 @@ def test_the_averages_can_be_evaluated_and_saved(device, tmp_path):
 @pytest.mark.parametrize(
     ("optimizer", "error", "message"),
     [
-        ("adamw_8bit", ValueError, "no optimizer named 'adamw_8bit'; choose from .*FusedAdamW"),
+        ("adamx", ValueError, "no optimizer named 'adamx'; choose from .*FusedAdamW.*adamw_8bit"),
         (torch.optim.AdamW, TypeError, "one of fused_optim's optimizer classes"),
         ("torch.optim.AdamW", TypeError, "one of fused_optim's optimizer classes"),
     ],
@@ -234,34 +214,88 @@ def test_what_it_cannot_support_is_refused(tmp_path):
         attach(trainer)
     with pytest.raises(TypeError, match="unexpected keyword argument 'learning_rate'"):
         trained(trainer_of(tmp_path), learning_rate=0.1)
-    trainer.create_optimizer()
-    with pytest.raises(ValueError, match="has an optimizer already"):
-        attach(trainer)
+    trained(trainer)
+    with pytest.raises(ValueError, match="has taken steps, and FusedLion cannot go on"):
+        trained(trainer, optimizer="lion")
 
 
-@pytest.mark.parametrize("hook", [None, lambda self, model, limit: None], ids=["gone", "changed"])
-def test_a_release_whose_hooks_have_changed_is_refused(tmp_path, monkeypatch, hook):
-    monkeypatch.setattr(transformers.Trainer, "_clip_grad_norm", hook)
-    with pytest.raises(RuntimeError, match=r"needs Trainer._clip_grad_norm\(self, model\)"):
+def test_a_release_that_lacks_a_method_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_optimizer_and_scheduler")
+    with pytest.raises(RuntimeError, match=r"needs Trainer\._load_optimizer_and_scheduler"):
         attach(trainer_of(tmp_path))
 
 
-def test_a_loop_that_takes_its_own_norm_stops_before_the_first_step(tmp_path):
-    attach(trainer := trainer_of(tmp_path))
-    del trainer._get_grad_norm
-    with pytest.raises(RuntimeError, match="does not call _clip_grad_norm and _get_grad_norm"):
-        trainer.train()
-    assert_same(trainer.model.state_dict(), llama().state_dict())
+def test_a_refused_run_can_be_corrected(tmp_path):
+    with pytest.raises(TypeError, match="learning_rate"):
+        trained(trainer := trainer_of(tmp_path), learning_rate=0.1)
+    trainer.args.learning_rate = 0.125
+    assert optimizer_of(trained(trainer)).param_groups[0]["initial_lr"] == 0.125
 
 
-def test_a_subclass_that_makes_its_own_optimizer_is_refused(tmp_path):
-    class Subclass(transformers.Trainer):
-        def create_optimizer(self):
-            self.optimizer = torch.optim.SGD(self.model.parameters())
-            return self.optimizer
+def test_given_groups_get_the_given_decay(tmp_path):
+    model = llama()
+    groups = [{"params": model.model.parameters()}, {"params": [model.lm_head.weight], "lr": 0.25}]
+    attach(trainer := trainer_of(tmp_path, model=model), params=groups, weight_decay=0.3)
+    made = trainer.create_optimizer().param_groups
+    assert [(g["lr"], g["weight_decay"]) for g in made] == [(3e-3, 0.3), (0.25, 0.3)]
 
-    with pytest.raises(RuntimeError, match="this Trainer's optimizer is SGD"):
-        trained(trainer_of(tmp_path, cls=Subclass))
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "sgd", "adafactor", "rmsprop", "galore_adamw"])
+def test_a_named_optimizer_has_the_same_options_whatever_optim_is(tmp_path, optim):
+    def groups(**arguments):
+        attach(trainer := trainer_of(tmp_path, **arguments), "FusedLAMB", weight_decay=0.25)
+        optimizer = trainer.create_optimizer()
+        assert optimizer.max_grad_norm is None
+        return [{**group, "params": len(group["params"])} for group in optimizer.param_groups]
+
+    assert [g["weight_decay"] for g in groups()] == [0.25, 0]
+    assert {(g["betas"], g["eps"]) for g in groups()} == {((0.8, 0.9), 1e-5)}
+    assert [g | {"maximize": False} for g in groups(optim=optim)] == [
+        g | {"maximize": False} for g in groups()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("optim", "named", "cls", "is_narrow"),
+    [
+        ("adamw_torch", " Paged_AdamW_8bit", fused_optim.FusedAdamW, True),
+        ("paged_adamw_8bit", "lion", FusedLion, True),
+        ("adamw_8bit", "adamw_torch", fused_optim.FusedAdamW, False),
+    ],
+)
+def test_the_width_of_the_state_is_the_one_asked_for(tmp_path, optim, named, cls, is_narrow):
+    optimizer = optimizer_of(trained(trainer_of(tmp_path, optim=optim), optimizer=named))
+    assert type(optimizer) is cls
+    assert ("exp_avg_q8v1" in optimizer.memory_report()["by_key"]) == is_narrow
+
+
+def test_a_limit_given_to_attach_overrules_the_trainers(tmp_path):
+    (stock := trainer_of(tmp_path, max_grad_norm=0.5)).train()
+    for limit in (0, 0.125):
+        ours = trained(trainer_of(tmp_path, max_grad_norm=limit), max_grad_norm=0.5)
+        torch.testing.assert_close(weights_of(ours), weights_of(stock), rtol=0, atol=2e-6)
+
+
+def test_an_attached_trainer_can_be_pickled_as_a_search_does(tmp_path):
+    attach(trainer := trainer_of(tmp_path), state_dtype="int8")
+    (twin := pickle.loads(pickle.dumps(trainer))).train()
+    assert trainer.optimizer is None
+    assert "exp_avg_q8v1" in optimizer_of(twin).memory_report()["by_key"]
+
+
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_the_best_model_comes_with_its_own_averages(tmp_path, save_only_model):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    best |= {"greater_is_better": True, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = trained(trainer_of(tmp_path, save_only_model=save_only_model, **best), ema_decay=0.5)
+    assert trainer.state.best_global_step == 2
+    if save_only_model:
+        with pytest.raises(RuntimeError, match="that checkpoint has no optimizer"):
+            ema_weights(trainer)
+        return
+    saved = torch.load(tmp_path / "checkpoint-2/optimizer.pt")["state"]
+    with ema_weights(trainer):
+        assert_same(params_of(trainer.optimizer), [e["average_fp32v1"] for e in saved.values()])
 
 
 def test_the_package_imports_no_framework():

@@ -57,6 +57,19 @@ def test_every_name_takes_the_scripts_usual_options(name):
     assert {group["lr"] for group in copy.deepcopy(optimizer).param_groups} == {0.01}
 
 
+def test_adafactor_follows_eps_and_refuses_betas():
+    def after_a_step(name):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.randn(32, 24))
+        weight.grad = 0.1 * torch.randn(32, 24)
+        timm.optim.create_optimizer_v2([weight], name, lr=0.01, eps=0.01).step()
+        return weight
+
+    torch.testing.assert_close(after_a_step("fused-optim-adafactor"), after_a_step("adafactor"))
+    with pytest.raises(ValueError, match="Leave out --opt-betas"):
+        stepped("fused-optim-adafactor", betas=(0.9, 0.99))
+
+
 def test_muon_leaves_vectors_and_tokens_to_adamw():
     model, optimizer = stepped("fused-optim-muon", fallback_list=["head.*"])
     assert type(optimizer) is FusedMuon
@@ -131,8 +144,10 @@ def test_muon_makes_the_groups_of_release_0_2_0_on_request():
 
 
 def test_the_launcher_runs_a_script_that_does_not_know_us(tmp_path):
+    (tmp_path / "sibling.py").touch()
     (script := tmp_path / "train.py").write_text(
-        "import sys, timm.optim\nprint(timm.optim.get_optimizer_class(sys.argv[2]).__name__)"
+        "import sibling, sys, timm.optim\n"
+        "print(timm.optim.get_optimizer_class(sys.argv[2]).__name__)"
     )
     run = python("-m", "fused_optim.integrations.timm", script, "--opt", "fused-optim-adamw")
     assert run.stdout == "FusedAdamW\n"

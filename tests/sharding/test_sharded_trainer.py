@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState
 from fused_optim import FusedAdamW
 from fused_optim.integrations.transformers import optimizer_of
 from harness import assert_same
-from meshes import gathered, offloading_here, whole
+from meshes import gathered, offloading_here
 from rank_pool import DEVICE
 from trainers import assert_follows_the_stock_trainer, llama, trained, trainer_of
 
@@ -42,7 +42,7 @@ def trainer_for(way, folder, dtype=torch.float32, **arguments):
 @mock.patch.dict(os.environ)
 def follow_the_stock_trainer(folder, way):
     make = functools.partial(trainer_for, way, folder, save_strategy="no")
-    assert_follows_the_stock_trainer(make, whole)
+    assert_follows_the_stock_trainer(make)
 
 
 @pytest.mark.parametrize(("device", "way"), WAYS[:3])

@@ -25,7 +25,7 @@ _claimed: set[int] = set()
 @contextlib.contextmanager
 def step_in_backward(optimizer: torch.optim.Optimizer, core: Core) -> Iterator[None]:
     tables = Tables.of(optimizer)
-    core.begin_step(tables)
+    core.begin_step(tables, is_after_backward=False)
     core.adopt_group_keys(tables)
     checks.check_options(core)
     core.check_partition(takes_norm=False)

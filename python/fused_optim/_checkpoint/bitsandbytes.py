@@ -1,7 +1,7 @@
-"""The state of bitsandbytes' Adam, AdamW and Lion, in 32 bits or 8."""
+"""The state of bitsandbytes' optimizers, in 32 bits or 8."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,20 +28,39 @@ def convert(
     if not names or names != schema.required_buffers(2) or not schema.is_elementwise:
         source = {1: "Lion", 2: "AdamW"}.get(len(names))
         remedy = (
-            f"load it into Fused{source}" if source else "only its AdamW and Lion can be loaded"
+            f"load it into Fused{source}"
+            if source
+            else "only its AdamW and Lion can be loaded so. Make theirs, and call convert() on it"
         )
         raise ValueError(
             f"the state of {what} is from bitsandbytes' {source or 'optimizers'}: {remedy}"
         )
-    for number, name in enumerate(names, start=1):
+    rename(entry, param, names, what)
+
+
+def rename(
+    entry: dict[str, Any], param: Tensor, names: Sequence[str | tuple[str, ...]], what: str
+) -> None:
+    """`names` are ours for its "state1" and "state2". A tuple stands for a stack of arrays."""
+    entry.update(entry.pop(_WRAPPER, {}))
+    if [key in entry for key in ("state1", "state2")] != [True, len(names) == 2]:
+        return
+    for number, own in enumerate(names, start=1):
         values, table, scales = (
             entry.pop(f"{k}{number}", None) for k in ("state", "qmap", "absmax")
         )
-        values = _in_order(values, param) if torch.is_tensor(values) else values
-        is_coded = torch.is_tensor(values) and values.dtype == torch.uint8
-        entry[name] = (
-            _deferred(values, table, scales, f"{name!r} of {what}") if is_coded else values
-        )
+        if isinstance(own, str):
+            entry[own] = _array(values, table, scales, param, f"{own!r} of {what}")
+        for at, name in enumerate(() if isinstance(own, str) else own):
+            part = None if scales is None else scales[at]
+            entry[name] = _array(values[at], table, part, param, f"{name!r} of {what}")
+
+
+def _array(values: Any, table: Any, scales: Any, param: Tensor, what: str) -> Any:
+    if not torch.is_tensor(values):
+        return values
+    values = _in_order(values, param)
+    return _deferred(values, table, scales, what) if values.dtype == torch.uint8 else values
 
 
 def _in_order(values: Tensor, param: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """State dicts: our own, and one for torch.optim."""
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -46,9 +45,9 @@ def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
 
 
 def _fit_for_collectives(saved: dict[str, Any], core: Core, tables: Tables) -> None:
-    offload, ours = core.placement.offload, formats.keys_of(core.spec.buffers)
+    ours = formats.keys_of(core.spec.buffers)
     # torch loads a full state dict only into one whose arrays are all on one device.
-    is_split = offload is not None and offload.gpu_state_bytes not in (None, 0, math.inf)
+    is_split = core.placement.is_split
     keys = (key for group in saved["param_groups"] for key in group["params"])
     for key, param in zip(keys, tables.params(), strict=True):
         if isinstance(entry := saved["state"].get(key), dict):

@@ -161,6 +161,7 @@ class Loader:
         core, schema = self._core, self._core.spec.schema.for_group(group)
         core.spec.check_param(param, group, tables.defaults, what)
         if isinstance(entry, dict):
+            core.spec.adapt_saved_entry(entry)
             peers.drop_what_torch_has_cast(entry, param)
             bitsandbytes.convert(entry, param, group, schema, what)
         shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
@@ -183,6 +184,7 @@ class Loader:
         given = {
             key: value for key, value in saved.items() if key not in live or not is_unsaved(value)
         }
+        spec.respell(given)
         if spec.falls_back(given) != spec.falls_back(live):
             raise ValueError(
                 f"group {index} uses Muon here or in the checkpoint, but not in both"

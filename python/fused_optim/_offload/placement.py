@@ -1,7 +1,6 @@
 """Deciding which parameters' state leaves their GPU, and who updates it."""
 
 import functools
-import math
 import os
 import tempfile
 from collections import Counter
@@ -51,8 +50,8 @@ class Offloaded(Placement):
         self._measures_rates: bool | None = None
         self._route = _ROUTES[offload.compute]
         self._directory = Path(offload.state_dir) if offload.state_dir else None
-        self._gpu_bytes = math.inf if offload.gpu_state_bytes is None else offload.gpu_state_bytes
-        self.takes_any_device = self._gpu_bytes == 0
+        self.takes_any_device = offload.gpu_state_bytes == 0
+        self.is_split = offload.gpu_state_bytes not in (None, 0)
         self._locations = _C.StateLocations(bool(self._directory) or OFFLOADS_CPU_PARAMETERS)
         self.locations = self._locations
         self._staging = Staging()
@@ -92,11 +91,11 @@ class Offloaded(Placement):
         if not self._has_room and self._directory is None:
             measure = functools.partial(self._bytes_of, tables)
             available = meminfo.free_bytes() + meminfo.free_swap_bytes()
-            room.check(self.offload, tables, measure, _may_offload, available)
+            room.check(self.offload, tables, measure, may_offload, available)
             self._has_room = True
 
     def takes_gradients_from(self, device: torch.device) -> bool:
-        return (_may_offload(device) or self._directory is not None) and not self._is_inherited()
+        return (may_offload(device) or self._directory is not None) and not self._is_inherited()
 
     def arena_for(self, device: torch.device) -> Arena:
         self._arena = self._arena or Arena(self._directory, device.index)
@@ -105,11 +104,11 @@ class Offloaded(Placement):
     def locate(self, param: Tensor, group: Group, tables: Tables) -> Location:
         self.check_room(tables)
         device = Location.beside(param).device
-        if not _may_offload(device):
+        if not may_offload(device):
             return Location(CPU, arena=self.arena_for(device) if self._directory else None)
         if self._stays(param, group, tables):
             return Location(device)
-        route = self._route or self._choose(param, group, tables)
+        route = self._route_for(param, group, tables)
         is_special = self._directory or route == _C.Route.HOST_STATE_GPU_UPDATE
         return Location(CPU, route, self.arena_for(device) if is_special else None)
 
@@ -136,7 +135,13 @@ class Offloaded(Placement):
         except (TypeError, ValueError, RuntimeError):
             return 0
 
-    def _choose(self, param: Tensor, group: Group, tables: Tables) -> _C.Route:
+    def _bytes_on_gpu(self, tables: Tables, param: Tensor, group: Group) -> int:
+        """What a parameter takes of the budget, if its state stays."""
+        return self._bytes_of(tables, param, group)
+
+    def _route_for(self, param: Tensor, group: Group, tables: Tables) -> _C.Route:
+        if self._route:
+            return self._route
         if self._directory:  # files cannot be pinned
             return _C.Route.HOST_STATE_CPU_UPDATE
         # The size must have no say, or a model's tensors would be split between the routes.
@@ -164,11 +169,11 @@ class Offloaded(Placement):
         return routes.usual_rates(threads)
 
     def _stays(self, param: Tensor, group: Group, tables: Tables) -> bool:
-        if self._gpu_bytes in (0, math.inf):
-            return self._gpu_bytes > 0
+        if self.offload.gpu_state_bytes in (None, 0):
+            return self.offload.gpu_state_bytes is None
         if id(param) not in self._grants and may_get_gradient(param):
             self._decide_all(tables)
-        return self._decide(param, self._bytes_of(tables, param, group))
+        return self._decide(param, group, tables)
 
     def _decide_all(self, tables: Tables) -> None:
         """The first parameters get the room, even though backward reaches them last."""
@@ -178,19 +183,23 @@ class Offloaded(Placement):
         for device, granted in self._grants.values():
             self._granted[device] += granted
         for group in tables.groups:
-            for param in filter(may_get_gradient, group["params"]):
-                if id(param) not in self._grants and _may_offload(shards.local_part(param).device):
-                    self._decide(param, self._bytes_of(tables, param, group))
+            for param in (p for p in group["params"] if may_get_gradient(p) or p in tables.state):
+                if id(param) not in self._grants and may_offload(shards.local_part(param).device):
+                    self._decide(param, group, tables)
 
-    def _decide(self, param: Tensor, needed: int) -> bool:
+    def _gpu_bytes(self, device: torch.device, tables: Tables) -> float:
+        return float(self.offload.gpu_state_bytes or 0)
+
+    def _decide(self, param: Tensor, group: Group, tables: Tables) -> bool:
+        needed = self._bytes_on_gpu(tables, param, group)
         device, granted = self._grants.get(id(param), (CPU, 0))
         self._granted[device] -= granted
         device = shards.local_part(param).device
-        granted = needed if self._granted[device] + needed <= self._gpu_bytes else 0
+        granted = needed if self._granted[device] + needed <= self._gpu_bytes(device, tables) else 0
         self._granted[device] += granted
         self._grants[id(param)] = (device, granted)
         return granted > 0
 
 
-def _may_offload(device: torch.device) -> bool:
+def may_offload(device: torch.device) -> bool:
     return device.type != "cpu" or OFFLOADS_CPU_PARAMETERS

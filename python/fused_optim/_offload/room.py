@@ -37,8 +37,9 @@ def check(offload: Offload, tables: Tables, measure: Measure, leaves: Leaves, ro
             options.append((f"state_dtype={name!r}", sum(narrow)))
     options.append(("offload='state'", need.state))
     fitting = [f"{option} needs {in_gigabytes(size)}" for option, size in options if size <= room]
-    if need.gradients <= room and any(leaves(_device_of(param)) for param in tables.params()):
-        budget = (offload.gpu_state_bytes or 0) + sum(need) - room
+    has_gpus = any(leaves(_device_of(param)) for param in tables.params())
+    if need.gradients <= room and has_gpus and _on_each_gpu(offload) < math.inf:
+        budget = int(_on_each_gpu(offload)) + sum(need) - room
         fitting.append(f"gpu_state_bytes={budget} keeps the excess on the GPU")
     fitting.append("state_dir keeps everything in files")
     parts = f"{in_gigabytes(need.state)} of state and {in_gigabytes(need.gradients)} of gradients"
@@ -62,9 +63,15 @@ def _need(
             if offload.gradients and leaves(device):
                 width = (param.grad_dtype or param.dtype).itemsize
                 gradients += shards.local_part(param).numel() * width
-    budget = math.inf if offload.gpu_state_bytes is None else offload.gpu_state_bytes
+    budget = _on_each_gpu(offload)
     on_host = (max(size - budget, 0) if leaves(device) else size for device, size in state.items())
     return _Need(int(sum(on_host)), gradients)
+
+
+def _on_each_gpu(offload: Offload) -> float:
+    """The most state that stays there. "auto" itself sends the host no more than it can hold."""
+    budget = offload.gpu_state_bytes
+    return math.inf if budget is None or budget == "auto" else budget
 
 
 def _device_of(param: Tensor) -> torch.device:

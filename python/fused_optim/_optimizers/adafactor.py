@@ -25,12 +25,40 @@ class _AdafactorSpec(RuleSpec):
                 "torch.optim.Adafactor's update, or turn both off for that of transformers"
             )
 
+    def adapt_saved_group(self, saved: Group, index: int) -> None:
+        from_transformers(saved)
+
+    def adapt_saved_entry(self, saved: dict[str, Any]) -> None:
+        """transformers leaves out the reduced dimension, and saves the weights' size."""
+        saved.pop("RMS", None)
+        for theirs, ours, dim in (
+            ("exp_avg_sq_row", "row_var", -1),
+            ("exp_avg_sq_col", "col_var", -2),
+        ):
+            if isinstance(saved.get(theirs), Tensor):
+                saved[ours] = saved.pop(theirs).unsqueeze(dim)
+        if saved.keys() == {"step", "exp_avg_sq"}:
+            saved["variance"] = saved.pop("exp_avg_sq")
+
+
+def from_transformers(group: Group) -> None:
+    """Only transformers' Adafactor has these keys in its groups, and one of its forms is ours."""
+    usual = {"relative_step": False, "scale_parameter": False, "beta1": None, "warmup_init": False}
+    if group.keys() >= usual.keys():
+        if other := next((key for key in usual if group[key] != usual[key]), None):
+            raise ValueError(
+                f"FusedAdafactor cannot follow {other}={group[other]!r} of transformers' "
+                f"Adafactor. It follows only the form that the Trainer uses, which is {usual}"
+            )
+        del group["beta1"], group["warmup_init"]
+
 
 _SPEC = _AdafactorSpec(
     _C.ADAFACTOR,
     ("lr", "beta2_decay", "eps", "d", "weight_decay", "foreach", "maximize"),
     saved_if_not={"scale_parameter": True, "relative_step": True, "stochastic_rounding": None},
     fixed={"beta1": None, "warmup_init": False},
+    spellings={"clip_threshold": "d", "decay_rate": "beta2_decay"},
     lookalikes=(),
 )
 

@@ -72,7 +72,8 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         num_threads: the threads that update host memory. By default they are as many as torch
             has or, under a launcher that has set one thread, this rank's share of the cores.
         offload: "state" keeps the state and the masters in host memory, and "gradients" keeps the
-            gradients there too. An Offload, or a mapping of its fields, gives finer control.
+            gradients there too. "auto" keeps there only the state for which the GPU has no room.
+            An Offload, or a mapping of its fields, gives finer control.
         foreach, fused, capturable: kept in the groups as in torch.optim, and has no effect.
         differentiable: must be False.
     """

@@ -29,7 +29,7 @@ from .._step import averages, by_hand
 from .._step.core import Core
 from .._step.request import Scaling, StepRequest
 from .._step.step import take_step
-from . import torch_scalers
+from . import accelerate_wrapper, torch_scalers
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -152,6 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             param_group: a dict with "params", and any options that differ from the constructor's.
         """
         if isinstance(param_group, dict):
+            self._spec.respell(param_group)
             normalize(param_group, self.defaults)
         # Hide the existing groups from torch, whose duplicate check is quadratic; ours runs below.
         without_groups: Any = types.SimpleNamespace(param_groups=[], defaults=self.defaults)
@@ -352,6 +353,10 @@ def core_of(optimizer: FusedOptimizer) -> Core:
     return optimizer._core
 
 
+def spec_of(cls: type[FusedOptimizer]) -> RuleSpec:
+    return cls._spec
+
+
 def evaluate(closure: Callable[[], float] | None) -> float | None:
     if closure is None:
         return None
@@ -366,6 +371,8 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
     if not optimizer.state and torch_internals.is_stepping_only_to_make_state():
         optimizer.init_state()
         return
+    if core.trainers_limit is not None:
+        request, core.trainers_limit = request._replace(trainers_limit=core.trainers_limit), None
     scaler = None
     if scaled and scaled[0] is core:
         request = request._replace(scaling=scaled[1])
@@ -386,6 +393,10 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
         raise
     if scaler and (core.settings.norm_group is not None or torch_scalers.is_sharded(scaler)):
         torch_internals.record_overflow(scaler, optimizer, optimizer.step_skipped)
+    may_skip = core.settings.skip_nonfinite or request.scaling is not _PLAIN_REQUEST.scaling
+    outcome = core.status.outcome
+    if outcome and (may_skip or outcome.grad_norm is not None):
+        accelerate_wrapper.report(optimizer, outcome, may_skip)
 
 
 def _has_no_gradients_left(optimizer: FusedOptimizer) -> bool:

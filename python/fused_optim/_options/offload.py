@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 StateDir = str | os.PathLike[str] | None
 
@@ -34,50 +34,62 @@ class Offload:
             state's bytes, this rank's cores, and the speeds of the link and of host memory.
         state_dir: a directory in which to keep host state, as memory-mapped files.
         gpu_state_bytes: how much state each GPU may keep, given out in the parameters' order.
-            None is no limit.
+            None is no limit, and "auto" is as much as fits beside the peak seen so far.
     """
 
     gradients: bool = False
     compute: str = "auto"
     state_dir: StateDir = None
-    gpu_state_bytes: float | None = 0
+    gpu_state_bytes: float | Literal["auto"] | None = 0
 
     def __post_init__(self) -> None:
-        compute, directory, budget = self.compute, self.state_dir, self.gpu_state_bytes
+        compute, directory = self.compute, self.state_dir
         if self.gradients not in (False, True):
             raise TypeError(f"offload's gradients must be True or False, not {self.gradients!r}")
         if not (isinstance(compute, str) and compute.lower() in ("auto", "cpu", "gpu")):
             raise ValueError(f"Invalid offload_compute: {compute!r}; compute is auto, cpu or gpu")
         if not isinstance(directory, str | os.PathLike | None):
             raise TypeError(f"state_dir must be a path or None, not {directory!r}")
-        if isinstance(budget, bool) or not isinstance(budget, numbers.Real | None):
-            raise TypeError(f"gpu_state_bytes must be a number or None, not {budget!r}")
-        if budget is not None and not budget >= 0:
-            raise ValueError(f"Invalid gpu_state_bytes: {budget}; it must be at least 0")
         vars(self).update(
             gradients=bool(self.gradients),
             compute=compute.lower(),
             state_dir=None if directory is None else str(Path(directory).expanduser().absolute()),
-            gpu_state_bytes=None if budget is None or budget == math.inf else int(budget),
+            gpu_state_bytes=_budget(self.gpu_state_bytes),
         )
 
 
+def _budget(given: Any) -> int | str | None:
+    if isinstance(given, str) and given.strip().lower() == "auto":
+        return "auto"
+    if isinstance(given, bool) or not isinstance(given, numbers.Real | None):
+        raise TypeError(f"gpu_state_bytes must be a number or None, or 'auto', not {given!r}")
+    if given is not None and not float(given) >= 0:
+        raise ValueError(f"Invalid gpu_state_bytes: {given}; it must be at least 0")
+    return None if given is None or given == math.inf else int(float(given))
+
+
 OffloadOption = Offload | Mapping[str, Any] | str | None
+_NAMED = {
+    "none": None,
+    "auto": Offload(gpu_state_bytes="auto"),
+    "state": Offload(),
+    "gradients": Offload(gradients=True),
+}
 
 
 def parse(value: Any) -> Offload | None:
     """False is None too, since YAML reads `off` as False."""
     if isinstance(value, Offload | None) or value is False:
         return value or None
-    if isinstance(value, str) and value.lower() in ("none", "state", "gradients"):
-        return None if value.lower() == "none" else Offload(gradients=value.lower() == "gradients")
+    if isinstance(value, str) and value.strip().lower() in _NAMED:
+        return _NAMED[value.strip().lower()]
     fields = [field.name for field in dataclasses.fields(Offload)]
     if isinstance(value, Mapping) and set(value) <= set(fields):
         return Offload(**value)
     error = ValueError if isinstance(value, str | Mapping) else TypeError
     raise error(
-        f"Invalid offload: {value!r}; expected None, 'state', 'gradients', an Offload, or a "
-        f"mapping with some of its keys: {', '.join(fields)}"
+        f"Invalid offload: {value!r}; expected None, 'state', 'gradients', 'auto', an Offload, or "
+        f"a mapping with some of its keys: {', '.join(fields)}"
     )
 
 

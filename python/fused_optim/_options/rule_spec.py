@@ -41,6 +41,8 @@ class RuleSpec:
     saved_if_not: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Other optimizers' options that this rule does not read, and the values that it acts by.
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Other libraries' names for its options, which a group may use, and the name that each gets.
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The keywords that it has for the whole optimizer, beside those of every optimizer.
     own_settings: tuple[str, ...] = ()
     # Keys of a group that a checkpoint does not overrule.
@@ -86,6 +88,11 @@ class RuleSpec:
         """Whether the group has opted out of the rule, and gets AdamW."""
         return self.schema.for_group(group) is not self.schema
 
+    def respell(self, group: Group) -> None:
+        """Another spelling is newer than the usual one, and so overrules it."""
+        for key in self.spellings.keys() & group.keys():
+            group[self.spellings[key]] = group.pop(key)
+
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
         """Of the buffers that do not start at zero."""
         return {}
@@ -104,3 +111,6 @@ class RuleSpec:
 
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         """May change a copy of a checkpoint's group, or raise."""
+
+    def adapt_saved_entry(self, saved: dict[str, Any]) -> None:
+        """May change a copy of one parameter's state in a checkpoint."""

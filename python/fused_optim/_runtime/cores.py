@@ -26,6 +26,10 @@ def share_of_this_rank() -> int:
     return max(1, int(min(share, len(own), _quota() / ranks)))
 
 
+def ranks_on_this_host() -> int:
+    return _number_in(*_LOCAL_RANKS) or _slurm_tasks_on_this_node() or 1
+
+
 def _number_in(*variables: str) -> int:
     values = (os.environ.get(name, "") for name in variables)
     return next((int(value) for value in values if value.isdecimal()), 0)

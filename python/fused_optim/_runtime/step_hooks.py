@@ -45,11 +45,28 @@ def _call(optimizer: Optimizer, *tables: dict[int, Any]) -> None:
         hook(optimizer, (optimizer,), {})
 
 
-def _is_watched(optimizer: Any) -> bool:
+def has_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or getattr(profiler, "_is_profiler_enabled", True)
     )
+
+
+def reassure_schedulers(optimizer: Optimizer) -> None:
+    """For an optimizer whose `step` we have replaced, and whose steps another one takes."""
+    vars(optimizer.step)["_wrapped_by_lr_sched"] = True
+    note_step_for_schedulers(optimizer)
+
+
+def take_over_hooks(old: Optimizer, new: Optimizer) -> None:
+    """The hooks' handles go on working."""
+    for name, hooks in vars(old).items():
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            hooks.update(vars(new)[name])
+            vars(new)[name] = hooks
+
+
+def _is_watched(optimizer: Any) -> bool:
+    return has_hooks(optimizer) or getattr(profiler, "_is_profiler_enabled", True)

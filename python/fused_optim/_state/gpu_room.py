@@ -1,4 +1,4 @@
-"""Saying what would have fitted, when a GPU has no room for the state."""
+"""How much room a GPU has, and what would have fitted when it has none for the state."""
 
 import contextlib
 import traceback
@@ -38,11 +38,29 @@ def explaining(
         raise torch.OutOfMemoryError(f"{advice}\n{error}") from None
 
 
-def free_bytes(device: torch.device) -> int:
-    """What torch's allocator could still give out, within any cap that this process has set."""
+def can_measure(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capacity(device: torch.device) -> int:
+    """What torch's allocator could give out in all, within any cap that this process has set."""
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+    return min(free + torch.cuda.memory_reserved(device), cap)
+
+
+def peak_and_now(device: torch.device) -> tuple[int, int]:
+    """The bytes that torch's allocator has given out."""
+    counts = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    return counts["peak"], counts["current"]
+
+
+def forget_peak(device: torch.device) -> None:
+    torch.cuda.reset_peak_memory_stats(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    return capacity(device) - peak_and_now(device)[1]
 
 
 def _bytes_held(tables: Tables, staged: Iterable[Staged], device: torch.device) -> int:

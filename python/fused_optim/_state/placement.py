@@ -1,6 +1,6 @@
 """A placement decides where each parameter's state lives."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from torch import Tensor
@@ -11,6 +11,9 @@ from .._options.offload import Offload
 from .._options.tables import Tables
 from .location import Location
 
+# Puts the state of those parameters where `locate` now wants it.
+Move = Callable[[list[Tensor], Tables], None]
+
 
 class Placement(Protocol):
     """The defaults here keep all state beside its parameters."""
@@ -19,6 +22,10 @@ class Placement(Protocol):
     offload: Offload | None = None
     #: For the planner, which sends state that it finds anywhere else down the slow path.
     locations: _C.StateLocations | None = None
+    #: Whether some of a GPU's state may be on that GPU, and some on the host.
+    is_split: bool = False
+    #: Whether `settle` has something to decide at the next step.
+    is_unsettled: bool = False
     #: Whether parameters on a device without kernels are copied to the host for each step.
     takes_any_device: bool = False
 
@@ -27,6 +34,10 @@ class Placement(Protocol):
 
     def record(self, param: Tensor, location: Location, built: Mapping[str, Tensor]) -> None:
         """Lets the next step take this state as it is."""
+        return
+
+    def settle(self, tables: Tables, move: Move) -> None:
+        """May change its mind about where state lives, after a backward pass."""
         return
 
     def check_process(self) -> None:

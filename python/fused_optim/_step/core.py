@@ -7,21 +7,21 @@ from typing import Any
 from torch import Tensor
 
 from .. import _C
+from .._offload.automatic import Automatic
 from .._offload.gradients import GradientOffload
 from .._offload.placement import Offloaded
 from .._options import offload, settings
 from .._options.groups import DECAY_ALIASES, Group, describe, normalize
 from .._options.param_index import ParamIndex
 from .._options.tables import Tables
+from .._runtime import cuda_graphs, interrupts
 from .._sharding import partitions
 from .._state import formats, geometry
 from .._state.counts import StepCounts
 from .._state.placement import Placement, Resident
+from .._state.random_ids import RandomIds
 from .._state.store import StateStore
 from .status import StepStatus
-
-# Keys of a group that the kernels would not see: another spelling, or an option of the whole.
-KEYS_TO_ADOPT = frozenset([*settings.KEYS, *offload.KEYS, *DECAY_ALIASES])
 
 
 class Core:
@@ -35,12 +35,7 @@ class Core:
         where: offload.Offload | None,
     ) -> None:
         self.name, self.spec, self.counts, self.settings = name, counts.spec, counts, chosen
-        offloaded = Offloaded(where, self.spec, chosen.num_threads) if where else None
-        self.placement: Placement = offloaded or Resident()
-        self.gradients = (
-            GradientOffload(offloaded) if offloaded and offloaded.offload.gradients else None
-        )
-        self.store = StateStore(counts, self.placement)
+        self.place(where)
         self.status = StepStatus()
         self.index = ParamIndex()
         self.geometries = _C.ShardGeometries(geometry.describe_shard)
@@ -50,6 +45,22 @@ class Core:
         self._has_stepped = False
         #: Whether a pickle has had to leave out the process group that `norm_group` was.
         self.lacks_norm_group = False
+        #: A group's keys that the kernels would not see: other spellings, and the settings.
+        self.keys_to_adopt = frozenset(
+            [*settings.KEYS, *offload.KEYS, *DECAY_ALIASES, *self.spec.spellings]
+        )
+        #: A trainer's clipping, which the next step applies and forgets.
+        self.trainers_limit: float | None = None
+
+    def place(self, where: offload.Offload | None) -> None:
+        """Any state that exists moves at the next step."""
+        kind = Automatic if where and where.gpu_state_bytes == "auto" else Offloaded
+        offloaded = kind(where, self.spec, self.settings.num_threads) if where else None
+        self.placement: Placement = offloaded or Resident()
+        self.gradients = (
+            GradientOffload(offloaded) if offloaded and offloaded.offload.gradients else None
+        )
+        self.store = StateStore(self.counts, self.placement)
 
     @property
     def norm_group(self) -> settings.RankGroup:
@@ -72,7 +83,7 @@ class Core:
             self.gradients.hook(list(params), tables)
         self.placement.expect_more()
 
-    def begin_step(self, tables: Tables) -> None:
+    def begin_step(self, tables: Tables, is_after_backward: bool = True) -> None:
         """Raises unless a step may be taken now."""
         self.status.begin_step()
         self.placement.check_process()
@@ -81,13 +92,28 @@ class Core:
                 "this optimizer had a process group as its norm_group, which a pickle cannot hold. "
                 "Set optimizer.norm_group again, or set it to None"
             )
+        has_seen_backward = is_after_backward or self._has_stepped
         if not self._has_stepped:
             self.partition = self.partition or partitions.at_first_step(tables.params())
             self._has_stepped = True
         if self.gradients:
             self.gradients.follow(tables)
+        if self.placement.is_unsettled and has_seen_backward and not self._is_in_a_graph():
+            self.placement.settle(tables, self.move_state)
         for group, count in self.counts.overridden(tables):
             self.store.set_counts(group, tables, count)
+
+    def move_state(self, params: list[Tensor], tables: Tables) -> None:
+        """Puts their state where the placement now wants it, for one parameter at a time."""
+        random_ids = RandomIds.of_tables(tables)
+        for param in params:
+            if group := self.index.group_of(param, tables.groups):
+                staged = self.store.stage(param, group, tables, random_ids, "a parameter")
+                with interrupts.deferred():
+                    self.store.commit(staged, tables)
+
+    def _is_in_a_graph(self) -> bool:
+        return self.status.is_captured or cuda_graphs.is_running()
 
     def check_access(self, caller: str) -> None:
         """Raises unless the state is this process's, and belongs with the weights as they are."""
@@ -113,9 +139,10 @@ class Core:
             )
 
     def adopt_group_keys(self, tables: Tables) -> None:
-        """Deals with any of KEYS_TO_ADOPT that the groups have, or raises."""
+        """Deals with any of `keys_to_adopt` that the groups have, or raises."""
         for index, group in enumerate(tables.groups):
             self._check_offload_keys(group, tables, index)
+            self.spec.respell(group)
             if not group.keys().isdisjoint(DECAY_ALIASES):
                 normalize(group, tables.defaults, is_edited=True)
         self.settings = self.settings.adopt_from(tables.groups)

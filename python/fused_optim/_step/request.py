@@ -32,6 +32,8 @@ class StepRequest(NamedTuple):
     gradients: Mapping[int, Tensor | None] | None = None
     # False if the caller has applied max_grad_norm already.
     clips: bool = True
+    # The norm to which a trainer has left it to this step to clip. inf only measures the norm.
+    trainers_limit: float | None = None
 
     @property
     def loss_scale(self) -> Tensor | float:

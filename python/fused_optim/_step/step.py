@@ -15,7 +15,7 @@ from .._runtime.threads import thread_count
 from .._sharding.ranks import REFUSAL, REFUSALS, Ranks
 from .._sharding.side_sums import Places, SideSums
 from .._tensors import host_gradient, overlap, results, shards
-from .core import KEYS_TO_ADOPT, Core
+from .core import Core
 from .delegation import Delegation
 from .request import StepRequest
 from .resolver import Resolved, Resolver
@@ -62,7 +62,7 @@ class Step:
         self._devices = results.devices_of(plan)
 
         settings, scaling = core.settings, request.scaling  # planning may have changed the settings
-        self._max_norm = settings.max_grad_norm if request.clips else None
+        self._max_norm = _max_norm(core, request)
         self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
         self._takes_norm = _takes_norm(core, request)
         core.check_partition(self._takes_norm)
@@ -71,7 +71,7 @@ class Step:
         # For each part of the plan, the device of its state and so of its results.
         self._state_devices = self._devices
         self.offloads = False
-        if core.placement.offload:
+        if core.placement.locations is not None:
             resident = [route == _C.Route.RESIDENT for route in plan.routes()]
             pairs = zip(self._devices, resident, strict=True)
             self._state_devices = [device if stays else results.CPU for device, stays in pairs]
@@ -221,10 +221,14 @@ class Step:
         return Outcome(skipped | (~norm.isfinite() & self._skip_nonfinite), norm.float())
 
 
+def _max_norm(core: Core, request: StepRequest) -> float | None:
+    own, trainers = core.settings.max_grad_norm if request.clips else None, request.trainers_limit
+    return min(own, trainers) if own and trainers else own or trainers
+
+
 def _takes_norm(core: Core, request: StepRequest) -> bool:
-    settings = core.settings
-    clips = settings.max_grad_norm and request.clips
-    return bool(clips or settings.skip_nonfinite or request.scaling.find_overflow)
+    looks_for_overflow = core.settings.skip_nonfinite or request.scaling.find_overflow
+    return bool(_max_norm(core, request) or looks_for_overflow)
 
 
 def _delegation(core: Core, tables: Tables, has_candidates: bool) -> Delegation | None:
@@ -321,7 +325,7 @@ def _plan(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) 
             shards.sharded_type(),
             core.geometries,
             resolve_selected if request.selection else resolver,
-            KEYS_TO_ADOPT,
+            core.keys_to_adopt,
             functools.partial(core.adopt_group_keys, resolver.tables),
             thread_count(core.settings.num_threads),
         )

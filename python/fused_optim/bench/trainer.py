@@ -83,7 +83,7 @@ def _in_a_loop(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
 
 
 def _in_a_trainer(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
-    from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+    from transformers import PrinterCallback, Trainer, TrainingArguments
 
     from ..integrations.transformers import attach
 
@@ -96,9 +96,10 @@ def _in_a_trainer(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
             clock.backwards.append(_now())
             return count
 
-    class AfterTheStep(TrainerCallback):  # type: ignore[misc]
-        def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        def _get_learning_rate(self) -> Any:
+            """This is the first thing after the step. A callback there would see the gradients."""
             clock.steps.append(_now())
+            return super()._get_learning_rate()
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
@@ -113,7 +114,7 @@ def _in_a_trainer(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
             disable_tqdm=True,
         )
         examples = [{"input_ids": row, "labels": row} for row in batches.flatten(0, 1)]
-        trainer = Timed(model, arguments, train_dataset=examples, callbacks=[AfterTheStep()])
+        trainer = Timed(model, arguments, train_dataset=examples)
         trainer.remove_callback(PrinterCallback)
         if is_ours:
             attach(trainer)

@@ -1,66 +1,124 @@
-"""Lightning's Trainer."""
+"""Lightning's Trainer, imported as `lightning` or as `pytorch_lightning`."""
 
 import functools
-from collections.abc import Mapping
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, Strategy
-
-from .._optimizers.base import FusedOptimizer
+from .._conversion import succession
+from .._optimizers.base import FusedOptimizer, core_of
+from .._runtime import callers
+from .._runtime.overrides import definer_of
+from ._observers import step_is_observed
 
 __all__ = ["FusedStep"]
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+# Those that the program uses, or else the first that is installed. Each has its own Callback.
+_USED = [name for name in _PACKAGES if name in sys.modules] or [
+    _PACKAGES[0 if importlib.util.find_spec("lightning") else 1]
+]
+# An override of one of these may clip in its own way, or rely on gradients that have been clipped.
+_OF_THE_MODULE = (
+    *("configure_gradient_clipping", "clip_gradients", "optimizer_step", "lr_scheduler_step"),
+    *("on_before_zero_grad", "optimizer_zero_grad"),
+)
+_OF_THE_PLUGIN = (
+    *("_after_closure", "_clip_gradients", "_wrap_closure"),
+    *("clip_grad_by_norm", "main_params", "optimizer_step"),
+)
 
-class FusedStep(Callback):  # type: ignore[misc]
+
+class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  # type: ignore[misc]
     """A callback that moves `gradient_clip_val` into the step of this package's optimizers.
 
-    It also keeps offloaded state on the host when the run resumes. Other optimizers, and clipping
-    by value, are left to Lightning.
+    It also keeps offloaded state on the host when the run resumes. Other optimizers, clipping by
+    value, and a module that clips in its own way are left to Lightning.
     """
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         strategy, plugin = trainer.strategy, trainer.precision_plugin
-        if isinstance(strategy, DeepSpeedStrategy | FSDPStrategy):
+        if {cls.__name__ for cls in type(strategy).__mro__} & {"DeepSpeedStrategy", "FSDPStrategy"}:
             raise ValueError(
                 f"FusedStep cannot be used with {type(strategy).__name__}, whose optimizers see "
                 "only flat shards. Use ModelParallelStrategy"
             )
-        ours = [each for each in trainer.optimizers if isinstance(each, FusedOptimizer)]
-        if not ours:
+        if not any(map(_ours, trainer.optimizers)):
             raise TypeError(
-                "FusedStep needs configure_optimizers to return a fused_optim optimizer"
+                "FusedStep needs configure_optimizers to return a fused_optim optimizer. "
+                "fused_optim.convert(optimizer) gives ours in the place of another"
             )
-        limit = trainer.gradient_clip_val
-        if limit and trainer.gradient_clip_algorithm in (None, "norm"):
-            for optimizer in ours:
-                _clip_in_the_step(optimizer, limit)
-            vars(plugin)["clip_gradients"] = functools.partial(_clip_others, plugin, ours)
-        if type(strategy).load_optimizer_state_dict is Strategy.load_optimizer_state_dict:
-            vars(strategy)["load_optimizer_state_dict"] = functools.partial(_load, strategy)
+        if _is_lightnings(plugin, "clip_gradients"):
+            self._replace(plugin, "clip_gradients", functools.partial(_clip, plugin, pl_module))
+        if definer_of(strategy, "load_optimizer_state_dict").endswith(".strategies.strategy"):
+            self._replace(strategy, "load_optimizer_state_dict", functools.partial(_load, strategy))
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        vars(trainer.precision_plugin).pop("clip_gradients", None)
-        vars(trainer.strategy).pop("load_optimizer_state_dict", None)
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        """A GradScaler that has skipped the last step has left that step's limit behind."""
+        _forget_limit(optimizer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for optimizer in trainer.optimizers:
+            _forget_limit(optimizer)
+        while self._undo:
+            self._undo.pop()()
+
+    def _replace(self, owner: Any, name: str, method: Callable[..., None]) -> None:
+        vars(owner)[name] = method
+        self._undo.append(functools.partial(vars(owner).pop, name, None))
 
 
-def _clip_in_the_step(optimizer: FusedOptimizer, limit: float) -> None:
-    if optimizer.max_grad_norm not in (None, 0, float("inf"), limit):
-        raise ValueError(
-            f"the Trainer has gradient_clip_val={limit}, but {type(optimizer).__name__} has "
-            f"max_grad_norm={optimizer.max_grad_norm}. Give the same value to both, or None to one"
-        )
-    optimizer.max_grad_norm = limit
+def _ours(optimizer: Any) -> FusedOptimizer | None:
+    inner = succession.latest(getattr(optimizer, "optimizer", optimizer))
+    return inner if isinstance(inner, FusedOptimizer) else None
 
 
-def _clip_others(
-    plugin: Any, ours: list[FusedOptimizer], optimizer: Any, *args: Any, **kwargs: Any
+def _forget_limit(optimizer: Any) -> None:
+    if ours := _ours(optimizer):
+        core_of(ours).trainers_limit = None
+
+
+def _is_lightnings(owner: Any, *methods: str) -> bool:
+    packages = {
+        definer_of(owner, name).partition(".")[0] for name in methods if hasattr(owner, name)
+    }
+    return packages <= {"lightning", "pytorch_lightning", "lightning_fabric"}
+
+
+def _clip(
+    plugin: Any,
+    module: Any,
+    optimizer: Any,
+    clip_val: float = 0.0,
+    gradient_clip_algorithm: Any = "norm",
 ) -> None:
-    if getattr(optimizer, "optimizer", optimizer) not in ours:
-        type(plugin).clip_gradients(plugin, optimizer, *args, **kwargs)
+    can_wait = (
+        clip_val > 0
+        and gradient_clip_algorithm == "norm"
+        and isinstance(optimizer, FusedOptimizer)
+        and module.automatic_optimization
+        and callers.instance_of(type(module), "configure_gradient_clipping") is module
+        and _is_lightnings(module, *_OF_THE_MODULE)
+        and _is_lightnings(plugin, *_OF_THE_PLUGIN)
+        and _is_lightnings(module.trainer.strategy, "optimizer_step")
+        and all(_is_lightnings(each, "on_before_zero_grad") for each in module.trainer.callbacks)
+        and not step_is_observed(optimizer)
+    )
+    if can_wait:
+        core_of(optimizer).trainers_limit = float(clip_val)
+    else:
+        type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
 
 
-def _load(strategy: Strategy, checkpoint: Mapping[str, Any]) -> None:
+def _load(strategy: Any, checkpoint: Mapping[str, Any]) -> None:
     """Lightning would go on to move all state to the GPU. Each optimizer places its own."""
     for optimizer, saved in zip(strategy.optimizers, checkpoint["optimizer_states"], strict=True):
         optimizer.load_state_dict(saved)

@@ -10,13 +10,14 @@ import inspect
 import runpy
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from timm.optim import OptimInfo
 from timm.optim._optim_factory import default_registry
 from torch import Tensor
 
-from .. import FusedMuon
+from .. import FusedAdafactor, FusedMuon
 from .._optimizers import muon_peers
 from .._options.groups import Group
 from ._names import optimizer_class
@@ -25,7 +26,6 @@ from ._names import optimizer_class
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {},
     "adagrad": {"eps": 1e-8},
-    "adafactor": {"scale_parameter": False, "relative_step": False},
     "lamb": {},
     "lion": {},
     "sgd": {"nesterov": True},
@@ -34,6 +34,23 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "novograd": {},
     "stableadamw": {},
 }
+
+
+def _adafactor(
+    params: Iterable[Any], lr: float | None = None, betas: Any = None, **options: Any
+) -> FusedAdafactor:
+    """As in timm's own, a rate is taken as it is, and without one the steps are relative."""
+    if betas is not None:
+        raise ValueError(
+            f"timm's Adafactor takes betas={betas} for a momentum, which fused-optim-adafactor "
+            "does not have. Leave out --opt-betas"
+        )
+    eps = options.pop("eps", 1e-30)
+    options["eps"] = eps if isinstance(eps, list | tuple) else (eps, options.pop("eps_scale", 1e-3))
+    if lr is None:
+        return FusedAdafactor(params, **{**options, "eps": (None, options["eps"][1])})
+    options = {"scale_parameter": False, "relative_step": False, **options}
+    return FusedAdafactor(params, lr, **options)
 
 
 def _muon(
@@ -97,16 +114,16 @@ def _register() -> None:
             f"fused-optim-{name}",
             cls,
             f"{cls.__name__} of fused-optim",
-            has_eps="eps" in accepted and name != "adafactor",
+            has_eps="eps" in accepted,
             has_momentum="momentum" in accepted,
             has_betas="betas" in accepted,
             defaults=defaults,
         )
         default_registry.register(info)
-    description = "FusedMuon of fused-optim"
-    default_registry.register(
-        OptimInfo("fused-optim-muon", _muon, description, has_momentum=True, has_betas=True)
-    )
+    for name, make in {"adafactor": _adafactor, "muon": _muon}.items():
+        description = f"{optimizer_class(name).__name__} of fused-optim"
+        takes = {"has_momentum": name == "muon", "has_betas": True}
+        default_registry.register(OptimInfo(f"fused-optim-{name}", make, description, **takes))
 
 
 _register()
@@ -115,4 +132,5 @@ if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     del sys.argv[0]
+    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)  # as `python script.py` has it
     runpy.run_path(sys.argv[0], run_name="__main__")

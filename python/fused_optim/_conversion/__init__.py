@@ -1,0 +1,1 @@
+"""Turning the optimizer of another library into ours."""

@@ -1,0 +1,112 @@
+"""The table of the classes that `convert` takes. A new one needs only a row."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from .. import extras
+from .._optimizers.adafactor import FusedAdafactor
+from .._optimizers.adagrad import FusedAdagrad
+from .._optimizers.adam import FusedAdam, FusedAdamW
+from .._optimizers.base import FusedOptimizer, spec_of
+from .._optimizers.lion import FusedLion
+from .._optimizers.muon import FusedMuon
+from .._optimizers.sgd import FusedSGD
+from .._options import common
+from .._runtime import overrides
+from ..compat import apex, deepspeed
+from . import peers
+from .blueprint import Blueprint, Translation
+
+
+class Equivalent(NamedTuple):
+    """Our class is given those of the other optimizer's `defaults` that it takes."""
+
+    ours: type[FusedOptimizer]
+    # Further keywords, from what the optimizer keeps outside its groups. It may raise.
+    keywords: Callable[[Any], Mapping[str, Any]] | None = None
+    translation: Translation | None = None
+    state: Callable[[Any], Mapping[Any, Any]] = lambda optimizer: optimizer.state
+
+
+# The keys are shell patterns for a class's module and name.
+EQUIVALENTS = {
+    "torch.optim*.Adam": Equivalent(FusedAdam),
+    "torch.optim*.AdamW": Equivalent(FusedAdamW),
+    "torch.optim*.SGD": Equivalent(FusedSGD),
+    "torch.optim*.Adagrad": Equivalent(FusedAdagrad, state=peers.state_of_adagrad),
+    "torch.optim*.Adafactor": Equivalent(FusedAdafactor),
+    "torch.optim*.Muon": Equivalent(FusedMuon),
+    "transformers.optimization.Adafactor": Equivalent(FusedAdafactor, None, peers.ADAFACTOR),
+    # The Adam of bitsandbytes decouples the decay, as its AdamW does.
+    "bitsandbytes.optim.adam*.*Adam*": Equivalent(FusedAdamW, peers.of_bitsandbytes),
+    "bitsandbytes.optim.lion.*Lion*": Equivalent(FusedLion, peers.of_bitsandbytes),
+    "bitsandbytes.optim.sgd.SGD*": Equivalent(FusedSGD, peers.of_bitsandbytes, peers.BNB_SGD),
+    "bitsandbytes.optim.adagrad.Adagrad*": Equivalent(
+        FusedAdagrad, peers.of_bitsandbytes, peers.BNB_ADAGRAD
+    ),
+    "bitsandbytes.optim.ademamix.[AP]*": Equivalent(
+        extras.AdEMAMix, peers.of_bitsandbytes, peers.BNB_ADEMAMIX
+    ),
+    "torchao.*.AdamW*8*": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
+    "torchao.*.Adam*8*": Equivalent(FusedAdam, peers.of_torchao, peers.TORCHAO),
+    "torchao.*._AdamW": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
+    "optimi.*.StableAdamW": Equivalent(extras.StableAdamW, None, peers.OPTIMI),
+    "apex.optimizers.*.FusedAdam": Equivalent(
+        apex.FusedAdam, peers.of_apex_or_deepspeed, state=peers.state_of_apex_adam
+    ),
+    **{
+        f"{package}.*.{ours.__name__}": Equivalent(ours, peers.of_apex_or_deepspeed)
+        for package, classes in {
+            "apex.optimizers": (apex.FusedLAMB, apex.FusedSGD, apex.FusedAdagrad),
+            "deepspeed.ops": [getattr(deepspeed, name) for name in deepspeed.__all__],
+        }.items()
+        for ours in classes
+    },
+}
+
+
+class NoEquivalentError(TypeError):
+    pass
+
+
+def blueprint_of(optimizer: Optimizer) -> Blueprint:
+    """Raises unless one of our classes can do what the optimizer does."""
+    known, row = _row_of(optimizer)
+    if changed := overrides.changed_methods(optimizer, known):
+        raise TypeError(
+            f"this {type(optimizer).__name__} has its own `{changed[0]}` in the place of "
+            f"{known.__name__}'s, which {row.ours.__name__} would not run. Derive the class from "
+            f"fused_optim's {row.ours.__name__} instead"
+        )
+    defaults, *groups = (dict(each) for each in (optimizer.defaults, *optimizer.param_groups))
+    for group in (defaults, *groups):
+        if row.translation:
+            row.translation.group(group)
+        spec_of(row.ours).respell(group)
+    accepted = inspect.signature(row.ours).parameters
+    keywords = {key: value for key, value in defaults.items() if key in accepted}
+    keywords.update(row.keywords(optimizer) if row.keywords else {})
+    keywords = {k: v for k, v in keywords.items() if k in accepted or k in common.DEFAULTS}
+    return Blueprint(row.ours, keywords, groups, row.state(optimizer), row.translation)
+
+
+def _row_of(optimizer: object) -> tuple[type, Equivalent]:
+    for cls in type(optimizer).__mro__:
+        for pattern, row in EQUIVALENTS.items():
+            if fnmatchcase(f"{cls.__module__}.{cls.__name__}", pattern):
+                return cls, row
+    given = type(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        what = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else given.__name__
+        raise TypeError(f"convert takes an optimizer that has been made, not {what}")
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        raise TypeError(f"{given.__name__} wraps another optimizer. Convert that, and then wrap it")
+    raise NoEquivalentError(
+        f"fused_optim has no equivalent of {given.__module__}.{given.__name__}. It converts Adam, "
+        "AdamW, SGD, Adagrad, Adafactor, Muon, Lion, LAMB, AdEMAMix and StableAdamW, of the "
+        "libraries that the migration page lists. Another algorithm can be written as a @rule"
+    )

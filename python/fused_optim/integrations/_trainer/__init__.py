@@ -1,0 +1,1 @@
+"""The parts of `attach`, which is for Hugging Face's Trainer."""

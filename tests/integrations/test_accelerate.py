@@ -1,0 +1,30 @@
+"""A plain loop under accelerate, whose wrapper stands between the user and the optimizer."""
+
+import math
+
+import pytest
+import torch
+
+accelerate = pytest.importorskip("accelerate")
+
+import fused_optim
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("fresh_accelerate")]
+
+
+@pytest.mark.parametrize("scaler", [None, fused_optim.GradScaler, torch.amp.GradScaler])
+def test_a_skipped_step_holds_the_schedule_and_the_wrapper_has_the_norm(device, scaler):
+    accelerator, model = accelerate.Accelerator(cpu=device == "cpu"), torch.nn.Linear(1, 1)
+    accelerator.scaler = scaler and scaler(device, init_scale=4.0)
+    optimizer = fused_optim.FusedSGD(model.parameters(), 1.0, skip_nonfinite=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+    seen = []
+    for factor in (3.0, math.inf, 2.0):
+        accelerator.backward(factor * model.weight.sum())
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        seen.append((optimizer.step_was_skipped, *schedule.get_last_lr()))
+    assert seen == [(False, 0.5), (True, 0.5), (False, 0.25)]
+    assert (optimizer.grad_norm, optimizer.step_skipped) == (2.0, False)
