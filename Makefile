@@ -38,7 +38,7 @@ test: $(TESTABLE) ## run all the tests but the lengthy ones, on every core
 quick: $(TESTABLE) ## run a subset of the tests, in about a minute
 	$(PYTEST) --quick -q $(ARGS)
 
-lengthy: $(TESTABLE) ## run what `make test` leaves out: examples, recipes, huge tensors and `make hip`
+lengthy: $(TESTABLE) $(VENV)/.torchtitan ## run what `make test` leaves out: examples, recipes, huge tensors and `make hip`
 	$(PYTEST) -m lengthy $(ARGS)
 	$(MAKE) hip ARGS=
 
@@ -131,6 +131,10 @@ $(VENV)/.extras-%: $(VENV)/.created pyproject.toml
 
 $(VENV)/.builders: $(VENV)/.created pyproject.toml
 	$(INSTALL) --group build
+	touch $@
+
+$(VENV)/.torchtitan: $(VENV)/.created pyproject.toml
+	$(INSTALL) --no-deps --group torchtitan
 	touch $@
 
 build/actionlint:

@@ -24,7 +24,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 LENGTHY = re.compile(
     r"project/test_commands.py::.*(example|benchmark_prints)"
     r"|project/test_docs.py::.*(recipe|sharding_page)"
-    r"|sharding/test_sharded_trainer.py|integrations/test_trainer_subclasses.py"
+    r"|sharding/test_sharded_trainer.py|integrations/test_(trainer_subclasses|torchtitan).py"
 )
 
 

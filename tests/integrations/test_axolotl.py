@@ -4,6 +4,7 @@ runs only where it has been installed by hand: see CONTRIBUTING.md.
 
 import importlib.util
 import json
+import re
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def test_the_manuals_configuration_follows_axolotls_own_run_and_resumes(train, t
 
     page = (ROOT / "docs/frameworks.md").read_text()
     plugin = yaml.safe_load("plugins:" + page.partition("```yaml\nplugins:")[2].partition("```")[0])
-    train("stock")
+    train("stock", optimizer=plugin["optimizer"])
     train("ours", **plugin)
     train("resumed", **plugin, resume_from_checkpoint=str(tmp_path / "ours/checkpoint-2"))
     for key in ("loss", "grad_norm"):
@@ -72,5 +73,23 @@ def test_the_manuals_configuration_follows_axolotls_own_run_and_resumes(train, t
     assert any("exp_avg_q8v1" in entry for entry in saved("ours").values())
     torch.testing.assert_close(saved("resumed"), saved("ours"), rtol=0, atol=0)
 
-    refused = train("muon", check=False, **{**plugin, "fused_optim": "Muon"})
-    assert "so remove embedding_lr" in refused.stderr
+    train("muon", **{**plugin, "fused_optim": "Muon"})
+    groups = torch.load(tmp_path / "muon/checkpoint-4/optimizer.pt")["param_groups"]
+    assert {(g.get("use_muon", True), g["initial_lr"]) for g in groups} == {
+        (True, 0.01),
+        (False, 0.01),
+        (False, 0.002),
+    }
+    refused = train("other", check=False, **{**plugin, "optimizer": "adopt_adamw"})
+    assert "has no equivalent of the Trainer's" in refused.stderr
+
+
+def test_relora_prunes_narrow_state(train, tmp_path):
+    lora = {"adapter": "lora", "lora_r": 256, "lora_alpha": 8, "lora_target_linear": True}
+    restarts = {"relora": True, "jagged_restart_steps": 3, "jagged_restart_warmup_steps": 1}
+    plugin = {"plugins": ["fused_optim.integrations.axolotl.FusedOptimPlugin"]}
+    run = train(
+        "relora", optimizer="adamw_8bit", lr_scheduler="cosine", **lora, **restarts, **plugin
+    )
+    [percent] = re.findall(r"optimizer states zeroed: (\d+)\.", run.stdout + run.stderr)
+    assert int(percent) >= 89

@@ -101,6 +101,12 @@ def test_the_trainers_recipes(tmp_path):
     python(recipes("Trainers", tmp_path), CHECKPOINTS=str(tmp_path))
 
 
+def test_the_recipes_of_plain_loops(tmp_path):
+    for framework in ("diffusers", "torchtitan"):
+        pytest.importorskip(framework)
+    python(recipes("Plain loops", tmp_path), CHECKPOINTS=str(tmp_path))
+
+
 def test_the_timm_recipe(tmp_path):
     pytest.importorskip("timm")
     python(recipes("timm", tmp_path))

@@ -40,6 +40,8 @@ EQUIVALENTS = {
     "torch.optim*.Adagrad": Equivalent(FusedAdagrad, state=peers.state_of_adagrad),
     "torch.optim*.Adafactor": Equivalent(FusedAdafactor),
     "torch.optim*.Muon": Equivalent(FusedMuon),
+    "torchtitan.*.Adam": Equivalent(FusedAdam, peers.of_torchtitan),
+    "torchtitan.*.AdamW": Equivalent(FusedAdamW, peers.of_torchtitan),
     "transformers.optimization.Adafactor": Equivalent(FusedAdafactor, None, peers.ADAFACTOR),
     # The Adam of bitsandbytes decouples the decay, as its AdamW does.
     "bitsandbytes.optim.adam*.*Adam*": Equivalent(FusedAdamW, peers.of_bitsandbytes),

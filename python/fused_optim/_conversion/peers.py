@@ -11,6 +11,7 @@ from .._checkpoint import bitsandbytes, peers
 from .._checkpoint.deferred import Deferred
 from .._optimizers.adafactor import from_transformers
 from .._options.groups import Group
+from .._runtime import step_hooks
 from .._state.builder import Entry
 from .._tensors import shards
 from .blueprint import Translation
@@ -33,6 +34,13 @@ def state_of_adagrad(optimizer: Any) -> dict[Any, Any]:
         for param, entry in optimizer.state.items()
         if entry.get("step", 1) != 0 or (shards.local_part(entry["sum"]) != initial).any()
     }
+
+
+def of_torchtitan(optimizer: Any) -> dict[str, Any]:
+    """Its moment_dtype="bfloat16" shows only in the hook that makes such moments."""
+    hooks = step_hooks.before_step(optimizer)
+    is_narrow = any(getattr(hook, "__name__", None) == "initialize_moments" for hook in hooks)
+    return {"state_dtype": "bfloat16" if is_narrow else "float32"}
 
 
 def of_bitsandbytes(optimizer: Any) -> dict[str, Any]:

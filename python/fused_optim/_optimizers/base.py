@@ -368,7 +368,7 @@ def evaluate(closure: Callable[[], float] | None) -> float | None:
 def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> None:
     """Takes a step, with the scaling of any GradScaler that is calling it."""
     core, scaled, attributes = optimizer._core, _scaled.get(), vars(optimizer)
-    if not optimizer.state and torch_internals.is_stepping_only_to_make_state():
+    if _may_only_make_state(optimizer) and torch_internals.is_stepping_only_to_make_state():
         optimizer.init_state()
         return
     if core.trainers_limit is not None:
@@ -397,6 +397,12 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
     outcome = core.status.outcome
     if outcome and (may_skip or outcome.grad_norm is not None):
         accelerate_wrapper.report(optimizer, outcome, may_skip)
+
+
+def _may_only_make_state(optimizer: FusedOptimizer) -> bool:
+    """Reading the stack to find out would take too long for every step."""
+    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    return not optimizer.state or (type(rate) is float and rate == 0)
 
 
 def _has_no_gradients_left(optimizer: FusedOptimizer) -> bool:

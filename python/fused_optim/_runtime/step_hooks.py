@@ -32,6 +32,10 @@ def note_step_for_schedulers(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def before_step(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    return list(optimizer._optimizer_step_pre_hooks.values())
+
+
 def call_before_step(optimizer: Optimizer) -> None:
     _call(optimizer, _global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks)
 

@@ -149,8 +149,10 @@ def are_cut_by_fsdp1(params: Iterable[Tensor]) -> bool:
 
 
 def is_stepping_only_to_make_state() -> bool:
-    """torch's get_state_dict and set_state_dict step a new optimizer on gradients of zero."""
-    return callers.is_inside("torch.distributed.checkpoint.state_dict", "_init_optim_state")
+    """Before they save or load, torch and torchtitan step on gradients of zero, at a rate of 0."""
+    return callers.is_inside(
+        "torch.distributed.checkpoint.state_dict", "_init_optim_state"
+    ) or callers.is_inside("torchtitan.components.optim.utils", "init_optim_state")
 
 
 def reattach_tensor_hooks(param: Any) -> None:
