@@ -28,3 +28,15 @@ def test_a_skipped_step_holds_the_schedule_and_the_wrapper_has_the_norm(device, 
         seen.append((optimizer.step_was_skipped, *schedule.get_last_lr()))
     assert seen == [(False, 0.5), (True, 0.5), (False, 0.25)]
     assert (optimizer.grad_norm, optimizer.step_skipped) == (2.0, False)
+
+
+def test_the_wrapper_forgets_a_skip_when_skipping_is_turned_off():
+    model = torch.nn.Linear(1, 1)
+    ours = fused_optim.FusedSGD(model.parameters(), skip_nonfinite=True)
+    wrapper, seen = accelerate.Accelerator(cpu=True).prepare(ours), []
+    for gradient in (math.inf, 1.0):
+        model.bias.grad = torch.tensor([gradient])
+        wrapper.step()
+        seen.append(wrapper.step_was_skipped)
+        ours.skip_nonfinite = False
+    assert seen == [True, False]

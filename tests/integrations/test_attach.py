@@ -269,6 +269,22 @@ def test_the_width_of_the_state_is_the_one_asked_for(tmp_path, optim, named, cls
     assert ("exp_avg_q8v1" in optimizer.memory_report()["by_key"]) == is_narrow
 
 
+def test_the_changelogs_steps_resume_a_run_that_ignored_optim_and_a_subclass(tmp_path):
+    """Release 0.2.0 used AdamW on the plain Trainer's groups, whatever else had been asked for."""
+
+    class OwnGroups(transformers.Trainer):
+        def get_optimizer_cls_and_kwargs(self, args, model):
+            cls, keywords = super().get_optimizer_cls_and_kwargs(args, model)
+            return cls, {**keywords, "params": model.parameters()}
+
+    unbroken, saved = optimizer_of(trained(trainer_of(tmp_path))), tmp_path / "checkpoint-2"
+    trainer = trainer_of(tmp_path / "resumed", cls=OwnGroups, optim="lion_8bit")
+    made = trainer_of(tmp_path, model=trainer.model).create_optimizer()
+    groups = [{key: g[key] for key in ("params", "weight_decay")} for g in made.param_groups]
+    trained(trainer, saved, optimizer="FusedAdamW", state_dtype="float32", params=groups)
+    assert_same(optimizer_of(trainer), unbroken)
+
+
 def test_a_limit_given_to_attach_overrules_the_trainers(tmp_path):
     (stock := trainer_of(tmp_path, max_grad_norm=0.5)).train()
     for limit in (0, 0.125):

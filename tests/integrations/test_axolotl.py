@@ -86,6 +86,7 @@ def test_the_manuals_configuration_follows_axolotls_own_run_and_resumes(train, t
 
 def test_relora_prunes_narrow_state(train, tmp_path):
     lora = {"adapter": "lora", "lora_r": 256, "lora_alpha": 8, "lora_target_linear": True}
+    lora |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")}  # they need a GPU
     restarts = {"relora": True, "jagged_restart_steps": 3, "jagged_restart_warmup_steps": 1}
     plugin = {"plugins": ["fused_optim.integrations.axolotl.FusedOptimPlugin"]}
     run = train(

@@ -171,8 +171,9 @@ def run(lengths, cap=None, checkpoint=None, folder=tempfile.mkdtemp(), **options
 
 lengths = [64, 96, 64, 128, 80, 1536, 64, 512, 2048, 256, 2048, 64]
 run(lengths, attached=False)
-cap = int(1.03 * torch.cuda.max_memory_reserved())
-stock, _ = run(lengths, cap, attached=False)
+cap, stock = torch.cuda.max_memory_allocated(), None
+while stock is None:  # the tightest cap under which the stock Trainer fits
+    stock, _ = run(lengths, cap := int(1.04 * cap), attached=False)
 roomy, all_there = run(lengths)
 resident, _ = run(lengths, cap, offload=None)
 auto, held = run(lengths, cap, saves=True)

@@ -69,8 +69,10 @@ class Automatic(Offloaded):
         self._decide_all(tables)
         params = [param for param in tables.params() if tables.state.get(param)]
         leaving = [param for param in params if self._grants.get(id(param), (None, 1))[1] == 0]
-        if leaving or self.is_split:
+        if self.is_split or any(each.bytes < each.total for each in self._budgets.values()):
             move(leaving, tables)  # first, to make room for any that return
+            # State that was cut from the cached blocks of activations would keep those from use.
+            torch.cuda.empty_cache()
             move([p for p in params if self._grants.get(id(p), (None, 0))[1] > 0], tables)
         for device in (before - self._held(tables)).keys() & self._budgets.keys():
             gpu_room.forget_peak(device)  # that peak had state in it which has now left

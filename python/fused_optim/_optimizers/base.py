@@ -395,8 +395,8 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
         torch_internals.record_overflow(scaler, optimizer, optimizer.step_skipped)
     may_skip = core.settings.skip_nonfinite or request.scaling is not _PLAIN_REQUEST.scaling
     outcome = core.status.outcome
-    if outcome and (may_skip or outcome.grad_norm is not None):
-        accelerate_wrapper.report(optimizer, outcome, may_skip)
+    if outcome and (may_skip or outcome.grad_norm is not None or core.has_told_a_wrapper):
+        core.has_told_a_wrapper = accelerate_wrapper.report(optimizer, outcome, may_skip)
 
 
 def _may_only_make_state(optimizer: FusedOptimizer) -> bool:

@@ -51,6 +51,8 @@ class Core:
         )
         #: A trainer's clipping, which the next step applies and forgets.
         self.trainers_limit: float | None = None
+        #: Whether accelerate's wrapper has the last step's outcome, which the next must replace.
+        self.has_told_a_wrapper = False
 
     def place(self, where: offload.Offload | None) -> None:
         """Any state that exists moves at the next step."""
