@@ -52,7 +52,7 @@ PEERS = [
     *((BNB + name, {}, EXACT) for name in ("Adam", "AdamW32bit", "PagedLion", "Adagrad")),
     *((BNB + name, {}, NARROW) for name in ("Adam8bit", "PagedAdamW8bit", "Adagrad8bit")),
     (BNB + "Lion8bit", {}, 0.25),
-    (BNB + "SGD", {"momentum": 0.5}, EXACT),
+    (BNB + "SGD", {"momentum": 0.5, "dampening": 0.5}, EXACT),
     (BNB + "SGD8bit", {"momentum": 0.5}, NARROW),
     COMPILED(BNB + "AdEMAMix", {"t_alpha": 5, "alpha": 2.0}, EXACT),
     COMPILED(BNB + "AdEMAMix8bit", {}, NARROW),
@@ -177,6 +177,29 @@ def test_a_scheduler_of_the_original_goes_on_working(scheduler):
     torch.testing.assert_close(run(convert), run(lambda optimizer: optimizer))
 
 
+@pytest.mark.parametrize("gradient", [1.0, float("inf")])
+def test_a_scaler_may_step_the_original(device, gradient):
+    weight, scaler = torch.ones(2, device=device, requires_grad=True), torch.amp.GradScaler(device)
+    convert(original := torch.optim.SGD([weight], 0.25, fused=True))
+    scaler.scale(gradient * weight.sum()).backward()
+    scaler.step(original)
+    assert weight.tolist() == [0.75 if gradient == 1 else 1.0] * 2
+
+
+@pytest.mark.parametrize(
+    ("own", "options", "message"),
+    [
+        ([{"lr": 0.5}, {"lr": 0.25}, {"lr": 0.25}], {"lr": 1.0}, "each group has its own `lr`"),
+        ([{}, {}, {"bias_correction": False}], {}, "group 2 has bias_correction=False, which its"),
+        ([{"max_grad_norm": 1.0}] * 3, {}, "max_grad_norm=1.0, which its optimizer ignores"),
+    ],
+)
+def test_groups_that_would_be_misread(own, options, message):
+    groups = [{"params": [param], **each} for param, each in zip(parameters(), own, strict=True)]
+    with pytest.raises(ValueError, match=message):
+        convert(torch.optim.AdamW(groups), **options)
+
+
 def test_the_state_is_taken_over_and_not_held_twice(device):
     step_together(theirs := torch.optim.AdamW(params := parameters(device, shapes=SHAPES)))
     mean = theirs.state[params[0]]["exp_avg"]
@@ -284,7 +307,7 @@ def test_a_changed_method_is_refused(name, on_instance):
 @pytest.mark.parametrize(
     ("path", "options", "message"),
     [
-        ("torch.optim.RAdam", {}, "no equivalent of torch.optim.radam.RAdam. It converts Adam"),
+        ("torch.optim.RAdam", {}, "no equivalent of torch.optim.radam.RAdam. The manual"),
         ("torch.optim.Adam", {"differentiable": True}, "does not support `differentiable`"),
         (BNB + "LAMB", {}, "no equivalent"),
         (BNB + "RMSprop8bit", {}, "no equivalent"),
@@ -305,6 +328,11 @@ def test_an_override_of_bitsandbytes_manager_is_refused(monkeypatch):
     monkeypatch.setitem(theirs.mng.pid2config, id(params[0]), {"lr": 0.5})
     with pytest.raises(ValueError, match=r"its own lr=0\.5"):
         convert(theirs)
+
+
+def test_a_subclass_with_modes_is_refused():
+    with pytest.raises(TypeError, match="its own `eval`"):
+        convert(type("Averaging", (OnlyDefaults,), {"eval": print})(parameters()))
 
 
 def test_what_is_no_optimizer_is_named():

@@ -290,6 +290,27 @@ class FreezesAndAddsGroups(Trainer):
         return super().training_step(*args, **kwargs)
 
 
+class StartsAfresh(Trainer):
+    def training_step(self, *args, **kwargs):
+        if self.state.global_step == 2:
+            self.optimizer = self.lr_scheduler = None
+            self.create_optimizer_and_scheduler(4)
+        return super().training_step(*args, **kwargs)
+
+
+class GoesOnWithSgd(Trainer):
+    def training_step(self, *args, **kwargs):
+        if self.state.global_step == 2:
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.5)
+        return super().training_step(*args, **kwargs)
+
+
+def test_an_optimizer_that_is_assigned_during_a_run_is_clipped_for(tmp_path):
+    (stock := trainer_of(tmp_path, cls=GoesOnWithSgd)).train()
+    ours = trained(trainer_of(tmp_path, cls=GoesOnWithSgd))
+    torch.testing.assert_close(weights_of(ours), weights_of(stock), rtol=0, atol=2e-6)
+
+
 class ResumesOnlyTheSchedule(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         self.lr_scheduler.load_state_dict(torch.load(f"{checkpoint}/scheduler.pt"))
@@ -300,7 +321,7 @@ class ResumesOnlyTheSchedule(Trainer):
     [
         *(OwnOptimizer, OwnFusedOptimizer, OptimizerOfAPart, OwnScheduleToo, OwnScheduler),
         *(OwnGroups, OwnDecay, ClipsByValue, ClipsAPart, UsesTheClippedNorm, UsesTheNorm),
-        *(ClipsEachBatch, ChangesTheArguments, FreezesAndAddsGroups),
+        *(ClipsEachBatch, ChangesTheArguments, FreezesAndAddsGroups, StartsAfresh),
     ],
 )
 def test_an_override_that_changes_the_run(device, tmp_path, cls):
@@ -465,3 +486,28 @@ def test_a_class_that_we_cannot_follow(tmp_path, cls, keywords, error, message):
 def test_what_a_given_scheduler_could_not_follow(tmp_path, options, message):
     trainer = trainer_of(tmp_path, model=(model := llama()), given=given_scheduler(model))
     assert_is_refused(trainer, ValueError, message, **options)
+
+
+def test_a_rule_without_the_momentum_that_a_given_scheduler_cycles(tmp_path):
+    optimizer = torch.optim.AdamW((model := llama()).parameters())
+    given = {"optimizers": (optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9))}
+    trainer = trainer_of(tmp_path, model=model, given=given)
+    assert_is_refused(trainer, ValueError, "cycles `betas`", optimizer="sgd")
+
+
+def test_given_parameters_cannot_outlive_model_init(tmp_path):
+    trainer = Trainer(None, trainer_of(tmp_path).args, None, EXAMPLES, model_init=lambda: llama())
+    with pytest.raises(ValueError, match="model_init makes a new model"):
+        trained(trainer, params=trainer.model.parameters())
+
+
+def test_a_given_rate_is_the_one_that_a_subclass_scales(tmp_path):
+    class LayerDecay(Trainer):
+        def create_optimizer(self):
+            rate, params = self.args.learning_rate, self.model.parameters()
+            groups = [{"params": [p], "lr": rate / (2 + at)} for at, p in enumerate(params)]
+            self.optimizer = torch.optim.SGD(groups, rate)
+
+    (stock := trainer_of(tmp_path, cls=LayerDecay, learning_rate=0.5)).train()
+    ours = trained(trainer_of(tmp_path, cls=LayerDecay), lr=0.5)
+    torch.testing.assert_close(weights_of(ours), weights_of(stock), rtol=0, atol=2e-6)

@@ -44,6 +44,12 @@ class Blueprint:
     def replace(self, old: Optimizer) -> FusedOptimizer:
         """Makes the optimizer. `old` changes only once that has succeeded."""
         new = self.cls([dict(group) for group in self.groups], **self.keywords)  # type: ignore[call-arg]
+        cycled = "betas" if "betas" in old.defaults else "momentum"
+        if cycled not in new.defaults and any("max_momentum" in group for group in self.groups):
+            raise ValueError(
+                f"this optimizer's scheduler cycles `{cycled}`, which {self.cls.__name__} does not "
+                "have. Make the scheduler afterwards, or give it cycle_momentum=False"
+            )
         if self.translation:  # so that the other library's checkpoints load too
             new.register_load_state_dict_pre_hook(functools.partial(_translate, self.translation))
         if self.state:

@@ -27,7 +27,7 @@ def convert(optimizer: torch.optim.Optimizer, **options: Any) -> FusedOptimizer:
         optimizer: one of torch, bitsandbytes, torchao, transformers, apex, DeepSpeed, optimi or
             torchtitan. One of ours is given the options, and returned.
         **options: keywords of our class, such as `max_grad_norm`. They overrule the optimizer's
-            own, but a group that was given another value than the rest keeps that value.
+            own, but a group that was given a value of its own keeps that value.
     """
     from .equivalents import blueprint_of  # it imports `extras`, whose rules take a moment to trace
 

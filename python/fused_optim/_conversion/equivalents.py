@@ -16,6 +16,7 @@ from .._optimizers.lion import FusedLion
 from .._optimizers.muon import FusedMuon
 from .._optimizers.sgd import FusedSGD
 from .._options import common
+from .._options.groups import DECAY_ALIASES, Group
 from .._runtime import overrides
 from ..compat import apex, deepspeed
 from . import peers
@@ -78,11 +79,13 @@ class NoEquivalentError(TypeError):
 def blueprint_of(optimizer: Optimizer) -> Blueprint:
     """Raises unless one of our classes can do what the optimizer does."""
     known, row = _row_of(optimizer)
-    if changed := overrides.changed_methods(optimizer, known):
+    # Trainers call these two wherever they find them.
+    modes = [name for name in ("train", "eval") if hasattr(optimizer, name)]
+    if changed := overrides.changed_methods(optimizer, known) or modes:
         raise TypeError(
-            f"this {type(optimizer).__name__} has its own `{changed[0]}` in the place of "
-            f"{known.__name__}'s, which {row.ours.__name__} would not run. Derive the class from "
-            f"fused_optim's {row.ours.__name__} instead"
+            f"this {type(optimizer).__name__} has its own `{changed[0]}`, which "
+            f"{row.ours.__name__} would not run. Derive the class from fused_optim's "
+            f"{row.ours.__name__} instead of {known.__name__}"
         )
     defaults, *groups = (dict(each) for each in (optimizer.defaults, *optimizer.param_groups))
     for group in (defaults, *groups):
@@ -93,7 +96,24 @@ def blueprint_of(optimizer: Optimizer) -> Blueprint:
     keywords = {key: value for key, value in defaults.items() if key in accepted}
     keywords.update(row.keywords(optimizer) if row.keywords else {})
     keywords = {k: v for k, v in keywords.items() if k in accepted or k in common.DEFAULTS}
+    _check_extra_keys(groups, {*defaults}, row.ours, keywords)
     return Blueprint(row.ours, keywords, groups, row.state(optimizer), row.translation)
+
+
+def _check_extra_keys(
+    groups: list[Group], known: set[str], ours: type[FusedOptimizer], keywords: Mapping[str, Any]
+) -> None:
+    """Raises for an option of our rule that the other optimizer has carried along and ignored."""
+    spec, accepted = spec_of(ours), inspect.signature(ours).parameters
+    read = {*spec.always_saved, *spec.saved_if_not, *DECAY_ALIASES, "maximize", "max_grad_norm"}
+    usual = {**spec.optional, **{key: each.default for key, each in accepted.items()}, **keywords}
+    for index, group in enumerate(groups):
+        for key in (group.keys() & read) - known - {*common.INERT_KEYS}:
+            if group[key] != usual.get(key):
+                raise ValueError(
+                    f"group {index} has {key}={group[key]!r}, which its optimizer ignores but "
+                    f"{ours.__name__} would follow. Delete or rename that key"
+                )
 
 
 def _row_of(optimizer: object) -> tuple[type, Equivalent]:
@@ -108,7 +128,6 @@ def _row_of(optimizer: object) -> tuple[type, Equivalent]:
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
         raise TypeError(f"{given.__name__} wraps another optimizer. Convert that, and then wrap it")
     raise NoEquivalentError(
-        f"fused_optim has no equivalent of {given.__module__}.{given.__name__}. It converts Adam, "
-        "AdamW, SGD, Adagrad, Adafactor, Muon, Lion, LAMB, AdEMAMix and StableAdamW, of the "
-        "libraries that the migration page lists. Another algorithm can be written as a @rule"
+        f"fused_optim has no equivalent of {given.__module__}.{given.__name__}. The manual's page "
+        "on migration lists the classes that convert takes. Another can be written as a @rule"
     )

@@ -11,8 +11,8 @@ from .._options.groups import DECAY_ALIASES, Group
 def overrule(groups: list[Group], defaults: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """Replaces each option's usual value, and leaves any other that a group has.
 
-    The usual value is the constructor's if a group has that, and otherwise the first group's. Zero
-    is usual only if all have it, since it marks the groups that must not be decayed.
+    The usual value is the constructor's if a group has that, and otherwise the only one that the
+    groups have. Zero is usual only if all have it, since it marks groups that must not be decayed.
     """
     if "lr" in options and any("initial_lr" in group for group in groups):
         raise ValueError(
@@ -22,9 +22,18 @@ def overrule(groups: list[Group], defaults: Mapping[str, Any], options: Mapping[
     for given, value in options.items():
         key = "decoupled_weight_decay" if given in DECAY_ALIASES else given
         held = [own for group in groups if (own := _comparable(group.get(key)))]
-        usual = default if (default := _comparable(defaults.get(key))) in held else None
+        default = _comparable(defaults.get(key))
+        if default and default == _comparable(value) and key == "lr":
+            continue  # a trainer has computed the groups' rates from this one
+        if default not in held and any(own != held[0] for own in held):
+            if _comparable(value) in held:
+                continue
+            raise ValueError(
+                f"each group has its own `{key}`, so {given}={value!r} would apply to none. Change "
+                "the groups instead"
+            )
         for group in (group for group in groups if key in group):
-            if not held or _comparable(group[key]) == (usual or held[0]):
+            if not held or _comparable(group[key]) == (default if default in held else held[0]):
                 group[key] = value
 
 

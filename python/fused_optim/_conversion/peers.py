@@ -70,7 +70,7 @@ def of_bitsandbytes(optimizer: Any) -> dict[str, Any]:
 
 def _sgd_group(group: Group) -> None:
     """Its kernel reads neither the dampening, which is the second of `betas`, nor `eps`."""
-    if "betas" in group and group.get("eps") == 0 and group["betas"][1] < 0.5:  # not Lion's
+    if "betas" in group and group.get("eps") == 0:
         group["momentum"] = group.pop("betas")[0]
         del group["eps"]
 

@@ -33,7 +33,7 @@ def hand_over(old: Optimizer, new: FusedOptimizer) -> None:
     new.register_load_state_dict_post_hook(functools.partial(_share_tables, weakref.ref(old)))
     vars(old).update(vars(new), **{name: _forwarder(new, name) for name in _FORWARDED})
     vars(old)[_SUCCESSOR] = new
-    step_hooks.reassure_schedulers(old)
+    step_hooks.mark_as_forwarding(old)
 
 
 def _forwarder(new: Optimizer, name: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Finding the library that is calling an optimizer, where that library tells it in no other way."""
 
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -12,6 +13,12 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def modules_of_callers(count: int) -> list[str | None]:
+    """The module that has called the running function, then that caller's caller's, and so on."""
+    outer = list(itertools.islice(frames(), 3, 3 + count))  # past `frames`, this and that function
+    return [frame.f_globals.get("__name__") for frame in outer] + [None] * (count - len(outer))
 
 
 def is_inside(module: str, function: str) -> bool:

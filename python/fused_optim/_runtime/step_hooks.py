@@ -58,10 +58,11 @@ def has_hooks(optimizer: Optimizer) -> bool:
     )
 
 
-def reassure_schedulers(optimizer: Optimizer) -> None:
-    """For an optimizer whose `step` we have replaced, and whose steps another one takes."""
+def mark_as_forwarding(optimizer: Optimizer) -> None:
+    """For an optimizer whose steps another one takes. Schedulers and GradScalers read these."""
     vars(optimizer.step)["_wrapped_by_lr_sched"] = True
     note_step_for_schedulers(optimizer)
+    vars(optimizer)["_step_supports_amp_scaling"] = False  # the other would not find the scale
 
 
 def take_over_hooks(old: Optimizer, new: Optimizer) -> None:

@@ -148,7 +148,9 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         optimizer, self.lacks_best_averages = optimizer_of(self._trainer), False
         self._stop_clipping()  # the last run may have ended with an error
-        self._clipping = Clipping(self._trainer, optimizer, "max_grad_norm" in self.wishes.options)
+        self._clipping = Clipping(
+            self._trainer, self._current, "max_grad_norm" in self.wishes.options
+        )
         if gradients := core_of(optimizer).gradients:  # FSDP2 has replaced the parameters
             gradients.follow(Tables.of(optimizer))
 
@@ -162,11 +164,18 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._stop_clipping()
-        optimizer, best = optimizer_of(self._trainer), state.best_model_checkpoint
+        if (optimizer := self._current()) is None:
+            return
+        best = state.best_model_checkpoint
         has_averages = any(group.get("ema_decay") is not None for group in optimizer.param_groups)
         is_earlier = best and state.best_global_step != state.global_step
         if args.load_best_model_at_end and is_earlier and has_averages:
             self.lacks_best_averages = not checkpoints.load(optimizer, self._trainer.model, best)
+
+    def _current(self) -> FusedOptimizer | None:
+        """None if somebody has given the Trainer another optimizer during a run."""
+        is_ours = making.unwrapped(self._trainer.optimizer) is self.optimizer
+        return self.optimizer if is_ours else None
 
     def _stop_clipping(self) -> None:
         if self._clipping:

@@ -1,7 +1,7 @@
 """Moving the Trainer's clipping into the step, where nobody could tell the difference."""
 
-import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ..._optimizers.base import FusedOptimizer, core_of
+from ..._runtime import callers
 from ..._runtime.overrides import definer_of
 from .._observers import step_is_observed
 
@@ -20,9 +21,14 @@ _EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 class Clipping:
     """Stands in for `clip_grad_norm_` of one Accelerator, for one call of `train`."""
 
-    def __init__(self, trainer: Any, optimizer: FusedOptimizer, has_own_limit: bool) -> None:
-        """An optimizer that `has_own_limit` was given one that overrules the Trainer's."""
-        self._trainer, self._optimizer, self._has_own_limit = trainer, optimizer, has_own_limit
+    def __init__(
+        self, trainer: Any, ours: Callable[[], FusedOptimizer | None], has_own_limit: bool
+    ) -> None:
+        """`ours` gives the optimizer that attach has made, unless the Trainer now has another.
+
+        If that optimizer `has_own_limit`, the limit overrules the Trainer's.
+        """
+        self._trainer, self._ours, self._has_own_limit = trainer, ours, has_own_limit
         self._accelerator = trainer.accelerator
         self._replaced = vars(self._accelerator).get("clip_grad_norm_")
         # The Trainer asks for the norm before the step, and logs it afterwards.
@@ -34,50 +40,52 @@ class Clipping:
         self._accelerator.clip_grad_norm_ = self
 
     def remove(self) -> None:
-        core_of(self._optimizer).trainers_limit = None
+        if optimizer := self._ours():
+            core_of(optimizer).trainers_limit = None
         if vars(self._accelerator).get("clip_grad_norm_") is self:
             del self._accelerator.clip_grad_norm_
-            vars(self._accelerator).update(
-                {"clip_grad_norm_": self._replaced} if self._replaced else {}
-            )
+            if self._replaced:
+                self._accelerator.clip_grad_norm_ = self._replaced
 
     def __call__(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
-        this = inspect.currentframe()
-        method = this and this.f_back
-        loop = method and method.f_back
-        is_trainers, is_in_its_loop = (
-            frame is not None and frame.f_globals.get("__name__") == _TRAINER
-            for frame in (method, loop)
-        )
-        if is_trainers and self._has_own_limit:
-            max_norm = math.inf
-        own = [param for group in self._optimizer.param_groups for param in group["params"]]
-        if is_trainers and (ids := list(map(id, own))) != self._own:
-            # Walking through a large model takes longer than our step, so this is not repeated.
-            parameters = list(parameters)
-            shared = set(ids) & set(map(id, parameters))
-            self._own, self._unshared = ids, [p for p in own + parameters if id(p) not in shared]
-        if is_trainers and is_in_its_loop and not (args or kwargs) and self._can_wait():
-            if not self._has_own_limit:
-                core_of(self._optimizer).trainers_limit = float(max_norm)
-            elif not self._optimizer.max_grad_norm:
-                return None
-            self._promised = torch.zeros((), device="cpu")
-            return self._promised
+        method, loop = callers.modules_of_callers(2)
+        if method == _TRAINER and (optimizer := self._ours()):
+            max_norm = math.inf if self._has_own_limit else max_norm
+            parameters = self._note_unshared(optimizer, parameters)
+            if loop == _TRAINER and not (args or kwargs) and self._can_wait(optimizer):
+                return self._leave_to_the_step(optimizer, max_norm)
         stock = type(self._accelerator).clip_grad_norm_.__get__(self._accelerator)
         self._measured = (self._replaced or stock)(parameters, max_norm, *args, **kwargs)
         return self._measured
 
     def after_step(self) -> None:
         """The Trainer and the optimizer both report the norm, whichever of them has taken it."""
-        status, norm = core_of(self._optimizer).status, self._optimizer.grad_norm
-        if self._promised is not None and norm is not None:
-            self._promised.data = norm
-        elif status.outcome and norm is None and torch.is_tensor(self._measured):
-            status.report(status.outcome._replace(grad_norm=self._measured))
+        optimizer = self._ours()
+        if optimizer and (outcome := core_of(optimizer).status.outcome):
+            if self._promised is not None and outcome.grad_norm is not None:
+                self._promised.data = outcome.grad_norm
+            elif outcome.grad_norm is None and torch.is_tensor(self._measured):
+                core_of(optimizer).status.report(outcome._replace(grad_norm=self._measured))
         self._promised = self._measured = None
 
-    def _can_wait(self) -> bool:
+    def _leave_to_the_step(self, optimizer: FusedOptimizer, max_norm: float) -> Tensor | None:
+        if not self._has_own_limit:
+            core_of(optimizer).trainers_limit = float(max_norm)
+        elif not optimizer.max_grad_norm:
+            return None
+        self._promised = torch.zeros((), device="cpu")
+        return self._promised
+
+    def _note_unshared(self, optimizer: FusedOptimizer, clipped: Any) -> Any:
+        """Walking through a large model takes longer than our step, so is not done every time."""
+        own = [param for group in optimizer.param_groups for param in group["params"]]
+        if (ids := list(map(id, own))) != self._own:
+            clipped = list(clipped)
+            shared = set(ids) & set(map(id, clipped))
+            self._own, self._unshared = ids, [p for p in own + clipped if id(p) not in shared]
+        return clipped
+
+    def _can_wait(self, optimizer: FusedOptimizer) -> bool:
         trainer = self._trainer
         is_watched = any(
             definer_of(callback, event) not in (TrainerCallback.__module__, _ATTACHMENT)
@@ -89,6 +97,8 @@ class Clipping:
             or self._replaced
             or definer_of(type(self._accelerator), "clip_grad_norm_") != "accelerate.accelerator"
             or definer_of(trainer, "_get_grad_norm") != _TRAINER
-            or step_is_observed(self._optimizer)
+            or step_is_observed(optimizer)
             or any(param.grad is not None for param in self._unshared)
+            # Without accelerate's wrapper, only the Trainer's clipping unscales the gradients.
+            or (self._accelerator.scaler and trainer.optimizer is optimizer)
         )

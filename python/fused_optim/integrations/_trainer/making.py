@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
 
 from ... import FusedMuon
@@ -30,8 +31,6 @@ class Wishes:
 
 def unwrapped(optimizer: Any) -> Any:
     """Without accelerate's wrapper, and without any class that has been converted."""
-    from accelerate.optimizer import AcceleratedOptimizer
-
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return succession.latest(optimizer)
@@ -75,6 +74,8 @@ def converted(trainer: Any, model: Any, wishes: Wishes, stands_for_name: bool) -
         blueprint = blueprint.with_options(options)
         if params is not None:
             blueprint = _with_groups(blueprint, params, options, trainer.args)
+            if trainer.model_init:
+                raise ValueError("`params` would be stale, because model_init makes a new model")
         if divides:
             blueprint = rules.divided_for_muon(blueprint, trainer, model, adamw)
         optimizer = blueprint.replace(made)

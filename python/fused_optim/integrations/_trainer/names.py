@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from transformers.utils import strtobool
+
 from ... import FusedAdafactor, FusedAdagrad, FusedAdamW, FusedLion, FusedSGD, extras
 from ..._optimizers.base import FusedOptimizer
 
@@ -28,8 +30,6 @@ def _of_ademamix(args: Any, given: dict[str, str]) -> dict[str, Any]:
 
 
 def _of_torchao(args: Any, given: dict[str, str]) -> dict[str, Any]:
-    from transformers.utils import strtobool
-
     return {"stochastic_rounding": bool(strtobool(given.get("bf16_stochastic_round", "no")))}
 
 
