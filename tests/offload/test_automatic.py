@@ -10,6 +10,7 @@ import torch
 
 from fused_optim import FusedAdamW, Offload
 from fused_optim._offload import placement
+from fused_optim._offload.budget import Budget
 from fused_optim._optimizers.base import core_of
 from fused_optim._options.tables import Tables
 from fused_optim._runtime import meminfo
@@ -118,7 +119,7 @@ def test_attach_makes_room_before_a_longer_batch(gpu, tmp_path, resumes):
 
     def make(folder):
         trainer = trainer_of(tmp_path / folder, max_steps=6, gradient_accumulation_steps=1)
-        batches = [ROWS.flatten()[:length] for length in (4, 4, 6, 17, 4, 17)]
+        batches = [ROWS.flatten()[:length] for length in (4, 4, 6, 15, 4, 15)]
         loader = torch.utils.data.DataLoader([{"input_ids": b, "labels": b} for b in batches])
         trainer.get_train_dataloader = lambda: loader
         return trainer
@@ -132,9 +133,23 @@ def test_attach_makes_room_before_a_longer_batch(gpu, tmp_path, resumes):
     resident, needs = trained(make("resident"), offload=None), []
     (ours := make("ours")).model.register_forward_pre_hook(use_memory, with_kwargs=True)
     trained(ours, tmp_path / "resident/checkpoint-2" if resumes else None)
-    assert max(needs) <= 1_900_000 < 1_700_000 + 8 * sum(p.numel() for p in llama().parameters())
-    assert needs[-1] > 1_800_000  # the state that fits has returned
+    assert max(needs) <= 1_700_000 < 1_500_000 + 8 * sum(p.numel() for p in llama().parameters())
+    assert needs[-1] > 1_600_000  # the state that fits has returned
     assert_same(weights_of(ours), weights_of(resident))
+
+
+@pytest.mark.slow
+def test_a_batch_beside_gradients_is_compared_only_with_its_like(gpu, monkeypatch):
+    pytest.importorskip("transformers")
+    from fused_optim.integrations._trainer.batches import Batches
+
+    [param], growths = parameters(shapes=[(4,)]), []
+    monkeypatch.setattr(Budget, "announce_batch", lambda _, growth, held: growths.append(growth))
+    batches = Batches(FusedAdamW([param], offload="auto"))
+    for size, gradient in (2, None), (4, param), (8, None), (8, param), (8, None):
+        param.grad = None if gradient is None else torch.ones(4)
+        batches.announce({"input_ids": torch.ones(size)})
+    assert growths == [1, 1, 2, 2, 1]
 
 
 UNDER_A_CAP = """
@@ -169,7 +184,7 @@ def run(lengths, cap=None, checkpoint=None, folder=tempfile.mkdtemp(), **options
     held = getattr(trainer.optimizer.optimizer, "memory_report", dict)().get("by_device")
     return loss, held
 
-lengths = [64, 96, 64, 128, 80, 1536, 64, 512, 2048, 256, 2048, 64]
+lengths = [64, 96, 64, 128, 80, 1536, 64, 512, 2048, 256, 64, 2048, 2048, 2048]
 run(lengths, attached=False)
 cap, stock = torch.cuda.max_memory_allocated(), None
 while stock is None:  # the tightest cap under which the stock Trainer fits
@@ -178,9 +193,9 @@ roomy, all_there = run(lengths)
 resident, _ = run(lengths, cap, offload=None)
 auto, held = run(lengths, cap, saves=True)
 resumed, _ = run(lengths, cap, "checkpoint-2")
-print(dict(cap=cap, stock=stock, roomy=roomy, resident=resident, auto=auto, held=held), all_there)
-assert stock and resumed and resident is None
-assert abs(auto - roomy) < 1e-3 and len(held) == 2 and len(all_there) == 1
+print(dict(cap=cap, stock=stock, roomy=roomy, resident=resident, auto=auto, resumed=resumed), held)
+assert stock and auto and resumed and resident is None
+assert abs(auto - roomy) < 1e-3 and "cpu" in held and list(all_there) == ["cuda:0"]
 """
 
 

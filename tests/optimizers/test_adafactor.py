@@ -214,9 +214,10 @@ def test_a_graph_replays_it_and_a_step_needs_little_memory():
         graphed.step()
     rate.fill_(0.02)
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    # The allocator may answer a request with a larger block that an earlier test has left.
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     eager.step()
-    assert torch.cuda.max_memory_allocated() - before < params[0].nbytes / 16
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < params[0].nbytes / 16
     graph.replay()
     assert_same(graphed, eager)
 

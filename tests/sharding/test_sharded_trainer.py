@@ -12,6 +12,8 @@ pytest.importorskip("transformers")
 from accelerate.state import AcceleratorState
 
 from fused_optim import FusedAdamW
+from fused_optim._optimizers.base import core_of
+from fused_optim._state import gpu_room
 from fused_optim.integrations.transformers import optimizer_of
 from harness import assert_same
 from meshes import gathered, offloading_here
@@ -79,6 +81,30 @@ def attach_and_resume(folder, way, options):
 @pytest.mark.parametrize(("device", "way"), WAYS)
 def test_an_attached_trainer_resumes_exactly(ranks, tmp_path, device, way, options):
     ranks.run(device, 2, attach_and_resume, tmp_path, way, options)
+
+
+@mock.patch.dict(os.environ)
+@offloading_here()
+def offload_on_one_rank(folder, way, optimizer):
+    def train(output, checkpoint=None, **options):
+        trainer = trainer_for(way, folder / output)
+        return optimizer_of(trained(trainer, checkpoint, optimizer=optimizer, **options))
+
+    resident, is_short = gathered(train("resident", offload=None)), torch.distributed.get_rank()
+    memory = {"can_measure": lambda _: True, "forget_peak": lambda _: None}
+    memory |= {"capacity": lambda _: 60_000 if is_short else 1e9, "peak_and_now": lambda _: (0, 0)}
+    with mock.patch.multiple(gpu_room, **memory):
+        unbroken, resumed = train("auto"), train("resumed", folder / "auto/checkpoint-2")
+    assert core_of(unbroken).placement.is_split == bool(is_short)
+    assert_same(gathered(resumed), gathered(unbroken))
+    if optimizer == "adamw":
+        torch.testing.assert_close(gathered(unbroken), resident, check_device=False)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize(("device", "way"), WAYS)
+def test_the_ranks_may_choose_differently_what_to_offload(ranks, tmp_path, device, way, optimizer):
+    ranks.run(device, 2, offload_on_one_rank, tmp_path, way, optimizer)
 
 
 @mock.patch.dict(os.environ)

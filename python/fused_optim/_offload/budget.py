@@ -12,8 +12,11 @@ from .._state.formats import in_gigabytes
 _log = logging.getLogger("fused_optim")
 
 # Shares of all the memory that the process may have on the GPU. The first stays free, for the
-# allocator's gaps and for the step's own buffers. Less than the second is not worth moving.
+# step's own buffers and for other libraries'. Less than the second is not worth moving.
 _SPARE, _NEGLIGIBLE = 0.05, 0.02
+# What the allocator's gaps add to a pass's activations and gradients. On an H200, a Trainer with
+# batches of varying length needed between 11% and 17%, a part of which the spare memory covers.
+_GAPS = 0.15
 # Where nobody announces the batches, their activations may grow by this share.
 _UNANNOUNCED_GROWTH = 0.5
 # Of the host's free memory, the most that the ranks on that host take between them.
@@ -41,8 +44,11 @@ class Budget:
         self._capacity = gpu_room.capacity(self._device)
         peak, now = gpu_room.peak_and_now(self._device)
         self._need, self.is_measured = max(self._need, peak - held), True
-        growth = _UNANNOUNCED_GROWTH * (peak - now) if self._between_batches is None else 0
-        self.bytes = self._beside(self._need + growth, held)
+        if self._between_batches is None:
+            more = _UNANNOUNCED_GROWTH * (peak - now)
+        else:
+            more = _GAPS * (self._need - self._between_batches)
+        self.bytes = self._beside(self._need + more, held)
         self._report()
 
     def announce_batch(self, growth: float, held: int) -> None:
@@ -56,7 +62,7 @@ class Budget:
             self._need, self.is_measured = max(self._need, peak - held), False
             # Attention's memory may grow with the square of a batch's length.
             activations = (self._need - self._between_batches) * max(growth, 1) ** 2
-            self._lower_for(self._between_batches + activations, held)
+            self._lower_for(self._between_batches + (1 + _GAPS) * activations, held)
 
     def announce_predictions(self, held: int) -> None:
         """May lower the budget, before an evaluation copies all its predictions so far."""

@@ -1,5 +1,6 @@
 """Telling `offload="auto"` what a Trainer is about to ask of the GPU."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,18 +18,21 @@ class Batches:
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer = optimizer
-        self._largest: dict[Any, int] = {}
+        # By whether an earlier batch's gradients took up memory at the same time.
+        self._largest: dict[bool, Counter[Any]] = {False: Counter(), True: Counter()}
 
     def announce(self, inputs: Any) -> None:
         items = inputs.items() if isinstance(inputs, Mapping) else ()
-        sizes = {key: max(value.numel(), 1) for key, value in items if torch.is_tensor(value)}
-        growth = max(
-            (size / self._largest.get(key, size) for key, size in sizes.items()), default=1
-        )
+        sizes = Counter({key: value.numel() for key, value in items if torch.is_tensor(value)})
+        if not (sizes := +sizes):
+            return
+        accumulates = any(param.grad is not None for param in Tables.of(self._optimizer).params())
+        largest = self._largest[accumulates]
+        growth = max(size / (largest[key] or size) for key, size in sizes.items())
         if torch.is_grad_enabled():  # an evaluation needs less for a batch of the same size
-            self._largest |= {k: max(size, self._largest.get(k, 0)) for k, size in sizes.items()}
-        if sizes:
-            self._tell(lambda budget, held: budget.announce_batch(growth, held))
+            largest |= sizes
+            self._largest[False] |= sizes
+        self._tell(lambda budget, held: budget.announce_batch(growth, held))
 
     def announce_predictions(self) -> None:
         self._tell(Budget.announce_predictions)
