@@ -24,6 +24,7 @@ from transformers import Trainer, TrainerCallback, trainer_optimizer
 from transformers.training_args import OptimizerNames
 
 from fused_optim import FusedAdamW
+from fused_optim._optimizers.base import core_of
 from fused_optim.integrations._trainer.names import NAMES
 from fused_optim.integrations.transformers import optimizer_of
 from harness import assert_same
@@ -410,6 +411,12 @@ def test_a_class_of_ours_keeps_its_narrow_state(tmp_path):
     given = {"optimizer_cls_and_kwargs": (FusedAdamW, {"state_dtype": "int8"})}
     optimizer = optimizer_of(trained(trainer_of(tmp_path, given=given), ema_decay=0.5))
     assert optimizer.memory_report()["by_key"].keys() >= {"exp_avg_q8v1", "average_fp32v1"}
+
+
+def test_another_rule_keeps_the_offload_of_a_class_of_ours(tmp_path):
+    given = {"optimizer_cls_and_kwargs": (FusedAdamW, {"offload": "gradients"})}
+    optimizer = optimizer_of(trained(trainer_of(tmp_path, given=given), optimizer="lion"))
+    assert core_of(optimizer).placement.offload.gradients
 
 
 def test_loraplus(tmp_path):

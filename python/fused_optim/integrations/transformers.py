@@ -20,7 +20,7 @@ from ._trainer.names import NAMES
 __all__ = ["attach", "ema_weights", "optimizer_of"]
 
 # An attachment wraps these methods of one Trainer. Each still runs, with any override of it.
-_WRAPPED = ("create_optimizer", "compute_loss", "_load_optimizer_and_scheduler")
+_WRAPPED = ("create_optimizer", "compute_loss", "training_step", "_load_optimizer_and_scheduler")
 _ATTRIBUTE = "_fused_optim_attachment"
 
 
@@ -138,6 +138,12 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         if self._batches:
             self._batches.announce(args[1] if len(args) > 1 else kwargs.get("inputs"))
         return stock(*args, **kwargs)
+
+    def training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = stock(*args, **kwargs)
+        if self._clipping:
+            self._clipping.after_backward(args[0] if args else kwargs["model"])
+        return loss
 
     def load_optimizer_and_scheduler(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any

@@ -34,6 +34,7 @@ class Clipping:
         # The Trainer asks for the norm before the step, and logs it afterwards.
         self._promised: Tensor | None = None
         self._measured: Tensor | None = None
+        self._may_wait = False
         self._own: list[int] = []
         # The parameters that the Trainer clips but the optimizer lacks, or the other way round.
         self._unshared: list[Tensor] = []
@@ -47,12 +48,16 @@ class Clipping:
             if self._replaced:
                 self._accelerator.clip_grad_norm_ = self._replaced
 
+    def after_backward(self, model: Any) -> None:
+        """Decides who will clip, while the GPU is still busy."""
+        optimizer = self._ours() if self._accelerator.sync_gradients else None
+        self._may_wait = optimizer is not None and self._can_wait(optimizer, model)
+
     def __call__(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         method, loop = callers.modules_of_callers(2)
         if method == _TRAINER and (optimizer := self._ours()):
             max_norm = math.inf if self._has_own_limit else max_norm
-            parameters = self._note_unshared(optimizer, parameters)
-            if loop == _TRAINER and not (args or kwargs) and self._can_wait(optimizer):
+            if loop == _TRAINER and self._may_wait and not (args or kwargs):
                 return self._leave_to_the_step(optimizer, max_norm)
         stock = type(self._accelerator).clip_grad_norm_.__get__(self._accelerator)
         self._measured = (self._replaced or stock)(parameters, max_norm, *args, **kwargs)
@@ -66,7 +71,7 @@ class Clipping:
                 self._promised.data = outcome.grad_norm
             elif outcome.grad_norm is None and torch.is_tensor(self._measured):
                 core_of(optimizer).status.report(outcome._replace(grad_norm=self._measured))
-        self._promised = self._measured = None
+        self._promised, self._measured, self._may_wait = None, None, False
 
     def _leave_to_the_step(self, optimizer: FusedOptimizer, max_norm: float) -> Tensor | None:
         if not self._has_own_limit:
@@ -76,16 +81,16 @@ class Clipping:
         self._promised = torch.zeros((), device="cpu")
         return self._promised
 
-    def _note_unshared(self, optimizer: FusedOptimizer, clipped: Any) -> Any:
+    def _has_unshared_gradients(self, optimizer: FusedOptimizer, model: Any) -> bool:
         """Walking through a large model takes longer than our step, so is not done every time."""
         own = [param for group in optimizer.param_groups for param in group["params"]]
         if (ids := list(map(id, own))) != self._own:
-            clipped = list(clipped)
+            clipped = list(model.parameters())
             shared = set(ids) & set(map(id, clipped))
             self._own, self._unshared = ids, [p for p in own + clipped if id(p) not in shared]
-        return clipped
+        return any(param.grad is not None for param in self._unshared)
 
-    def _can_wait(self, optimizer: FusedOptimizer) -> bool:
+    def _can_wait(self, optimizer: FusedOptimizer, model: Any) -> bool:
         trainer = self._trainer
         is_watched = any(
             definer_of(callback, event) not in (TrainerCallback.__module__, _ATTACHMENT)
@@ -98,7 +103,7 @@ class Clipping:
             or definer_of(type(self._accelerator), "clip_grad_norm_") != "accelerate.accelerator"
             or definer_of(trainer, "_get_grad_norm") != _TRAINER
             or step_is_observed(optimizer)
-            or any(param.grad is not None for param in self._unshared)
+            or self._has_unshared_gradients(optimizer, model)
             # Without accelerate's wrapper, only the Trainer's clipping unscales the gradients.
             or (self._accelerator.scaler and trainer.optimizer is optimizer)
         )

@@ -58,6 +58,7 @@ def converted(trainer: Any, model: Any, wishes: Wishes, stands_for_name: bool) -
     """Ours in the place of the Trainer's optimizer."""
     made, cls, options = unwrapped(trainer.optimizer), wishes.cls, dict(wishes.options)
     params = options.pop("params", None)
+    chosen = core_of(made).placement.offload if isinstance(made, FusedOptimizer) else None
     if isinstance(made, FusedOptimizer) and cls in (None, type(made)) and params is None:
         optimizer = in_place.give_options(made, options)
     else:
@@ -80,7 +81,7 @@ def converted(trainer: Any, model: Any, wishes: Wishes, stands_for_name: bool) -
             blueprint = rules.divided_for_muon(blueprint, trainer, model, adamw)
         optimizer = blueprint.replace(made)
     if "offload" not in options and core_of(optimizer).placement.offload is None:
-        in_place.give_options(optimizer, {"offload": "auto"})
+        in_place.give_options(optimizer, {"offload": chosen or "auto"})
     return optimizer
 
 
