@@ -38,7 +38,7 @@ macro(add_cuda_backend)
   target_include_directories(${backend} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # The CPU's arithmetic exactly: nothing fused unasked, IEEE division and root, denormals flushed.
   set(flags -fmad=false -prec-div=true -prec-sqrt=true -ftz=true
-    -lineinfo --threads=0 -Xfatbin=-compress-all)
+    --threads=0 -Xfatbin=-compress-all)
   target_compile_options(${backend} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 
   if(NOT FUSED_OPTIM_PORTABLE)
@@ -52,7 +52,7 @@ macro(add_cuda_backend)
     add_library(kernels_hopper OBJECT csrc/vendor/nvidia/hopper/symmetric.cu)
     set_target_properties(kernels_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
     target_compile_options(kernels_hopper PRIVATE
-      -gencode=arch=compute_90a,code=sm_90a -lineinfo -Xfatbin=-compress-all)
+      -gencode=arch=compute_90a,code=sm_90a -Xfatbin=-compress-all)
     target_link_libraries(_C PRIVATE kernels_hopper)
   endif()
 endmacro()

@@ -10,10 +10,11 @@ import hypothesis
 import pytest
 import torch
 
+import host_offload
 from fused_optim import _C
 from fused_optim._backward import buckets
-from fused_optim._offload import placement, staging
 from fused_optim._runtime import admission
+from fused_optim._state import staging
 from harness import ISAS, KINDS, MODES, WEIGHTS, Kind
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -137,21 +138,32 @@ def kind(request):
     return request.param
 
 
+@pytest.fixture
+def cpu_offloads():
+    with host_offload.offloading_cpu_parameters():
+        yield
+
+
+@pytest.fixture(params=["inward", "outward"])
+def late_copies(request, monkeypatch):
+    monkeypatch.setattr(host_offload, "LATE", {request.param})
+
+
 @pytest.fixture(autouse=True)
-def _presets_offload_without_a_gpu(request, monkeypatch):
+def _presets_offload_without_a_gpu(request):
     """A class that offloads does so with CPU parameters too, through copies in host memory."""
     callspec = getattr(request.node, "callspec", None)
     kind = callspec and callspec.params.get("kind")
     if isinstance(kind, Kind) and kind.offloads and not request.node.get_closest_marker("cuda"):
-        monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", True)
+        request.getfixturevalue("cpu_offloads")
 
 
 @pytest.fixture
-def offloading(device, monkeypatch):
+def offloading(device, request):
     """A device whose parameters are offloaded. The CPU's go through copies in host memory."""
-    monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", device == "cpu")
-    yield device
-    _C.delay_host_copies(0, 0)
+    if device == "cpu":
+        request.getfixturevalue("cpu_offloads")
+    return device
 
 
 @pytest.fixture(params=["cpu", "gpu"], ids="on_{}".format)
@@ -196,9 +208,9 @@ def precision(request):
 
 
 @pytest.fixture(params=MODES)
-def mode(request, monkeypatch):
+def mode(request):
     if "offload" in MODES[request.param][1]:
-        monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", True)
+        request.getfixturevalue("cpu_offloads")
         request.getfixturevalue("small_chunks")
     return request.param
 

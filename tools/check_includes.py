@@ -15,7 +15,8 @@ LAYERS = [
     ["cpu", "gpu"],
     ["backend"],
     ["passes"],
-    ["rules", "formats"],
+    ["rules"],
+    ["formats"],
     ["vendor"],
     ["core"],
 ]

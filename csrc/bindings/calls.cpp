@@ -3,7 +3,6 @@
 
 #include "backend/chunks.h"
 #include "bindings/definitions.h"
-#include "cpu/transfer_queue.h"
 #include "gpu/backend.h"
 #include "planner/list_op.h"
 #include "planner/orthogonalization.h"
@@ -29,7 +28,6 @@ void define_offload(py::module_& module) {
       .def(py::init<std::size_t, int>())
       .def("pin", &HostBuffer::pin, WithoutGil())
       .def_buffer(&HostBuffer::buffer);
-  module.def("delay_host_copies", cpu::delay_copies);
   module.attr("RING_BUFFERS") = kRingBuffers;
 }
 
@@ -56,30 +54,29 @@ void define_step(py::module_& module) {
            "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "host_memory_of"_a,
            "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a, "keys_to_adopt"_a,
            "adopt"_a, "threads"_a);
-  py::class_<ScalingInputs>(module, "ScalingInputs", py::module_local())
-      .def(py::init<py::object, py::object, py::object, double, bool>(), "norm"_a, "loss_scale"_a,
-           "overflow"_a, "max_norm"_a, "skip_nonfinite"_a);
-  py::class_<StepOutputs>(module, "StepOutputs", py::module_local())
-      .def(py::init<py::object, py::object, py::list, py::list, py::list>(), "grad_norm"_a,
-           "skipped"_a, "ratios"_a, "sums"_a, "side_sums"_a);
+  py::class_<StepInputs>(module, "StepInputs", py::module_local())
+      .def(py::init<py::object, py::object, py::object, double, bool, bool, py::object, py::object,
+                    py::object>(),
+           "norm"_a, "loss_scale"_a, "overflow"_a, "max_norm"_a, "skip_nonfinite"_a,
+           "takes_statistics"_a, "grad_norm"_a, "skipped"_a, "staging"_a);
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const PlanInputs&>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
       .def("host_gradients", &Step::host_gradients)
-      .def("side_sum_count", &Step::side_sum_count)
-      .def("side_sums", &Step::side_sums)
       .def("has_shards", &Step::has_shards)
       .def("inseparable", &Step::inseparable)
       .def("delegate", &Step::delegate)
       .def("calls_back", &Step::calls_back)
       .def("has_started", &Step::has_started)
-      .def("prepare", &Step::prepare)
-      .def("update_resident", &Step::update_resident)
-      .def("prepare_and_update_resident", &Step::prepare_and_update_resident)
-      .def("update_offloaded", &Step::update_offloaded, WithoutGil())
-      .def("wait", &Step::wait, WithoutGil());
-  module.attr("MAX_SUMS") = kMaxSums;
+      .def("exchange_sums", &Step::exchange_sums)
+      .def("start", &Step::start)
+      .def("start_offloaded", &Step::start_offloaded, WithoutGil())
+      .def("resume", &Step::resume, "exchange"_a, "wave"_a = -1, "is_after"_a = true)
+      .def("wait", &Step::wait, WithoutGil())
+      .def("sums", &Step::sums)
+      .def("places", &Step::places)
+      .def("tensor_sums", &Step::tensor_sums);
 }
 
 void define_iteration(py::module_& module) {

@@ -29,11 +29,12 @@ py::bytes compile_for_gpu(const std::string& source, const std::vector<std::stri
   return image;
 }
 
-// compile(gpu, index among StepVariants) returns a Compiled.
+// compile(gpu, index among StepVariants, whether it is for statistics) returns a Compiled.
 Program make_program(u32 scalars_bytes, u8 buffers, py::object compile) {
-  Program program = traced_program(scalars_bytes, [compile](Device device, int variant) {
-    return compile(device.gpu, variant).cast<Compiled>();
-  });
+  Program program =
+      traced_program(scalars_bytes, [compile](Device device, int variant, bool statistics) {
+        return compile(device.gpu, variant, statistics).cast<Compiled>();
+      });
   program.buffers = buffers;
   return program;
 }
@@ -47,7 +48,12 @@ void define_jit(py::module_& module) {
   module.attr("SCALARS_HEAD_BYTES") = sizeof(ScalarsHead);
   py::class_<Program, std::shared_ptr<Program>>(module, "Program", py::module_local())
       .def(py::init(&make_program))
-      .def("add_sweep", &Program::add_sweep);
+      .def("add_exchange", [](Program& program) { program.exchanges.push_back(Exchange::kSums); })
+      .def("add_pass", [](Program& program, Space space, bool is_on_grid, u16 reads, u16 writes,
+                          std::vector<Slot> inputs, std::vector<Slot> outputs) {
+        const int pass = static_cast<int>(program.stages.size());
+        program.add({space, is_on_grid, reads, writes, inputs, outputs, pass, 0});
+      });
   module.def("traced_schema", traced_schema);
   module.def("headers", headers);
   module.def("isa_flags", [] { return cpu::active_isa().flags; });

@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "backend/chunks.h"
-#include "backend/tiles.h"
+#include "backend/launches.h"
 #include "bindings/definitions.h"
 #include "cpu/dispatch.h"
 #include "gpu/backend.h"
@@ -65,6 +65,7 @@ PYBIND11_MODULE(_C, module) {
   fo::check_field_reader();
   fo::gpu::set_allocator(fo::allocate_on_gpu);
   fo::vendor::g_locate = fo::locate_library;
+  module.def("connect", fo::connect_to_python);
   fo::define_schemas(module);
   fo::define_jit(module);
   fo::define_calls(module);

@@ -4,6 +4,7 @@
 #include "bindings/definitions.h"
 #include "engine/restarts.h"
 #include "planner/group_options.h"
+#include "rules/lamb.h"
 
 namespace fo {
 namespace {
@@ -32,9 +33,9 @@ py::tuple describe_state(const GroupPrecision& group, const std::string& dtype, 
   const Formats formats = formats_for(geometry, own, group.precision, wanted, ~0u);
   py::dict of_buffers;
   for (const Buffer& buffer : wanted) {
-    of_buffers[buffer.plain] = arrays_of(buffer, formats.state, blocks);
+    of_buffers[buffer.plain] = state_arrays(buffer, formats.state, blocks);
   }
-  return py::make_tuple(of_buffers, arrays_of(formats, group.precision.averages));
+  return py::make_tuple(of_buffers, state_arrays(formats, group.precision.averages));
 }
 
 // The names of the buffers that a parameter of `ndim` dimensions has.
@@ -54,7 +55,7 @@ std::vector<std::pair<py::list, py::list>> passes_for(const Form& form, std::siz
     for (std::size_t k = 0; k < form.buffers.size(); ++k) {
       if (roles & buffer_role(k)) buffers.append(form.buffers[k].plain);
     }
-    for (const Role role : {kGradient, kWeights, kScratch, kAverages}) {
+    for (const Role role : {kGradient, kWeights, kAnyDirections, kAverages}) {
       if (roles & role) buffers.append(role);
     }
     return buffers;
@@ -62,32 +63,31 @@ std::vector<std::pair<py::list, py::list>> passes_for(const Form& form, std::siz
   std::vector<std::pair<py::list, py::list>> passes;
   const Program* program = form.program_for(ndim);
   for (const Stage& stage : program ? program->stages : std::vector<Stage>{}) {
-    if (stage.goes_over_elements())
-      passes.emplace_back(names_of(stage.reads), names_of(stage.writes));
+    const u16 averages = stage.writes & kWeights ? kAverages : 0;
+    if (stage.space != Space::kElements) continue;
+    passes.emplace_back(names_of(stage.reads | averages), names_of(stage.writes | averages));
   }
   return passes;
 }
 
-// Of each sum that a sweep takes: its turn, the space that it goes over, and its slot.
-std::vector<std::tuple<int, Space, Slot>> side_sums_for(const Schema& schema, std::size_t ndim) {
-  std::vector<std::tuple<int, Space, Slot>> sums;
+std::vector<std::pair<Space, Slot>> sums_for(const Schema& schema, std::size_t ndim, int exchange) {
   const Program* program = schema.plain.program_for(ndim);
-  for (const Stage& stage : program ? program->stages : std::vector<Stage>{}) {
-    for (const Slot& sum : stage.sweep.sums) sums.emplace_back(stage.turn, stage.sweep.space, sum);
-  }
-  return sums;
+  return program ? program->sums_before(exchange) : std::vector<std::pair<Space, Slot>>{};
 }
 
-// The greatest value of `measure` among the stages of the schema's programs, and at least 0.
-template <class Measure>
-int most_among_stages(const Schema& schema, Measure measure) {
-  int most = 0;
-  for (const auto& program : schema.plain.programs) {
-    for (std::size_t at = 0; program && at < program->stages.size(); ++at) {
-      most = std::max<int>(most, measure(program->stages[at], at));
-    }
-  }
-  return most;
+bool is_elementwise(const Schema& schema) {
+  const auto& programs = schema.plain.programs;
+  return std::all_of(programs.begin(), programs.end(),
+                     [](const auto& program) { return !program || program->stages.size() == 1; });
+}
+
+// torch's name for it, or null for the parameter's own dtype widened to at least float32.
+const char* dtype_name(const StateArray& array) {
+  if (array.dtype == DType::kBFloat16) return "bfloat16";
+  if (array.dtype == DType::kUInt8) return "uint8";
+  if (array.dtype == DType::kInt16) return "int16";
+  if (array.dtype == DType::kInt32) return "int32";
+  return array.extent == Extent::kOne ? "float32" : nullptr;
 }
 
 void define_slots(py::module_& module) {
@@ -100,7 +100,7 @@ void define_slots(py::module_& module) {
   py::enum_<Role>(module, "Role", py::module_local())
       .value("GRADIENT", kGradient)
       .value("WEIGHTS", kWeights)
-      .value("SCRATCH", kScratch)
+      .value("DIRECTION", kAnyDirections)
       .value("AVERAGE", kAverages);
   py::enum_<Fold>(module, "Fold", py::module_local())
       .value("ADD", Fold::kAdd)
@@ -118,10 +118,13 @@ void define_slots(py::module_& module) {
       .def_readonly("index", &Slot::index)
       .def_readonly("fold", &Slot::fold);
   module.def("buffer_role", buffer_role);
+  py::enum_<Exchange>(module, "Exchange", py::module_local())
+      .value("SUMS", Exchange::kSums)
+      .value("MATRICES", Exchange::kMatrices);
+  module.attr("TRUST_RATIO") = lamb::kRatio;
 }
 
 void define_state(py::module_& module) {
-  using Extent = StateArray::Extent;
   py::enum_<Extent>(module, "Extent", py::module_local())
       .value("ONE", Extent::kOne)
       .value("EACH_ELEMENT", Extent::kEachElement)
@@ -134,7 +137,7 @@ void define_state(py::module_& module) {
   py::class_<StateArray>(module, "StateArray", py::module_local())
       .def_readonly("key", &StateArray::key)
       .def_readonly("extent", &StateArray::extent)
-      .def_readonly("dtype", &StateArray::dtype)
+      .def_property_readonly("dtype", dtype_name)
       .def_readonly("blocks", &StateArray::blocks)
       .def_readonly("space", &StateArray::space);
   py::class_<GroupPrecision>(module, "GroupPrecision", py::module_local())
@@ -150,8 +153,8 @@ void define_state(py::module_& module) {
   module.def("encodings_of", [](const std::string& buffer) {
     std::vector<std::vector<StateArray>> all;
     for (const NamedEncoding& each : kEncodings) {
-      for (int order = 0; order < (each.dtype == DType::kUInt8 ? kBlockOrders : 1); ++order) {
-        all.push_back(arrays_of(Buffer(buffer), each.dtype, BlockOrder{order}));
+      for (int order = 0; order < (each.encoding == Encoding::kInt8 ? kBlockOrders : 1); ++order) {
+        all.push_back(state_arrays(Buffer(buffer), each.encoding, BlockOrder{order}));
       }
     }
     return all;
@@ -162,7 +165,7 @@ void define_state(py::module_& module) {
   });
 
   const auto besides_buffers = [](DType param) {
-    return arrays_of({param, param, DType::kBFloat16, Rounding::kWithMaster}, true);
+    return state_arrays({param, param, Encoding::kBFloat16, Rounding::kWithMaster}, true);
   };
   module.attr("MASTERS") = py::dict(py::arg("bfloat16") = besides_buffers(DType::kBFloat16)[1],
                                     py::arg("float16") = besides_buffers(DType::kFloat16)[1]);
@@ -205,12 +208,12 @@ void define_schemas(py::module_& module) {
                  GroupOptions(schema, group, defaults, index, false).matrix_options();
              return options ? std::optional(*options) : std::nullopt;
            })
-      .def_property_readonly("iterates", [](const Schema& s) { return s.plain.iterates(); })
+      .def_property_readonly("exchanges", &Schema::exchanges)
       .def("for_group", &Schema::for_group, py::return_value_policy::reference)
       .def("required_buffers",
            [](const Schema& s, std::size_t ndim) { return buffers_for(s.plain, ndim); })
       .def("take_ranges_of", &Schema::take_ranges_of)
-      .def("side_sums_for", side_sums_for)
+      .def("sums_for", sums_for)
       .def_readonly("takes_ema_decay", &Schema::takes_ema_decay)
       .def_property_readonly("side_spaces",
                              [](const Schema& s) {
@@ -225,24 +228,8 @@ void define_schemas(py::module_& module) {
       .def_property_readonly("signed_buffers",
                              [](const Schema& s) { return s.widest().signed_names; })
       .def_property_readonly("fallback", [](const Schema& s) { return s.fallback.get(); })
-      .def_property_readonly("is_elementwise",
-                             [](const Schema& s) {
-                               return most_among_stages(
-                                          s, [](const Stage&, std::size_t at) { return at; }) == 0;
-                             })
-      .def_property_readonly("depends_on_shapes",
-                             [](const Schema& s) {
-                               const auto& programs = s.plain.programs;
-                               return programs.size() > 1 || programs[0]->has_sides;
-                             })
-      .def_property_readonly("last_sweep_turn",
-                             [](const Schema& s) {
-                               return most_among_stages(
-                                   s, [](const Stage& stage, std::size_t) { return stage.turn; });
-                             })
-      .def_property_readonly("exchanges_sums", [](const Schema& s) {
-        return s.plain.programs[0] && s.plain.programs[0]->has(Stage::kExchange);
-      });
+      .def_property_readonly("is_elementwise", is_elementwise)
+      .def_readonly("depends_on_shapes", &Schema::depends_on_shapes);
   for (auto& [name, schema] : built_in_schemas()) module.attr(name) = std::move(schema);
 }
 

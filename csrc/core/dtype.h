@@ -22,6 +22,10 @@ FO_INLINE constexpr int size_of(DType dtype) {
 // How a weight computed in float32 gets into a 16-bit parameter. See formats/weights.h.
 enum class Rounding : u8 { kNearest, kWithMaster, kStochastic };
 
+// How a buffer is stored: in the dtype that its step computes in, as bfloat16, or as 8-bit codes
+// with scales. See formats/state.h.
+enum class Encoding : u8 { kPlain, kBFloat16, kInt8 };
+
 // 8-bit state has an int16 scale for this many consecutive elements. See formats/blocks.h.
 inline constexpr int kScaleBlock = 32;
 
@@ -31,12 +35,10 @@ FO_INLINE constexpr i64 blocks_in(i64 size) { return (size + kScaleBlock - 1) / 
 struct Formats {
   DType input;
   DType output;
-  DType state = DType::kFloat32;
+  Encoding state = Encoding::kPlain;  // of the buffers that may be narrow
   Rounding rounding = Rounding::kNearest;
-  bool is_scattered = false;  // a shard whose random words are found through an IndexMap
-  // A bit for each array of state that is never narrow, and for each of those that belongs to a
-  // side space. Both follow from the rule, so kernels and comparisons leave them out.
-  u8 exact_states = 0, side_states = 0;
+  bool is_scattered = false;          // a shard whose random words are found through an IndexMap
+  DType iterated = DType::kBFloat16;  // of Muon's matrices, while they are multiplied
 
   FO_INLINE constexpr bool is_double() const {
     return input == DType::kFloat64 || output == DType::kFloat64;
@@ -44,20 +46,18 @@ struct Formats {
   FO_INLINE constexpr DType plain() const {
     return is_double() ? DType::kFloat64 : DType::kFloat32;
   }
-  FO_INLINE constexpr DType state_at(int k) const {
-    return exact_states >> k & 1 ? plain() : state;
-  }
-  FO_INLINE constexpr bool has_scales() const { return state == DType::kUInt8; }
+  FO_INLINE constexpr bool has_scales() const { return state == Encoding::kInt8; }
   FO_INLINE constexpr bool has_master() const { return rounding == Rounding::kWithMaster; }
   FO_INLINE constexpr DType master() const {
     return output == DType::kBFloat16 ? DType::kInt16 : DType::kFloat32;
   }
   FO_INLINE constexpr bool is_random() const {
-    return rounding == Rounding::kStochastic || size_of(state) < 4;
+    return rounding == Rounding::kStochastic || state != Encoding::kPlain;
   }
   FO_INLINE constexpr bool operator==(const Formats& other) const {
     return input == other.input && output == other.output && state == other.state &&
-           rounding == other.rounding && is_scattered == other.is_scattered;
+           rounding == other.rounding && is_scattered == other.is_scattered &&
+           iterated == other.iterated;
   }
 };
 

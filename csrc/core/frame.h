@@ -47,7 +47,7 @@ struct alignas(16) Frame {
   i64 row_stride, column_stride;
   bool is_transposed;  // whether the inner axis runs down a column
   bool is_row_major;
-  u32 tensor_index;
+  u32 tensor_index, tensors;  // the second is Sides::tensors
 
   // The elements that the arrays hold, and a box that has them all. Only a piece lacks any.
   i64 begin, end;
@@ -62,8 +62,10 @@ struct alignas(16) Frame {
     return matrices * (space == Space::kRows ? rows : space == Space::kColumns ? columns : 1);
   }
 
-  // How far apart a side space's arrays are. Each then starts on 16 bytes.
-  FO_INLINE i64 pitch(Space space) const { return (count(space) + 3) & ~i64{3}; }
+  // How far apart a side space's arrays are. Those of rows and columns start on 16 bytes.
+  FO_INLINE i64 pitch(Space space) const {
+    return space == Space::kTensor ? tensors : (count(space) + 3) & ~i64{3};
+  }
 
   FO_INLINE i64 first_sum(Space space, int index) const {
     return sums_at[static_cast<int>(space)] + index * pitch(space);
@@ -99,7 +101,7 @@ struct alignas(16) Frame {
   // What a pass over `space` covers. Side spaces are laid out as one row for each matrix.
   FO_INLINE Box box_of(Space space) const {
     if (space == Space::kElements) return box;
-    if (space == Space::kTensor || space == Space::kMatrices) return {{}, 1, 1, count(space)};
+    if (space == Space::kMatrices) return {{}, 1, 1, count(space)};
     return {{}, matrices, 1, space == Space::kRows ? rows : columns};
   }
 
@@ -114,8 +116,10 @@ struct alignas(16) Frame {
 
 // The workspace of a step's side spaces, for all its tensors.
 struct Sides {
+  // It starts with the sums over whole tensors: one row for each slot, with `tensors` columns.
   double* sums;
   u8* kept;
+  u32 tensors;
   u32 frame_offset;  // of the Frame in each tensor's record
   bool adds_up;      // whether a sum is combined with what its place holds, as a piece's must be
 };

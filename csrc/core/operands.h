@@ -26,21 +26,32 @@ inline constexpr int kMaxOptions = 20;
 // One group's hyperparameters, in the order of its rule's Option enum. Flags are 0 or 1.
 using Options = Pack<Number, kMaxOptions>;
 
-// Positions in Operands::arrays.
-inline constexpr int kInput = 0;
-inline constexpr int kOutput = 1;
-inline constexpr int kMaster = 2;
-inline constexpr int kAverage = 3;
+// Where kernels find each of a tensor's arrays in Operands::arrays. The host goes by the
+// descriptions in backend/arrays.h.
+inline constexpr int kInput = 0, kOutput = 1, kMaster = 2, kAverage = 3;
+inline constexpr int kDirection = 4, kUnitDirection = 5, kOrthogonalDirection = 6;
 inline constexpr int kMaxStates = 6;
-inline constexpr int kFirstState = 4;
+inline constexpr int kFirstState = 7;
 inline constexpr int kFirstScales = kFirstState + kMaxStates;
 inline constexpr int kMaxArrays = kFirstScales + kMaxStates;
 
-// What an array is for. The scratch is a 16-bit matrix that Muon's iteration works on.
-enum Role : u16 { kGradient = 1, kWeights = 2, kScratch = 4, kAverages = 8, kBuffers = 63 << 4 };
+// What an array is for. The three directions are Muon's, and are in the workspace.
+enum Role : u16 {
+  kGradient = 1,
+  kWeights = 2,  // with any master
+  kAverages = 4,
+  kDirections = 8,
+  kUnitDirections = 16,
+  kOrthogonalDirections = 32,
+  kAnyDirections = kDirections | kUnitDirections | kOrthogonalDirections,
+  kBuffers = 63 << 6,
+};
 
-// The one bit of kBuffers that stands for array `k` of the state.
-FO_INLINE constexpr u16 buffer_role(int k) { return 16 << k; }
+// The one bit of kBuffers that stands for buffer `k`, with any scales.
+FO_INLINE constexpr u16 buffer_role(int k) { return 64 << k; }
+
+// The bits of the first `count` buffers.
+FO_INLINE constexpr u16 buffer_roles(int count) { return buffer_role(count) - buffer_role(0); }
 
 // One tensor's dense arrays, which hold their elements in the same order.
 struct Operands {
@@ -49,18 +60,10 @@ struct Operands {
   u32 tensor_index;  // where this tensor's scalars and results stand, among those of its device
   u32 options;       // index of its group's Options
   float* step;
-  u32* id;                       // of its stream of random numbers; null if it needs none
-  const Frame* frame = nullptr;  // in host memory; only if its program has side spaces
+  u32* id;                 // of its stream of random numbers; null if it needs none
+  Frame* frame = nullptr;  // in host memory; only if its program needs one
+  u32 whole_index = 0;  // its tensor_index, or for a piece that of the tensor which it is cut from
 };
-
-// What `size` elements take in one of Operands::arrays.
-FO_INLINE i64 bytes_of(int array, Formats formats, i64 size) {
-  if (array >= kFirstScales) return size_of(DType::kInt16) * blocks_in(size);
-  if (array >= kFirstState) return size * size_of(formats.state_at(array - kFirstState));
-  if (array == kAverage) return size * size_of(formats.plain());
-  if (array == kMaster) return size * size_of(formats.master());
-  return size * size_of(array == kInput ? formats.input : formats.output);
-}
 
 // How a pass with sums combines them: one result for each tensor, or one for all.
 enum class Scope : u8 { kEachTensor, kAllTensors };

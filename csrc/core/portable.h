@@ -90,6 +90,15 @@ struct Pack {
 template <class... Types>
 struct List {};
 
+template <class First, class... Rest>
+struct Joining {
+  using Type = First;
+};
+template <class... A, class... B, class... Rest>
+struct Joining<List<A...>, List<B...>, Rest...> : Joining<List<A..., B...>, Rest...> {};
+template <class... Lists>
+using Joined = typename Joining<Lists...>::Type;
+
 template <class... Types>
 constexpr int count_of(List<Types...>) {
   return sizeof...(Types);

@@ -7,8 +7,6 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "backend/sweeps.h"
-#include "backend/tiles.h"
 #include "cpu/dispatch.h"
 #include "cpu/float_mode.h"
 #include "cpu/thread_pool.h"
@@ -20,32 +18,23 @@ namespace {
 using Finish = void (*)(const void* args, u32 tensor_index, const double* partials, i64 tiles);
 
 template <class Pass>
-void fold(const void* erased_args, u32 tensor_index, const double* partials, i64 tiles) {
+void finish(const void* erased_args, u32 tensor_index, const double* partials, i64 tiles) {
   const auto& args = *static_cast<const typename Pass::Args*>(erased_args);
-  double sums[Pass::kSums];
-  for (int sum = 0; sum < Pass::kSums; ++sum) {
-    sums[sum] = Pass::identity(args, sum);
-    for (i64 tile = 0; tile < tiles; ++tile) {
-      sums[sum] = Pass::combine(args, sum, sums[sum], partials[tile * Pass::kSums + sum]);
-    }
-  }
-  Pass::finish(args, tensor_index, sums);
+  double sum = Pass::identity(args, 0);
+  for (i64 tile = 0; tile < tiles; ++tile) sum = Pass::combine(args, 0, sum, partials[tile]);
+  Pass::finish(args, tensor_index, &sum);
 }
 
 template <class Pass>
-Kernel sums_of() {
-  if constexpr (Pass::kSums > 0 && !kIsSweep<Pass>) {
-    return {nullptr, Pass::kSums, reinterpret_cast<const void*>(fold<Pass>)};
-  } else {
-    return {};
-  }
+constexpr Finish finish_of() {
+  if constexpr (kSumsOf<Pass> > 0 && !Pass::outline().is_of_rule) return finish<Pass>;
+  return nullptr;
 }
 
-// A kernel with all but its entry, which depends on the instruction set.
 template <class... Pass>
-Kernel sums_of(int pass, List<Pass...>) {
-  static const Kernel table[] = {sums_of<Pass>()...};
-  return table[pass];
+Finish finish_of(int pass, List<Pass...>) {
+  constexpr Finish kTable[] = {finish_of<Pass>()...};
+  return kTable[pass];
 }
 
 template <class... Rule>
@@ -65,7 +54,7 @@ struct Tiles {
     const Operands* tensor;
     const Entry* kernel;
     Formats formats;
-    const Tiling* tiling;  // only in a sweep
+    const Tiling* tiling;  // only on the grid
     i64 first_tile;
     i64 end_tile;
   };
@@ -78,17 +67,20 @@ struct Tiles {
     for (const Job& job : jobs) {
       if (spans.empty()) spans.reserve(job.batch->tensors.size());
       for (const Operands& tensor : job.batch->tensors) {
-        add(job, tensor, tiles_in(tensor.size, kTile), nullptr);
+        add(job, tensor, Space::kElements, nullptr);
       }
     }
   }
 
-  void add(const Job& job, const Operands& tensor, i64 tiles, const Tiling* tiling) {
+  void add(const Job& job, const Operands& tensor, Space space, const Tiling* tiling) {
+    const i64 items = space == Space::kElements ? tensor.size
+                      : tiling                  ? tensor.frame->count(space)
+                                                : 1;
+    const i64 tiles = tiling ? tiling->tiles : tiles_in(items, kTile);
     const auto* kernel = static_cast<const Entry*>(job.kernel.entry);
     spans.push_back({&tensor, kernel, job.batch->formats, tiling, count, count + tiles});
     count += tiles;
-    const bool is_of_side = job.kernel.sweep && job.kernel.sweep->space != Space::kElements;
-    elements += is_of_side ? tensor.frame->count(job.kernel.sweep->space) : tensor.size;
+    elements += items;
   }
 
   void run(i64 first, i64 end, const void* args, double* partials, int sums) const {
@@ -122,14 +114,18 @@ Tiling cut_grid(const Box& box, bool is_transposed) {
   return tiling;
 }
 
-constexpr SweepLimits kSweepLimits{kTile, ~std::size_t{0}, 1 << 30, cut_grid};
+constexpr LaunchLimits kLimits{kTile, ~std::size_t{0}, i64{1} << 60, cut_grid};
 
 void fold_sums(const FoldJob& job, const double* partials, const Sides& sides) {
   double* results = sides.sums + job.first_result;
-  if (!sides.adds_up) std::fill_n(results, job.count, identity_of(job.fold));
+  for (i64 i = 0; i < job.count && !sides.adds_up; ++i) {
+    results[i * job.pitch] = identity_of(job.fold);
+  }
   for (i64 part = 0; part < job.parts; ++part) {
     const double* own = partials + job.first_partial + part * job.stride;
-    for (i64 i = 0; i < job.count; ++i) results[i] = combine_by(job.fold, results[i], own[i]);
+    for (i64 i = 0; i < job.count; ++i) {
+      results[i * job.pitch] = combine_by(job.fold, results[i * job.pitch], own[i]);
+    }
   }
 }
 
@@ -144,24 +140,13 @@ class CpuBackend final : public Backend {
   }
 
   Kernel pass_kernel(int pass, Formats formats) override {
-    Kernel kernel = sums_of(pass, Passes{});
-    kernel.entry = &kernels_[pass][variant_for(pass, formats, Passes{})];
-    return kernel;
+    return {&kernels_[pass][variant_for(pass, formats, Passes{})],
+            reinterpret_cast<const void*>(finish_of(pass, Passes{}))};
   }
 
   void* workspace(std::size_t bytes) override {
     return workspaces_.emplace_back(new std::max_align_t[bytes / sizeof(std::max_align_t) + 1])
         .get();
-  }
-
-  void reserve(const Jobs& jobs) override {
-    std::size_t sums = 0;
-    for (const auto& [kernel, batch] : jobs) {
-      for (const Operands& tensor : batch->tensors) {
-        sums += tiles_in(tensor.size, kTile) * kernel.sums;
-      }
-    }
-    reserve_partials(sums);
   }
 
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
@@ -183,39 +168,40 @@ class CpuBackend final : public Backend {
     for (const Frame& frame : frames) frame_at(args, frame.tensor_index) = frame;
   }
 
-  void sweep(const Job& job, const StepArgs& args) override {
-    const SweepKind& kind = *job.kernel.sweep;
-    for (const SweepLaunch& launch : plan_sweep(job, kSweepLimits)) {
-      reserve_partials(launch.partials);
+  Launches plan(const Job& job, const PassShape& pass, const Sides& sides) override {
+    Launches launches = plan_launches(job.batch->tensors, kLimits, pass, sides.tensors);
+    reserve_partials(most_partials(launches));
+    return launches;
+  }
+
+  void run(const Job& job, const PassShape& pass, const Launches& launches,
+           const StepArgs& args) override {
+    for (const Launch& launch : launches) {
       Tiles tiles;
-      for (std::size_t at = 0; at < launch.tilings.size(); ++at) {
-        const Operands& tensor = job.batch->tensors[launch.first + at];
-        tiles.add(job, tensor, launch.tilings[at].tiles, &launch.tilings[at]);
+      tiles.spans.reserve(launch.count);
+      for (std::size_t at = 0; at < launch.count; ++at) {
+        const Tiling* tiling = pass.outline.is_on_grid ? &launch.tilings[at] : nullptr;
+        tiles.add(job, job.batch->tensors[launch.first + at], pass.outline.space, tiling);
       }
-      run_tiles(tiles, &args, static_cast<int>(kind.sums.size()));
+      run_tiles(tiles, &args, pass.outline.sums);
       share_out(launch.folds.size(), 1, launch.partials,
                 [&](i64 at, i64) { fold_sums(launch.folds[at], partials_.data(), args.sides); });
     }
   }
 
-  void reserve_sweep(const Job& job) override {
-    reserve_partials(most_partials(plan_sweep(job, kSweepLimits)));
-  }
-
   void run(const Jobs& jobs, const void* args) override { run_tiles(Tiles(jobs), args, 0); }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {
-    reserve(jobs);
-    const int sums = jobs.front().kernel.sums;
-    const auto fold = as<Finish>(jobs.front().kernel.fold);
+    const auto finish = as<Finish>(jobs.front().kernel.finish);
     const Tiles tiles(jobs);
-    run_tiles(tiles, args, sums);
+    reserve_partials(tiles.count);
+    run_tiles(tiles, args, 1);
 
     const FloatMode mode;
-    if (scope == Scope::kAllTensors) return fold(args, 0, partials_.data(), tiles.count);
+    if (scope == Scope::kAllTensors) return finish(args, 0, partials_.data(), tiles.count);
     for (const Tiles::Span& span : tiles.spans) {
-      fold(args, span.tensor->tensor_index, partials_.data() + span.first_tile * sums,
-           span.end_tile - span.first_tile);
+      finish(args, span.tensor->tensor_index, partials_.data() + span.first_tile,
+             span.end_tile - span.first_tile);
     }
   }
 
@@ -258,15 +244,15 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(int threads) { return std::make_unique<CpuBackend>(threads); }
 
-Compiled load(const std::string& path, int sweeps) {
+Compiled load(const std::string& path, int passes) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   const auto find = [&](const std::string& name) {
     if (const void* entry = library ? dlsym(library, name.c_str()) : nullptr) return entry;
     throw std::runtime_error(std::string("fused-optim could not load a rule: ") + dlerror());
   };
   Compiled compiled{find("fo_prepare"), {}};
-  for (int at = 0; at < sweeps; ++at)
-    compiled.sweeps.push_back(find("fo_sweep" + std::to_string(at)));
+  for (int at = 0; at < passes; ++at)
+    compiled.passes.push_back(find("fo_pass" + std::to_string(at)));
   return compiled;
 }
 

@@ -10,6 +10,6 @@ namespace fo::cpu {
 std::unique_ptr<Backend> make_backend(int threads);
 
 // A shared library built from cpu/traced.h. It stays loaded.
-Compiled load(const std::string& path, int sweeps);
+Compiled load(const std::string& path, int passes);
 
 }  // namespace fo::cpu

@@ -1,9 +1,9 @@
-// A sweep over one tile of the grid (see passes/grid.h), in the including file's instruction set.
+// A pass over one tile of the grid (see passes/grid.h), in the including file's instruction set.
 #pragma once
 
 #include "cpu/run_tile.h"
 #include "passes/grid.h"
-#include "passes/sweep.h"
+#include "passes/rule_pass.h"
 
 namespace fo::cpu {
 namespace {
@@ -40,7 +40,7 @@ class GridWalk {
     }
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      if (goes<Pass>(j, Direction::kWhole)) sinks_[j].put(Pass::output(j).fold, tile, 0, whole_[j]);
+      if (goes<Pass>(j, Way::kWhole)) sinks_[j].put(Pass::output(j).fold, tile, 0, whole_[j]);
     }
   }
 
@@ -59,7 +59,7 @@ class GridWalk {
     const i64 end_row = minimum<i64>(unit.first_row + tiling_.band, box_.rows);
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      if (!goes<Pass>(j, Direction::kDown)) continue;
+      if (!goes<Pass>(j, Way::kDown)) continue;
       for (i64 at = 0; at < columns; ++at) down_[j][at] = identity_of(Pass::output(j).fold);
     }
     for (i64 row = unit.first_row; row < end_row; ++row) {
@@ -72,15 +72,15 @@ class GridWalk {
       FO_UNROLL
       for (int j = 0; j < Pass::kOutputs; ++j) {
         const Fold fold = Pass::output(j).fold;
-        if (goes<Pass>(j, Direction::kWhole)) whole_[j] = combine_by(fold, whole_[j], sums[j]);
-        if (goes<Pass>(j, Direction::kAcross)) {
+        if (goes<Pass>(j, Way::kWhole)) whole_[j] = combine_by(fold, whole_[j], sums[j]);
+        if (goes<Pass>(j, Way::kAcross)) {
           sinks_[j].put(fold, unit.strip, unit.matrix * box_.rows + row, sums[j]);
         }
       }
     }
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      if (!goes<Pass>(j, Direction::kDown)) continue;
+      if (!goes<Pass>(j, Way::kDown)) continue;
       const i64 first = unit.matrix * box_.columns + unit.first_column;
       for (i64 at = 0; at < columns; ++at) {
         sinks_[j].put(Pass::output(j).fold, unit.band, first + at, down_[j][at]);
@@ -125,7 +125,7 @@ class GridWalk {
     for (int j = 0; j < Pass::kOutputs; ++j) {
       const Slot slot = Pass::output(j);
       if (is_sum(j)) {
-        double& sum = goes<Pass>(j, Direction::kDown) ? down_[j][at] : sums[j];
+        double& sum = goes<Pass>(j, Way::kDown) ? down_[j][at] : sums[j];
         sum = fold_into<double>(slot.fold, sum, work.out[0][j]);
       } else {
         const i64 index = tensor_.frame.index_in(slot.space, Pass::kSpace, site);
@@ -152,7 +152,7 @@ class GridWalk {
       Pass::compute(tensor_, work);
       FO_UNROLL
       for (int j = 0; j < Pass::kOutputs; ++j) {
-        if (!goes<Pass>(j, Direction::kDown)) {
+        if (!goes<Pass>(j, Way::kDown)) {
           Pass::add_to(tallies[j], lanes, work, j);
           continue;
         }
@@ -168,7 +168,7 @@ class GridWalk {
     }
     FO_UNROLL
     for (int j = 0; j < Pass::kOutputs; ++j) {
-      for (int i = 0; i < kLine && !goes<Pass>(j, Direction::kDown); ++i) {
+      for (int i = 0; i < kLine && !goes<Pass>(j, Way::kDown); ++i) {
         const double lane = Math<Wide>::lane(tallies[j][i / kWidth], i % kWidth);
         sums[j] = combine_by(Pass::output(j).fold, sums[j], lane);
       }
@@ -194,8 +194,10 @@ void run_grid(const StepArgs& args, const GridTile& tile) {
 
 template <class Pass, class Variant>
 constexpr Entry entry_of() {
-  if constexpr (kIsOnGrid<Pass>) {
+  if constexpr (Pass::outline().is_on_grid) {
     return {nullptr, run_grid<Pass, Variant>};
+  } else if constexpr (Pass::outline().space == Space::kTensor) {
+    return {run_once<Pass, Variant>, nullptr};
   } else {
     return {run_tile<Pass, Variant>, nullptr};
   }

@@ -44,11 +44,11 @@ void run_tile(const void* erased_args, const Tile& tile) {
   const Operands tensor = *tile.tensor;
   const i64 end = tile.end;
 
+  [[maybe_unused]] const bool has_average = tensor.arrays[kAverage] && !constants.idle;
   Tallies<Pass, Whole> tallies(args);
-  if (!constants.idle) {
-    if constexpr (kAveraged<Pass>) {
-      if (tensor.arrays[kAverage] && constants.starts_average)
-        average_tile<Variant, true>(tile, 0, false);
+  if (!constants.idle || Pass::outline().takes_statistics) {
+    if constexpr (Pass::outline().averages()) {
+      if (has_average && constants.starts_average) average_tile<Variant, true>(tile, 0, false);
     }
     i64 first = tile.begin;
     for (; first + kBlock <= end; first += kBlock) {
@@ -59,15 +59,21 @@ void run_tile(const void* erased_args, const Tile& tile) {
       const Tail tail{first, static_cast<int>(end - first < kTail ? end - first : kTail)};
       Pass::template run<Variant>(tail, constants, formats, tensor.arrays, tallies.of);
     }
-    if constexpr (kAveraged<Pass>) {
-      if (tensor.arrays[kAverage]) {
+    if constexpr (Pass::outline().averages()) {
+      if (has_average) {
         average_tile<Variant, false>(tile, constants.average_share, constants.average_is_nearer);
       }
     }
   }
-  if constexpr (Pass::kSums > 0) {
-    for (int sum = 0; sum < Pass::kSums; ++sum) tile.sums[sum] = tallies.total(args, sum);
+  if constexpr (kSumsOf<Pass> > 0) {
+    for (int sum = 0; sum < kSumsOf<Pass>; ++sum) tile.sums[sum] = tallies.total(args, sum);
   }
+}
+
+template <class Pass, class Variant>
+void run_once(const void* args, const Tile& tile) {
+  Pass::template run_once<typename Variant::Real>(*static_cast<const StepArgs*>(args),
+                                                  tile.tensor->tensor_index, tile.tensor->arrays);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ struct Tile {
   double* sums;  // where the tile's own sums go
 };
 
-// For a sweep on the grid.
+// For a pass on the grid.
 struct GridTile {
   const Operands* tensor;
   Formats formats;

@@ -10,6 +10,6 @@ FO_EXPORT void fo_prepare(const fo::StepArgs& args, const fo::Options& options, 
   fo::prepare<fo::Traced>(args, options, formats, tensor);
 }
 
-#define FO_EXPORT_SWEEP(name, Body)     \
-  FO_EXPORT const fo::cpu::Entry name = \
-      fo::cpu::entry_of<fo::Sweep<fo::Traced, Body, fo::StepVariants>, fo::TracedVariant>();
+#define FO_EXPORT_PASS(name, Body, takes_statistics) \
+  FO_EXPORT const fo::cpu::Entry name =              \
+      fo::cpu::entry_of<fo::RulePass<Body, takes_statistics>, fo::TracedVariant>();

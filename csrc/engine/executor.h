@@ -1,8 +1,6 @@
 // Runs the programs of one worklist, wherever its state is.
 #pragma once
 
-#include <deque>
-
 #include "engine/waves.h"
 #include "engine/windows.h"
 
@@ -12,35 +10,42 @@ namespace fo {
 // executors first, and running out of memory then changes nothing.
 class Executor {
  public:
-  // Whatever `args` points to is on the device of the state. The executor supplies its scalars, and
-  // its sums or side sums unless the caller gives those in order to exchange them. `multiplier` is
-  // for the parameters' device, and is given if the worklist has matrices.
-  Executor(Worklist& work, std::unique_ptr<Windows> windows, const StepArgs& args,
-           std::unique_ptr<Multiplier> multiplier);
+  struct Wishes {
+    bool exchanges_sums = false;  // otherwise no stage waits for an exchange of sums
+    bool takes_statistics = false;
+    // Gives the memory for that many sums, on the device of the state. By default it is workspace.
+    std::function<double*(i64 count)> make_sums = {};
+  };
+
+  // `scaling` points to the device of the state. `multiplier` is for the parameters' device, and is
+  // given if the worklist has matrices.
+  Executor(Worklist& work, std::unique_ptr<Windows> windows, const GradientScaling& scaling,
+           std::unique_ptr<Multiplier> multiplier, const Wishes& wishes);
   Executor(const Executor&) = delete;
 
   // Decides whether the step is skipped, advances the counts and derives each tensor's scalars.
   void prepare();
 
-  // Runs the stages of one turn. Turn 0 has all but those that wait for the caller: what follows an
-  // exchange of sums is turn 1, each delegated wave has two turns, and a sweep has its own turn if
-  // the caller exchanges its sums. May be called on any thread.
-  void update(int turn);
+  // Runs the tasks of one turn. May be called on any thread.
+  void update(Turn turn);
 
   void wait() { windows_->wait(); }
 
+  // How many slots the sums over whole tensors have. Any statistics are the last of them.
+  int tensor_slots() const { return tensor_slots_; }
+
  private:
-  void add_tasks(const Program& program, const Batch& batch, const Wave* wave);
-  void make_sides();
-  void overlap_waves();
-  void run(const Task& task);
+  void make_records();
+  void make_sides(const Wishes& wishes);
+  void add_task(const Program& program, const Stage& stage, const Batch& batch, Turn turn);
+  void add_waves();
 
   Worklist& work_;
   std::unique_ptr<Multiplier> multiplier_;
-  StepArgs args_;
-  bool exchanges_;  // whether the caller adds the sums of other ranks
   std::vector<Wave> waves_;
-  std::deque<Batch> emptied_;  // kConclude goes over no elements
+  StepArgs args_{};
+  int tensor_slots_ = 0;
+  std::optional<int> first_statistic_;
   Jobs prepares_;
   std::vector<Task> tasks_;
   std::unique_ptr<Windows> windows_;  // last, since its destructor waits for the tasks

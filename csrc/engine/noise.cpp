@@ -35,7 +35,7 @@ void NoiseAdder::run() {
     for (const Piece& piece : chunk) {
       const auto [formats, values] = tensors_[piece.tensor];
       if (batches.empty() || !(batches.back().formats == formats)) batches.push_back({formats, {}});
-      void* part = static_cast<u8*>(values) + bytes_of(kOutput, formats, piece.begin);
+      void* part = static_cast<u8*>(values) + size_of(formats.output) * piece.begin;
       batches.back().tensors.push_back(
           {{noise_ + piece.offset, part}, piece.size, 0, 0, nullptr, nullptr});
     }

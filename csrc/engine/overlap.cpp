@@ -25,12 +25,13 @@ void for_each_region(const Worklist& work, bool with_inputs, Visit visit) {
       };
       const bool in_place = tensor.arrays[kInput] == tensor.arrays[kOutput] &&
                             size_of(formats.input) == size_of(formats.output);
-      for (int k = with_inputs && !in_place ? kInput : kOutput; k < kMaxArrays; ++k) {
-        if (!tensor.arrays[k]) continue;
+      for (const Array& array : entry.batch.arrays) {
+        const bool is_input = array.role == kGradient;
+        if (is_input && (!with_inputs || in_place)) continue;
         // Of a side space's state only the start is compared, which shows a tensor that is shared.
-        const bool is_of_side = formats.side_states << kFirstState >> k & 1;
-        const i64 size = is_of_side ? std::min<i64>(tensor.size, 1) : tensor.size;
-        region(tensor.arrays[k], bytes_of(k, formats, size), k != kInput);
+        const i64 bytes =
+            array.extent == Extent::kSide ? tensor.size > 0 : array.bytes_for(tensor.size);
+        region(tensor.arrays[array.position], bytes, !is_input);
       }
       region(tensor.step, sizeof(float), true);
     }

@@ -8,16 +8,12 @@
 namespace fo {
 namespace {
 
-constexpr std::size_t kSumsBytes = kMaxSums * sizeof(double);
-
-bool is_used(const Task& task, const Operands& tensor, int array) {
-  return tensor.arrays[array] &&
-         task.stage->role_of(array) & (task.stage->reads | task.stage->writes);
+bool travels(const Array& array, Route route) {
+  return (array.location == Location::kHost) == (route == Route::kHostStateGpuUpdate);
 }
 
-i64 bytes_of(const Task& task, int array, i64 size) {
-  if (task.stage->role_of(array) == kScratch) return size * size_of(DType::kBFloat16);
-  return bytes_of(array, task.batch->formats, size);
+bool is_used(const Task& task, const Array& array) {
+  return array.role & (task.reads() | task.writes());
 }
 
 // Calls visit(piece, its position among the pieces of all the chunks).
@@ -31,19 +27,12 @@ void for_each_piece(const std::vector<Chunk>& chunks, Visit visit) {
 
 }  // namespace
 
-bool Pipeline::is_on_the_host(const Task& task, int array) const {
-  return array >= kMaster || (work_.has_host_gradients && task.stage->role_of(array) == kGradient);
-}
-
-bool Pipeline::travels(const Task& task, int array, Route route) const {
-  return is_on_the_host(task, array) == (route == Route::kHostStateGpuUpdate);
-}
-
 // A task that uses nothing on the host is run on the GPU, where all its arrays are already.
 Route Pipeline::route_of(const Task& task) const {
-  for (const Operands& tensor : task.batch->tensors) {
-    for (int array = 0; array < kMaxArrays; ++array) {
-      if (is_on_the_host(task, array) && is_used(task, tensor, array)) return work_.route;
+  for (const Array& array : task.job.batch->arrays) {
+    if (array.location != Location::kHost || !is_used(task, array)) continue;
+    for (const Operands& tensor : task.job.batch->tensors) {
+      if (tensor.arrays[array.position]) return work_.route;
     }
   }
   return Route::kHostStateGpuUpdate;
@@ -60,20 +49,23 @@ Backend& Pipeline::backend_for(const Task& task) {
   return route == Route::kHostStateCpuUpdate ? *cpu_ : queue(route).gpu();
 }
 
-void Pipeline::plan(const std::vector<Task>& tasks, const StepArgs& args) {
+void Pipeline::plan(std::vector<Task>& tasks, const StepArgs& args) {
   args_ = &args;
   i64 most_bytes = 0;
   for (const Task& task : tasks) {
-    if (!task.stage->goes_over_elements()) continue;
-    Schedule& schedule = schedules_[&task] = {route_of(task), {}, {}};
+    if (!task.goes_over_elements()) continue;
+    Schedule& schedule = schedules_[&task] = {route_of(task), {}};
+    for (const Array& array : task.job.batch->arrays) {
+      if (is_used(task, array)) schedule.arrays.push_back(array);
+    }
     queue(schedule.route);
     i64 bytes = 0;
-    for (const Operands& tensor : task.batch->tensors) {
+    for (const Operands& tensor : task.job.batch->tensors) {
       if (tensor.size == 0) continue;
       TransferSize size{tensor.size, 0};
-      for (int array = 0; array < kMaxArrays; ++array) {
-        if (is_used(task, tensor, array) && travels(task, array, schedule.route)) {
-          size.granule_bytes += bytes_of(task, array, kGranule);
+      for (const Array& array : schedule.arrays) {
+        if (tensor.arrays[array.position] && travels(array, schedule.route)) {
+          size.granule_bytes += array.bytes_for(kGranule);
         }
       }
       schedule.tensors.push_back(&tensor);
@@ -92,37 +84,33 @@ void Pipeline::cut(const Task& task, Schedule& schedule) {
   schedule.chunks = plan_chunks(schedule.sizes, ring_.bytes / kRingBuffers);
   for (const Chunk& chunk : schedule.chunks) schedule.pieces += chunk.size();
 
-  const bool has_sums = task.stage->action == Stage::kSum;
   const auto args_on = [&](Backend& backend) {
     StepArgs args = *args_;
     args.scalars = backend.workspace(std::size_t{schedule.pieces} * args.scalars_bytes);
-    args.sums =
-        has_sums ? static_cast<double*>(backend.workspace(schedule.pieces * kSumsBytes)) : nullptr;
+    args.sides = sides_on(backend);
     return args;
   };
   Backend& computing = backend_for(task);
   schedule.on_host = args_on(*cpu_);
   schedule.where_computed = &computing == cpu_.get() ? schedule.on_host : args_on(computing);
-  if (task.program->has_sides) schedule.where_computed.sides = sides_on(computing);
-  if (!has_sums && task.stage->sweep.sums.empty()) return;
+  if (task.pass.sums.empty()) return;
   for (const Chunk& chunk : schedule.chunks) {
-    Batch sized{task.batch->formats, {}};
+    Batch sized{task.job.batch->formats, {}};
     std::deque<Frame> frames;
     for (const Piece& piece : chunk) {
-      const Frame* frame = schedule.tensors[piece.tensor]->frame;
+      Frame* frame = schedule.tensors[piece.tensor]->frame;
       if (frame) frame = &frames.emplace_back(piece_of(*frame, piece.begin, piece.size));
       sized.tensors.push_back({{}, piece.size, 0, 0, nullptr, nullptr, frame});
     }
-    task.reserve_on(computing, sized);
+    computing.plan({task.job.kernel, &sized}, task.pass, args_->sides);
   }
 }
 
 Sides Pipeline::sides_on(Backend& computing) {
-  if (&computing == cpu_.get()) return args_->sides;
+  if (&computing == cpu_.get() || work_.sums + work_.kept_bytes == 0) return args_->sides;
   if (!sides_on_gpu_) {
     sides_on_gpu_ = args_->sides;
-    sides_on_gpu_->sums =
-        static_cast<double*>(computing.workspace(work_.side_sums * sizeof(double)));
+    sides_on_gpu_->sums = static_cast<double*>(computing.workspace(work_.sums * sizeof(double)));
     sides_on_gpu_->kept = static_cast<u8*>(computing.workspace(work_.kept_bytes));
   }
   return *sides_on_gpu_;
@@ -130,15 +118,9 @@ Sides Pipeline::sides_on(Backend& computing) {
 
 void Pipeline::run(const Task& task) {
   const Schedule& schedule = schedules_.at(&task);
-  const bool has_sums = task.stage->action == Stage::kSum;
-  const auto sums_of = [&](const Operands& tensor) {
-    return args_->sums + tensor.tensor_index * kMaxSums;
-  };
-  if (has_sums) {
-    for (const Operands& tensor : task.batch->tensors) std::fill_n(sums_of(tensor), kMaxSums, 0.0);
-  }
-  if (schedule.tensors.empty() || ScalarsHead::at(*args_, schedule.tensors[0]->tensor_index).idle)
-    return;
+  if (schedule.tensors.empty()) return;
+  const bool is_skipped = ScalarsHead::at(*args_, schedule.tensors[0]->tensor_index).idle;
+  if (is_skipped && !task.pass.outline.takes_statistics) return;
 
   // Each piece has its tensor's scalars, and its own place in the stream of random numbers.
   for_each_piece(schedule.chunks, [&](const Piece& piece, u32 position) {
@@ -151,17 +133,12 @@ void Pipeline::run(const Task& task) {
       frame_at(schedule.on_host, position) = piece_of(*frame, piece.begin, piece.size);
     }
   });
-  stream(task, schedule);
-  if (task.program->stages.size() > 1) queue(schedule.route).wait();
-  if (!has_sums) return;
-  for_each_piece(schedule.chunks, [&](const Piece& piece, u32 position) {
-    double* sums = sums_of(*schedule.tensors[piece.tensor]);
-    for (int k = 0; k < kMaxSums; ++k) sums[k] += schedule.on_host.sums[position * kMaxSums + k];
-  });
+  stream(task, schedule, is_skipped ? 0 : task.writes());
+  if (task.program->stages.size() > 1 || !task.pass.sums.empty()) queue(schedule.route).wait();
 }
 
-// Returns once the last copy has been started.
-void Pipeline::stream(const Task& task, const Schedule& schedule) {
+// Sends back the arrays whose Roles are `written`. Returns once the last copy has been started.
+void Pipeline::stream(const Task& task, const Schedule& schedule, u16 written) {
   TransferQueue& copies = queue(schedule.route);
   copies.open();
   const std::unique_ptr<TransferQueue, void (*)(TransferQueue*)> closer(
@@ -172,7 +149,7 @@ void Pipeline::stream(const Task& task, const Schedule& schedule) {
   const auto await_next = [&] {
     for (; next != schedule.chunks.end() && windows.size() < kRingBuffers;
          fetched += next++->size()) {
-      windows.push_back(fetch(task, schedule, *next, fetched));
+      windows.push_back(fetch(task, schedule, *next, fetched, written));
     }
     if (!windows.empty()) copies.await(windows.front().buffer);
   };
@@ -180,56 +157,51 @@ void Pipeline::stream(const Task& task, const Schedule& schedule) {
   await_next();  // the only long wait: it includes the making of the gradients
   backend.in_quick_succession([&] {
     for (; !windows.empty(); windows.pop_front(), await_next()) {
-      task.run_on(backend, windows.front().pieces, schedule.where_computed);
+      const Job job{task.job.kernel, &windows.front().pieces};
+      const StepArgs& args = schedule.where_computed;
+      backend.run(job, task.pass, backend.plan(job, task.pass, args.sides), args);
       copies.send_back(windows.front().buffer, windows.front().returns);
     }
   });
 }
 
 Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, const Chunk& chunk,
-                                 u32 first_piece) {
+                                 u32 first_piece, u16 written) {
   TransferQueue& copies = queue(schedule.route);
-  Window window{copies.next_buffer(), {task.batch->formats, {}}, {}};
+  Window window{copies.next_buffer(), {task.job.batch->formats, {}}, {}};
   std::vector<Copy> arrivals;
   u32 position = first_piece;
   for (const Piece& piece : chunk) {
     const Operands& whole = *schedule.tensors[piece.tensor];
-    Operands part{{}, piece.size, position++, 0, nullptr, nullptr};
+    Operands part{{}, piece.size, position++, 0, nullptr, nullptr, nullptr, whole.whole_index};
     if (whole.frame) part.frame = &frame_at(schedule.on_host, part.tensor_index);
     i64 offset = window.buffer * (ring_.bytes / kRingBuffers) + piece.offset;
-    for (int array = 0; array < kMaxArrays; ++array) {
-      if (!is_used(task, whole, array)) continue;
-      u8* own = static_cast<u8*>(whole.arrays[array]) + bytes_of(task, array, piece.begin);
-      part.arrays[array] = own;
-      if (!travels(task, array, schedule.route)) continue;
-      void* staged = part.arrays[array] = ring_.memory + offset;
-      const std::size_t bytes = bytes_of(task, array, piece.size);
-      const u16 role = task.stage->role_of(array);
-      if (task.stage->reads & role) arrivals.push_back({staged, own, bytes});
-      if (task.stage->writes & role) window.returns.push_back({own, staged, bytes});
-      offset += granules_in(piece.size) * bytes_of(task, array, kGranule);
+    for (const Array& array : schedule.arrays) {
+      void* own = part.arrays[array.position] = array.in(whole, piece.begin);
+      if (!own || !travels(array, schedule.route)) continue;
+      void* staged = part.arrays[array.position] = ring_.memory + offset;
+      const std::size_t bytes = array.bytes_for(piece.size);
+      if (array.role & task.reads()) arrivals.push_back({staged, own, bytes});
+      if (array.role & written) window.returns.push_back({own, staged, bytes});
+      offset += granules_in(piece.size) * array.bytes_for(kGranule);
     }
     window.pieces.tensors.push_back(part);
   }
 
-  // The pieces' scalars go to the GPU with the first chunk, and their sums return with the last.
-  const StepArgs &host = schedule.on_host, &computed = schedule.where_computed;
-  if (first_piece == 0 && computed.scalars != host.scalars) {
-    arrivals.insert(arrivals.begin(), {computed.scalars, host.scalars,
-                                       std::size_t{schedule.pieces} * host.scalars_bytes});
-  }
-  if (position == schedule.pieces && computed.sums != host.sums) {
-    window.returns.push_back({host.sums, computed.sums, schedule.pieces * kSumsBytes});
-  }
-  // So do the side spaces of the whole worklist, which are small.
-  if (computed.sides.kept != host.sides.kept) {
-    const std::size_t bytes = task.stage->sweep.sums.empty() ? 0 : work_.side_sums * sizeof(double);
+  // The pieces' records and the worklist's side spaces, which are small, go to the GPU with the
+  // first chunk. The sums return with the last.
+  const StepArgs &host = schedule.on_host, &gpu = schedule.where_computed;
+  if (gpu.scalars != host.scalars) {
+    const std::size_t of_sums = task.pass.sums.empty() ? 0 : work_.sums * sizeof(double);
+    const std::size_t of_kept = task.pass.outline.has_inputs ? work_.kept_bytes : 0;
     if (first_piece == 0) {
-      arrivals.push_back({computed.sides.kept, host.sides.kept, std::size_t(work_.kept_bytes)});
-      arrivals.push_back({computed.sides.sums, host.sides.sums, bytes});
+      arrivals.insert(arrivals.begin(), {gpu.scalars, host.scalars,
+                                         std::size_t{schedule.pieces} * host.scalars_bytes});
+      if (of_kept) arrivals.push_back({gpu.sides.kept, host.sides.kept, of_kept});
+      if (of_sums) arrivals.push_back({gpu.sides.sums, host.sides.sums, of_sums});
     }
-    if (position == schedule.pieces) {
-      window.returns.push_back({host.sides.sums, computed.sides.sums, bytes});
+    if (position == schedule.pieces && of_sums) {
+      window.returns.push_back({host.sides.sums, gpu.sides.sums, of_sums});
     }
   }
   copies.fetch(window.buffer, arrivals);

@@ -31,17 +31,18 @@ class Pipeline final : public Windows {
   Backend& backend_of_state() override { return *cpu_; }
   Backend& backend_for(const Task& task) override;
   bool cuts_tensors() const override { return true; }
-  void plan(const std::vector<Task>& tasks, const StepArgs& args) override;
+  void plan(std::vector<Task>& tasks, const StepArgs& args) override;
   void run(const Task& task) override;
   void follow_caller() override;
   void wait() override;
 
  private:
-  // How one task's tensors are cut. Each piece acts as a tensor, with scalars and sums of its own.
+  // How one task's tensors are cut. Each piece acts as a tensor, with a record of its own.
   struct Schedule {
     Route route;
-    std::vector<const Operands*> tensors;  // those that have elements
-    std::vector<TransferSize> sizes;
+    Arrays arrays;                              // those that the task uses
+    std::vector<const Operands*> tensors = {};  // those that have elements
+    std::vector<TransferSize> sizes = {};
     std::vector<Chunk> chunks = {};
     u32 pieces = 0;
     StepArgs on_host = {}, where_computed = {};
@@ -54,21 +55,20 @@ class Pipeline final : public Windows {
     std::vector<Copy> returns;
   };
 
-  bool is_on_the_host(const Task& task, int array) const;
-  bool travels(const Task& task, int array, Route route) const;
   Route route_of(const Task& task) const;
   TransferQueue& queue(Route route);
   Sides sides_on(Backend& computing);
   void cut(const Task& task, Schedule& schedule);
-  void stream(const Task& task, const Schedule& schedule);
-  Window fetch(const Task& task, const Schedule& schedule, const Chunk& chunk, u32 first_piece);
+  void stream(const Task& task, const Schedule& schedule, u16 written);
+  Window fetch(const Task& task, const Schedule& schedule, const Chunk& chunk, u32 first_piece,
+               u16 written);
 
   const Worklist& work_;
   std::unique_ptr<Backend> cpu_;
   Suppliers suppliers_;
   const StepArgs* args_ = nullptr;
   Ring ring_{};
-  std::optional<Sides> sides_on_gpu_;  // a copy, for the sweeps that run there
+  std::optional<Sides> sides_on_gpu_;  // a copy, for the passes that run there
   std::map<const Task*, Schedule> schedules_;
   std::map<Route, std::unique_ptr<TransferQueue>> queues_;  // last, since destroying one waits
 };

@@ -1,5 +1,4 @@
-// A program is a rule's step as data: the stages that follow the preparation of each tensor's
-// scalars, and where to find their kernels. engine/programs.h has the program of each rule.
+// A program is a rule's step as data: its stages, its exchanges, and where to find their kernels.
 #pragma once
 
 #include <algorithm>
@@ -12,65 +11,47 @@
 
 namespace fo {
 
+// What the ranks that share a tensor do between two stages. See rules/passes.h.
+enum class Exchange : u8 { kSums, kMatrices };
+
+// One pass of a rule, with its place in the program.
 struct Stage {
-  enum Action : u8 {
-    kPass,      // goes over the elements
-    kSum,       // goes over the elements, and sums something over each tensor
-    kExchange,  // lets the caller add the sums of other ranks' shards
-    kConclude,  // changes each tensor's scalars by its sums, unless kSum could do so at once
-    kIterate,   // runs the matrix iteration on the scratch
-    kSweep,     // see rules/sweeps.h
-  };
+  // As rules/passes.h describes them.
+  Space space;
+  bool is_on_grid;
+  u16 reads, writes;
+  std::vector<Slot> inputs, outputs;
 
-  Action action;
-  int pass = -1;              // its index in passes/catalog.h, or among a traced rule's sweeps
-  u16 reads = 0, writes = 0;  // sets of Roles
-  // The rest is for a sweep. Between turns, the caller may add the sums of other ranks' shards.
-  int turn = 0;
-  SweepKind sweep = {};
+  // Indices in passes/catalog.h, or among a traced rule's entry points.
+  int pass, pass_with_statistics;
+  int turn = 0;            // how many exchanges come before it
+  bool is_owners = false;  // whether the next exchange takes its place
 
-  bool goes_over_elements() const {
-    return action == kPass || action == kSum ||
-           (action == kSweep && sweep.space == Space::kElements);
-  }
-
-  // Of one of Operands::arrays. A stage that writes the scratch has it in place of the weights, and
-  // one that only reads the scratch has it in place of the gradient.
-  u16 role_of(int array) const {
-    if (array == kInput) return reads & ~writes & kScratch ? kScratch : kGradient;
-    if (array == kOutput && writes & kScratch) return kScratch;
-    if (array >= kFirstState) return buffer_role((array - kFirstState) % kMaxStates);
-    return array == kAverage ? kAverages : kWeights;
-  }
-};
-
-// What a program with a kIterate stage adds to its options for each shape of matrix.
-struct Iteration {
-  void (*fit_to)(Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration);
+  // With `first_statistic`, the pass puts the statistics into the tensor's slots from that one.
+  PassShape shape(std::optional<int> first_statistic = {}) const;
 };
 
 struct Program {
-  std::vector<Stage> stages;
   u32 scalars_bytes;  // the size of one tensor's TensorScalars
   // For a traced rule these compile, so they need the GIL and may throw.
   std::function<Kernel(Backend&, Formats)> prepare_kernel;
-  std::function<Kernel(Backend&, const Stage&, Formats)> pass_kernel;
-  // If it has one, it runs in waves: see engine/waves.h.
-  std::optional<Iteration> iteration = {};
-  // A bit for each of the rule's buffers that a parameter with this program has.
-  u8 buffers = 0xff;
-  // For each side space, how many sums and how many kept arrays the sweeps have.
+  std::function<Kernel(Backend&, int pass, Outline, Formats)> pass_kernel;
+
+  std::vector<Stage> stages = {};
+  std::vector<Exchange> exchanges = {};
+  // A program that has this runs in waves (engine/waves.h). It fits the options to a matrix.
+  void (*fit_to)(Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration) = nullptr;
+
+  // These follow from the stages. For each side space, how many sums and kept slots they have.
   int sums[kSideSpaces] = {}, kept[kSideSpaces] = {};
-  bool has_sides = false;
+  bool needs_frames = false;
+  // A bit for each of the rule's buffers that a parameter with this program has.
+  u8 buffers = 0;
 
-  // `outputs` are the sweep's slots. `states` is the rule's kStates.
-  void add_sweep(int pass, int turn, Space space, bool is_on_grid, u16 reads, u16 writes,
-                 const std::vector<Slot>& outputs, int states);
+  void add(Stage stage);
 
-  bool has(Stage::Action action) const {
-    return std::any_of(stages.begin(), stages.end(),
-                       [&](const Stage& stage) { return stage.action == action; });
-  }
+  // Each sum that is taken before that exchange and after the last, with the space of its stage.
+  std::vector<std::pair<Space, Slot>> sums_before(int exchange) const;
 };
 
 }  // namespace fo

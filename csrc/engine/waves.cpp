@@ -8,42 +8,40 @@
 namespace fo {
 namespace {
 
-// The most scratch for one wave, unless a single matrix needs more.
-constexpr i64 kScratchBytes = 384 << 20;
+// The most workspace for one wave, unless a single matrix needs more.
+constexpr i64 kWaveBytes = 384 << 20;
 
 // What the matrices of a wave have in common: rows, columns, whether they are column-major, rounds.
 using Kind = std::tuple<i64, i64, bool, const std::vector<Round>&>;
 
-class Sections {
- public:
-  explicit Sections(Worklist& work) : work_(work) {
-    for (const ShardPlace& shard : work.shards) maps_[shard.tensor_index] = shard.map;
-  }
-
-  Operands of(const Operands& whole, Formats formats, i64 begin, i64 size) {
-    Operands section = whole;
-    section.size = size;
-    section.tensor_index = work_.add_section();
-    for (int array = 0; array < kMaxArrays; ++array) {
-      void*& at = section.arrays[array];
-      if (at) at = static_cast<u8*>(at) + bytes_of(array, formats, begin);
-    }
-    if (formats.is_random() && (begin > 0 || maps_.count(whole.tensor_index))) {
-      const auto found = maps_.find(whole.tensor_index);
-      work_.shards.push_back({found == maps_.end() ? IndexMap{} : found->second,
-                              section.tensor_index, static_cast<u64>(begin)});
-    }
-    return section;
-  }
-
- private:
-  Worklist& work_;
-  std::map<u32, IndexMap> maps_;
+// The matrices of one kind, before they are dealt into waves.
+struct Alike {
+  NewtonSchulz iteration;
+  std::vector<Operands> matrices = {};
+  std::optional<u32> given = {};  // the index of the options that were fitted last
+  u32 fitted = 0;
 };
+
+Operands section_of(Worklist& work, const Operands& whole, const Batch& batch, const Matrix& matrix,
+                    const std::map<u32, IndexMap>& maps) {
+  Operands section = whole;
+  section.size = matrix.rows * matrix.columns;
+  section.tensor_index = section.whole_index = work.records();
+  work.section_origins.push_back(work.origins[whole.tensor_index]);
+  for (const Array& array : batch.arrays) {
+    section.arrays[array.position] = array.in(whole, matrix.begin);
+  }
+  const auto map = maps.find(whole.tensor_index);
+  if (batch.formats.is_random() && (matrix.begin > 0 || map != maps.end())) {
+    work.shards.push_back({map == maps.end() ? IndexMap{} : map->second, section.tensor_index,
+                           static_cast<u64>(matrix.begin)});
+  }
+  return section;
+}
 
 // How many matrices each wave takes. A wave that is not full may fill the GPU more evenly.
 std::vector<i64> wave_sizes(i64 matrices, i64 side, i64 bytes_each, const Multiplier& multiplier) {
-  const i64 most = std::clamp<i64>(kScratchBytes / bytes_each, 1, 0xffff);
+  const i64 most = std::clamp<i64>(kWaveBytes / bytes_each, 1, 0xffff);
   if (matrices <= most) return {matrices};
   // The last two terms favour few waves, and even ones.
   const auto cost_of = [&](i64 size) {
@@ -62,54 +60,88 @@ std::vector<i64> wave_sizes(i64 matrices, i64 side, i64 bytes_each, const Multip
   return sizes;
 }
 
-void add_waves(std::vector<Wave>& waves, Worklist& work, const Program& program, const Kind& kind,
-               Batch sections, const Multiplier& multiplier) {
-  const auto& [rows, columns, is_column_major, rounds] = kind;
-  // The iteration commutes with transposing, so it takes each matrix as it lies in memory.
-  const NewtonSchulz iteration(is_column_major ? columns : rows, is_column_major ? rows : columns,
-                               rounds, multiplier);
-  std::optional<u32> given;
-  u32 fitted = 0;
-  for (Operands& section : sections.tensors) {
-    if (section.options != given) {
-      Options options = work.options[*(given = section.options)];
-      program.iteration->fit_to(options, rows, columns, iteration);
-      fitted = work.add_options(options);
+Wave empty_wave(const Worklist::Entry& entry, std::optional<NewtonSchulz> iteration, int number) {
+  Wave wave{entry.program, {entry.batch.formats, {}, entry.batch.arrays}, iteration, number};
+  if (iteration) wave.batch.formats.iterated = iteration->dtype();
+  for (const Array& array : direction_arrays(wave.batch.formats))
+    wave.batch.arrays.push_back(array);
+  return wave;
+}
+
+void add_waves(std::vector<Wave>& waves, Worklist& work, Worklist::Entry& entry,
+               const Multiplier& multiplier) {
+  std::map<u32, IndexMap> maps;
+  for (const ShardPlace& shard : work.shards) maps[shard.tensor_index] = shard.map;
+  std::map<Kind, Alike> kinds;
+  std::map<int, Wave> delegated;
+  Batch sections{entry.batch.formats, {}};
+  for (Operands& tensor : entry.batch.tensors) {
+    if (const auto found = work.delegations.find(tensor.tensor_index);
+        found != work.delegations.end()) {
+      const auto [number, direction] = found->second;
+      if (!delegated.count(number)) delegated.emplace(number, empty_wave(entry, {}, number));
+      void** arrays = delegated.at(number).batch.tensors.emplace_back(tensor).arrays;
+      arrays[kDirection] = arrays[kOrthogonalDirection] = direction;
+      continue;
     }
-    section.options = fitted;
+    const Matrices& matrices = work.matrices[tensor.tensor_index];
+    if (!matrices.can_be_taken_apart()) throw std::logic_error("a tensor had to be delegated");
+    matrices.for_each([&](const Matrix& matrix) {
+      const auto [begin, rows, columns, is_column_major] = matrix;
+      const Kind kind{rows, columns, is_column_major, matrices.rounds()};
+      if (!kinds.count(kind)) {
+        // The iteration commutes with transposing, so it takes each matrix as it lies in memory.
+        kinds.emplace(kind,
+                      Alike{{is_column_major ? columns : rows, is_column_major ? rows : columns,
+                             matrices.rounds(), multiplier}});
+      }
+      Alike& alike = kinds.at(kind);
+      if (tensor.options != alike.given) {
+        Options options = work.options[*(alike.given = tensor.options)];
+        entry.program->fit_to(options, rows, columns, alike.iteration);
+        alike.fitted = work.add_options(options);
+      }
+      Operands& own =
+          rows * columns == tensor.size
+              ? tensor
+              : sections.tensors.emplace_back(section_of(work, tensor, entry.batch, matrix, maps));
+      own.options = alike.fitted;
+      alike.matrices.push_back(own);
+    });
   }
-  auto next = sections.tensors.begin();
-  for (const i64 size : wave_sizes(sections.tensors.size(), std::min(rows, columns),
-                                   iteration.bytes_each(), multiplier)) {
-    const Batch batch{sections.formats, {next, next + size}};
-    next += size;
-    waves.push_back({&program, iteration, 0, batch, batch, batch});
+  if (!sections.tensors.empty()) work.sections.push_back({entry.program, std::move(sections)});
+
+  for (const auto& [kind, alike] : kinds) {
+    auto next = alike.matrices.begin();
+    const i64 side = std::min(std::get<0>(kind), std::get<1>(kind));
+    for (const i64 size :
+         wave_sizes(alike.matrices.size(), side, alike.iteration.bytes_each(), multiplier)) {
+      waves.emplace_back(empty_wave(entry, alike.iteration, -1))
+          .batch.tensors.assign(next, next + size);
+      next += size;
+    }
   }
+  for (auto& [number, wave] : delegated) waves.push_back(std::move(wave));
 }
 
-void add_delegated(Wave& wave, const Operands& section, void* scratch) {
-  wave.plain.tensors.push_back(section);
-  wave.to_scratch.tensors.emplace_back(section).arrays[kOutput] = scratch;
-  wave.from_scratch.tensors.emplace_back(section).arrays[kInput] = scratch;
-}
-
-void place(std::vector<Wave>& waves, Backend& backend, Multiplier& multiplier, int scratches) {
-  std::vector<i64> bytes(scratches);
+void place(std::vector<Wave>& waves, Backend& backend, Multiplier& multiplier, int workspaces) {
+  std::vector<i64> bytes(workspaces);
   int placed = 0;
   for (const Wave& wave : waves) {
     if (!wave.iteration) continue;
-    i64& most = bytes[placed++ % scratches];
-    most = std::max<i64>(most, wave.plain.tensors.size() * wave.iteration->bytes_each());
+    i64& most = bytes[placed++ % workspaces];
+    most = std::max<i64>(most, wave.batch.tensors.size() * wave.iteration->bytes_each());
   }
-  std::vector<void*> scratch;
-  for (const i64 size : bytes) scratch.push_back(size > 0 ? backend.workspace(size) : nullptr);
+  std::vector<void*> memory;
+  for (const i64 size : bytes) memory.push_back(size > 0 ? backend.workspace(size) : nullptr);
   placed = 0;
-  for (auto& [program, iteration, turn, plain, to_scratch, from_scratch] : waves) {
+  for (auto& [program, batch, iteration, number] : waves) {
     if (!iteration) continue;
-    iteration->place(scratch[placed++ % scratches], plain.tensors.size(), multiplier);
-    for (std::size_t index = 0; index < plain.tensors.size(); ++index) {
-      to_scratch.tensors[index].arrays[kOutput] = iteration->input(index);
-      from_scratch.tensors[index].arrays[kInput] = iteration->output(index);
+    iteration->place(memory[placed++ % workspaces], batch.tensors.size(), multiplier);
+    for (std::size_t index = 0; index < batch.tensors.size(); ++index) {
+      void** arrays = batch.tensors[index].arrays;
+      arrays[kDirection] = arrays[kUnitDirection] = iteration->input(index);
+      arrays[kOrthogonalDirection] = iteration->output(index);
     }
   }
 }
@@ -118,35 +150,8 @@ void place(std::vector<Wave>& waves, Backend& backend, Multiplier& multiplier, i
 
 std::vector<Wave> make_waves(Worklist& work, Multiplier& multiplier, bool overlap) {
   std::vector<Wave> waves;
-  Sections sections(work);
-  for (const Worklist::Entry& entry : work.entries) {
-    if (!entry.program->iteration) continue;
-    const Formats formats = entry.batch.formats;
-    const Batch empty{formats, {}};
-    std::map<Kind, Batch> alike;
-    std::map<int, Wave> delegated;
-    for (const Operands& tensor : entry.batch.tensors) {
-      const Matrices& matrices = work.matrices[tensor.tensor_index];
-      if (const auto found = work.delegations.find(tensor.tensor_index);
-          found != work.delegations.end()) {
-        const auto [turn, scratch] = found->second;
-        Wave& wave = delegated.try_emplace(turn, Wave{entry.program, {}, turn, empty, empty, empty})
-                         .first->second;
-        add_delegated(wave, sections.of(tensor, formats, 0, tensor.size), scratch);
-        continue;
-      }
-      if (!matrices.can_be_taken_apart()) throw std::logic_error("a tensor had to be delegated");
-      matrices.for_each([&](const Matrix& matrix) {
-        const Kind kind{matrix.rows, matrix.columns, matrix.is_column_major, matrices.rounds()};
-        alike.try_emplace(kind, empty)
-            .first->second.tensors.push_back(
-                sections.of(tensor, formats, matrix.begin, matrix.rows * matrix.columns));
-      });
-    }
-    for (auto& [kind, batch] : alike) {
-      add_waves(waves, work, *entry.program, kind, std::move(batch), multiplier);
-    }
-    for (auto& [turn, wave] : delegated) waves.push_back(std::move(wave));
+  for (Worklist::Entry& entry : work.entries) {
+    if (entry.program->fit_to) add_waves(waves, work, entry, multiplier);
   }
   place(waves, *work.backend, multiplier, overlap ? 2 : 1);
   return waves;

@@ -1,6 +1,6 @@
-// A wave is as many matrices of one shape as the scratch holds. A program with an iteration takes
-// the waves through its stages one after another. Each matrix acts as a tensor of its own, which
-// is called a section, since a parameter may hold several.
+// A wave is as many of Muon's matrices of one shape as its workspace holds. The waves go through
+// the program one after another. If a tensor holds several matrices, each acts as a tensor of its
+// own, which is called a section.
 #pragma once
 
 #include "engine/worklist.h"
@@ -9,22 +9,15 @@ namespace fo {
 
 struct Wave {
   const Program* program;
-  // None if the wave is delegated: then each section is a whole tensor, its first stage runs in
-  // `turn` and its last stage in the next turn, and the caller does what comes between.
+  Batch batch;
+  // A delegated wave has whole tensors and a number instead, and the caller does the owner's part.
   std::optional<NewtonSchulz> iteration;
-  int turn;
-  // The wave's sections with their own arrays, with the scratch as output, and with it as input.
-  Batch plain, to_scratch, from_scratch;
-
-  const Batch& batch_for(const Stage& stage) const {
-    if (stage.role_of(kOutput) == kScratch) return to_scratch;
-    return stage.role_of(kInput) == kScratch ? from_scratch : plain;
-  }
+  int number = -1;
 };
 
-// Of the entries whose program has an iteration. Allocates the scratch, plans the products, and
-// adds the sections and their options to `work`. If waves `overlap`, they take turns at two
-// scratches, so that one wave's may be filled while the wave before is still being multiplied.
+// Of the entries whose program runs in waves. Allocates the directions, plans the products, and
+// adds the sections and the fitted options to `work`. If waves `overlap`, they alternate between
+// two workspaces, so that one wave's may be filled while the wave before is still being multiplied.
 std::vector<Wave> make_waves(Worklist& work, Multiplier& multiplier, bool overlap);
 
 }  // namespace fo

@@ -3,34 +3,36 @@
 #pragma once
 
 #include "engine/program.h"
-#include "passes/prepare.h"
 
 namespace fo {
 
-// One stage of a program, for one batch of tensors.
-struct Task {
-  const Program* program;
-  const Stage* stage;
-  const Batch* batch;
-  int turn;  // see Executor::update
-  const NewtonSchulz* iteration = nullptr;
-  Kernel kernel = {};
+// The stretch of a step that follows that many exchanges. Each delegated wave has its own turns.
+struct Turn {
+  int exchanges = 0;
+  int wave = -1;
 
-  // Runs a pass, a sum or a sweep.
-  void run_on(Backend& backend, const Batch& window, const StepArgs& args) const {
-    if (stage->action == Stage::kSweep) {
-      backend.sweep({kernel, &window}, args);
-    } else if (stage->action == Stage::kSum) {
-      backend.reduce({{kernel, &window}}, &args, Scope::kEachTensor);
-    } else {
-      backend.run({{kernel, &window}}, &args);
-    }
+  bool operator==(const Turn& other) const {
+    return exchanges == other.exchanges && wave == other.wave;
   }
+};
 
-  // Allocates what run_on will need.
-  void reserve_on(Backend& backend, const Batch& window) const {
-    if (stage->action == Stage::kSweep) backend.reserve_sweep({kernel, &window});
-    if (stage->action == Stage::kSum) backend.reserve({{kernel, &window}});
+// One stage of a program for one batch of tensors, or else the products of one wave.
+struct Task {
+  Turn turn;
+  const NewtonSchulz* products;
+  const Program* program = nullptr;
+  const Stage* stage = nullptr;
+  PassShape pass = {};
+  Job job = {};
+  Launches launches = {};  // if it runs on its whole batch at once
+
+  bool goes_over_elements() const { return stage && stage->space == Space::kElements; }
+
+  // The Roles of the arrays that it writes, and of those that it reads.
+  u16 writes() const { return stage->writes | (stage->writes & kWeights ? kAverages : 0); }
+  u16 reads() const {
+    return stage->reads | (writes() & kAverages) |
+           (pass.outline.takes_statistics ? kGradient | kWeights : 0);
   }
 };
 
@@ -38,19 +40,19 @@ class Windows {
  public:
   virtual ~Windows() = default;
 
-  // The device of the step counts and of each tensor's scalars.
+  // The device of the step counts, of each tensor's scalars and of the side spaces.
   virtual Backend& backend_of_state() = 0;
 
   // The device on which a task goes over its elements.
   virtual Backend& backend_for(const Task& task) = 0;
 
-  // Whether a tensor may be cut up, so that its sums must wait in StepArgs::sums until all are in.
+  // Whether a tensor may be cut up, so that the sums of its pieces must be added.
   virtual bool cuts_tensors() const = 0;
 
   // Allocates all that run() will need. Both arguments outlive the calls of run().
-  virtual void plan(const std::vector<Task>& tasks, const StepArgs& args) = 0;
+  virtual void plan(std::vector<Task>& tasks, const StepArgs& args) = 0;
 
-  // Takes one of those tasks through its windows. Later stages of its program see the result.
+  // Takes a task that goes over the elements through its windows. Later stages see the result.
   virtual void run(const Task& task) = 0;
 
   // Makes later tasks wait for what has been put on the caller's stream since plan().
@@ -68,14 +70,14 @@ class OneWindow final : public Windows {
   Backend& backend_for(const Task&) override { return backend_; }
   bool cuts_tensors() const override { return false; }
 
-  void plan(const std::vector<Task>& tasks, const StepArgs& args) override {
+  void plan(std::vector<Task>& tasks, const StepArgs& args) override {
     args_ = &args;
-    for (const Task& task : tasks) {
-      if (task.stage->goes_over_elements()) task.reserve_on(backend_, *task.batch);
+    for (Task& task : tasks) {
+      if (task.goes_over_elements()) task.launches = backend_.plan(task.job, task.pass, args.sides);
     }
   }
 
-  void run(const Task& task) override { task.run_on(backend_, *task.batch, *args_); }
+  void run(const Task& task) override { backend_.run(task.job, task.pass, task.launches, *args_); }
 
  private:
   Backend& backend_;

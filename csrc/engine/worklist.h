@@ -15,8 +15,8 @@ namespace fo {
 // A tensor whose iteration is left to the caller, because its matrices are on several ranks or
 // cannot be taken apart. See Wave.
 struct Delegation {
-  int turn;
-  void* scratch;  // bfloat16, laid out as the tensor is
+  int wave;
+  void* direction;  // bfloat16, laid out as the tensor is
 };
 
 struct Worklist {
@@ -30,15 +30,17 @@ struct Worklist {
   bool has_host_gradients = false;  // then all its gradients are on the host, beside the state
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
+  std::vector<Entry> sections;  // the matrices of tensors that have several: see engine/waves.h
   std::vector<Options> options;
   std::vector<ShardPlace> shards;
-  // Of the tensors whose programs have side spaces. A deque, since their Operands point into it.
+  // Of the tensors whose programs need them. A deque, since their Operands point into it.
   std::deque<Frame> frames;
-  i64 side_sums = 0, kept_bytes = 0;  // what Sides must hold for them
+  i64 sums = 0, kept_bytes = 0;  // what Sides must hold; place_slots() sets them
   // These three are indexed by Operands::tensor_index.
-  std::vector<u32> origins;        // each tensor's position in the caller's order
+  std::vector<u32> origins;        // each whole tensor's position in the caller's order
   std::vector<Matrices> matrices;  // as far as the last tensor whose program has an iteration
   std::unordered_map<u32, Delegation> delegations;
+  std::vector<u32> section_origins;  // a section's tensor_index follows those of all whole tensors
 
   Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
       : device(device), route(route), backend(std::move(backend)) {}
@@ -53,39 +55,49 @@ struct Worklist {
   }
 
   // Returns the copy, which has its tensor_index. The reference lasts until the next is added.
-  Operands& add(const Program* program, Formats formats, u32 origin, const Operands& given = {}) {
-    Operands& tensor = batch_for(program, formats).tensors.emplace_back(given);
-    tensor.tensor_index = static_cast<u32>(origins.size());
+  // Without `arrays`, the tensor has only an input and an output.
+  Operands& add(const Program* program, Formats formats, u32 origin, const Operands& given = {},
+                const Arrays* arrays = nullptr) {
+    Operands& tensor = batch_for(program, formats, arrays).tensors.emplace_back(given);
+    tensor.tensor_index = tensor.whole_index = static_cast<u32>(origins.size());
     origins.push_back(origin);
     return tensor;
   }
 
-  // Gives the tensor that was added last its frame, and room for its program's slots.
-  void add_frame(const Program& program, Formats formats, Frame frame, Operands& tensor) {
-    frame.tensor_index = tensor.tensor_index;
-    for (int space = 0; space < kSideSpaces; ++space) {
-      const i64 pitch = frame.pitch(static_cast<Space>(space));
-      frame.sums_at[space] = side_sums;
-      frame.kept_at[space] = kept_bytes;
-      side_sums += program.sums[space] * pitch;
-      kept_bytes += program.kept[space] * pitch * size_of(formats.plain());
+  // The whole tensors and the sections.
+  u32 records() const { return static_cast<u32>(origins.size() + section_origins.size()); }
+
+  // Gives each slot its place in Sides, once all tensors and sections have been added.
+  void place_slots(int tensor_slots) {
+    sums = i64{tensor_slots} * records();
+    for (const auto& [program, batch] : entries) {
+      for (std::size_t at = 0; program->needs_frames && at < batch.tensors.size(); ++at) {
+        Frame& frame = *batch.tensors[at].frame;
+        frame.sums_at[0] = frame.tensor_index = batch.tensors[at].tensor_index;
+        frame.tensors = records();
+        for (int space = 1; space < kSideSpaces; ++space) {
+          const i64 pitch = frame.pitch(static_cast<Space>(space));
+          frame.sums_at[space] = sums;
+          frame.kept_at[space] = kept_bytes;
+          sums += program->sums[space] * pitch;
+          kept_bytes += program->kept[space] * pitch * size_of(batch.formats.plain());
+        }
+      }
     }
-    tensor.frame = &frames.emplace_back(frame);
   }
 
-  // Returns the tensor_index of a section of a tensor. All the whole ones must have been added.
-  u32 add_section() { return static_cast<u32>(origins.size()) + sections_++; }
-
-  std::size_t tensors_and_sections() const { return origins.size() + sections_; }
+  // The first and the count of a tensor's part of a slot of Sides::sums.
+  std::pair<i64, i64> range_of(Slot sum, const Operands& tensor) const {
+    if (sum.space == Space::kTensor) return {i64{sum.index} * records() + tensor.whole_index, 1};
+    return {tensor.frame->first_sum(sum.space, sum.index), tensor.frame->count(sum.space)};
+  }
 
  private:
-  u32 sections_ = 0;
-
-  Batch& batch_for(const Program* program, Formats formats) {
+  Batch& batch_for(const Program* program, Formats formats, const Arrays* arrays) {
     for (Entry& entry : entries) {
       if (entry.program == program && entry.batch.formats == formats) return entry.batch;
     }
-    entries.push_back({program, {formats, {}}});
+    entries.push_back({program, {formats, {}, arrays ? *arrays : input_and_output(formats)}});
     if (entries.size() == 1) entries.back().batch.tensors.reserve(origins.capacity());
     return entries.back().batch;
   }

@@ -21,7 +21,7 @@ FO_INLINE Values<Lanes> load_state(const Lanes& lanes, Formats formats, void* co
     }
   }
   if constexpr (kSame<typename Variant::Real, float>) {
-    if (formats.state == DType::kBFloat16) return load(lanes, DType::kBFloat16, array);
+    if (formats.state == Encoding::kBFloat16) return load(lanes, DType::kBFloat16, array);
     return load(lanes, DType::kFloat32, array);
   } else {
     return load(lanes, DType::kFloat64, array);
@@ -41,7 +41,7 @@ FO_INLINE void store_state(const Lanes& lanes, Formats formats, void* const* arr
     }
   }
   if constexpr (kSame<typename Variant::Real, float>) {
-    if (formats.state != DType::kBFloat16) return store(lanes, DType::kFloat32, array, values);
+    if (formats.state != Encoding::kBFloat16) return store(lanes, DType::kFloat32, array, values);
     Pack<typename Narrow<typename Lanes::Value>::Halves, Lanes::kValues> halves;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {

@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/sweeps.h"
-#include "backend/tiles.h"
 #include "gpu/context.h"
 #include "gpu/kernels.h"
 #include "gpu/tables.h"
@@ -62,7 +60,7 @@ template <class... Variant>
 Kernel traced_kernel(const void* entry, Outline outline, int variant, List<Variant...>) {
   const u32 arrays[] = {arrays_used<Variant>(outline)...};
   const int tiles[] = {tile_of<Variant>(outline)...};
-  return {entry, 0, nullptr, nullptr, arrays[variant], tiles[variant], true};
+  return {entry, nullptr, arrays[variant], tiles[variant], true};
 }
 
 class GpuBackend final : public Backend {
@@ -77,17 +75,14 @@ class GpuBackend final : public Backend {
     return pass_kernels(pass)[variant_for(pass, formats, Passes{})];
   }
 
-  Kernel loaded_kernel(const void* entry, const SweepKind* sweep, Formats formats) override {
-    return traced_kernel(entry, sweep ? sweep->outline : Outline{},
-                         variant_of(formats, StepVariants{}), StepVariants{});
+  Kernel loaded_kernel(const void* entry, Outline outline, Formats formats) override {
+    return traced_kernel(entry, outline, variant_of(formats, StepVariants{}), StepVariants{});
   }
 
   void* workspace(std::size_t bytes) override {
     bytes = std::max<std::size_t>(bytes, 1);  // an empty tensor of torch's has no address
     return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
   }
-
-  void reserve(const Jobs& jobs) override { scratch_for(jobs); }
 
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const vendor::OnDevice on_device(gpu_);
@@ -122,22 +117,27 @@ class GpuBackend final : public Backend {
     place(place_frames_kernel(), args, frames);
   }
 
-  void reserve_sweep(const Job& job) override {
-    if (job.kernel.sweep->sums.empty()) return;
-    scratch_of(most_partials(launches_of(job)) * sizeof(double));
+  Launches plan(const Job& job, const PassShape& pass, const Sides& sides) override {
+    Launches launches = plan_launches(
+        job.batch->tensors, limits_of(job.kernel, pass.outline.is_on_grid), pass, sides.tensors);
+    scratch_of(most_partials(launches) * sizeof(double));
+    return launches;
   }
 
-  void sweep(const Job& job, const StepArgs& args) override {
+  void run(const Job& job, const PassShape& pass, const Launches& launches,
+           const StepArgs& args) override {
     const vendor::OnDevice on_device(gpu_);
     TensorTable table;
-    table.formats = job.batch->formats;
     table.first_tile = 0;
+    table.partials = static_cast<double*>(scratch_);
     table.spans = nullptr;
-    for (const SweepLaunch& part : launches_of(job)) {
-      table.partials = static_cast<double*>(scratch_of(part.partials * sizeof(double)));
-      fill(table, &job.batch->tensors[part.first], static_cast<int>(part.tilings.size()),
-           job.kernel, job.kernel.sweep->is_on_grid ? part.tilings.data() : nullptr);
-      launch(job.kernel, part.tiles, kThreads, &args, &table);
+    for (const Launch& part : launches) {
+      fill(table, job, part);
+      if (pass.outline.space == Space::kTensor) {
+        launch(job.kernel, divide_up(part.count, kWarp), kWarp, &args, &table);
+      } else {
+        launch(job.kernel, part.tiles, kThreads, &args, &table);
+      }
       fold(part.folds, args.sides, table.partials);
     }
   }
@@ -152,7 +152,7 @@ class GpuBackend final : public Backend {
     const vendor::OnDevice on_device(gpu_);
     run_tiles(jobs, args, scratch);
     const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
-    launch({jobs.front().kernel.fold}, spans ? scratch.tensors : 1, kFoldThreads, args,
+    launch({jobs.front().kernel.finish}, spans ? scratch.tensors : 1, kFoldThreads, args,
            &scratch.partials, &spans, &scratch.tiles);
   }
 
@@ -172,10 +172,10 @@ class GpuBackend final : public Backend {
     return scratch_;
   }
 
-  static std::vector<SweepLaunch> launches_of(const Job& job) {
-    const int words = TensorTable::words_for(job.kernel.arrays, job.kernel.sweep->is_on_grid);
-    const std::size_t capacity = TensorTable::capacity(words);
-    return plan_sweep(job, {job.kernel.tile, capacity, kMaxBlocks / 2, cut_grid});
+  static LaunchLimits limits_of(const Kernel& kernel, bool is_on_grid) {
+    const std::size_t tensors =
+        TensorTable::capacity(TensorTable::words_for(kernel.arrays, is_on_grid));
+    return {kernel.tile, tensors, kMaxBlocks, cut_grid};
   }
 
   template <class Items>
@@ -210,8 +210,7 @@ class GpuBackend final : public Backend {
       for (const Operands& tensor : job.batch->tensors)
         scratch.tiles += tiles_in(tensor.size, tile);
     }
-    const std::size_t bytes =
-        scratch.tensors * sizeof(Span) + scratch.tiles * jobs.front().kernel.sums * sizeof(double);
+    const std::size_t bytes = scratch.tensors * sizeof(Span) + scratch.tiles * sizeof(double);
     scratch.spans = static_cast<Span*>(scratch_of(bytes));
     scratch.partials = reinterpret_cast<double*>(scratch.spans + scratch.tensors);
     return scratch;
@@ -223,23 +222,21 @@ class GpuBackend final : public Backend {
     table.partials = scratch.partials;
     table.spans = scratch.spans;
     for (const Job& job : jobs) {
-      const Kernel& kernel = job.kernel;
-      const std::vector<Operands>& tensors = job.batch->tensors;
-      const std::size_t capacity = TensorTable::capacity(count_bits(kernel.arrays));
-      table.formats = job.batch->formats;
-      for (const Launch& part : plan_launches(tensors, {kernel.tile, capacity, kMaxBlocks})) {
-        fill(table, &tensors[part.first], static_cast<int>(part.count), kernel, nullptr);
-        launch(kernel, part.tiles, kThreads, args, &table);
+      for (const Launch& part : plan_launches(job.batch->tensors, limits_of(job.kernel, false))) {
+        fill(table, job, part);
+        launch(job.kernel, part.tiles, kThreads, args, &table);
         table.first_tile += part.tiles;
         if (table.spans) table.spans += part.count;
       }
     }
   }
 
-  // `tilings` is null unless the kernel goes over the grid.
-  static void fill(TensorTable& table, const Operands* tensors, int count, const Kernel& kernel,
-                   const Tiling* tilings) {
-    table.count = count;
+  static void fill(TensorTable& table, const Job& job, const Launch& launch) {
+    const Kernel& kernel = job.kernel;
+    const Operands* tensors = &job.batch->tensors[launch.first];
+    const Tiling* tilings = launch.tilings.empty() ? nullptr : launch.tilings.data();
+    const int count = table.count = static_cast<int>(launch.count);
+    table.formats = job.batch->formats;
     TensorTable::Word* word = &table.words[count];
     u32 tile = 0;
     for (int index = 0; index < count; ++index) {
@@ -279,9 +276,9 @@ std::unique_ptr<Backend> make_backend(int gpu, void* stream) {
   return std::make_unique<GpuBackend>(gpu, stream);
 }
 
-Compiled load(int gpu, const std::string& image, int sweeps) {
+Compiled load(int gpu, const std::string& image, int passes) {
   std::vector<std::string> names{"fo_prepare"};
-  for (int at = 0; at < sweeps; ++at) names.push_back("fo_sweep" + std::to_string(at));
+  for (int at = 0; at < passes; ++at) names.push_back("fo_pass" + std::to_string(at));
   const vendor::OnDevice on_device(gpu);
   const std::vector<const void*> kernels = vendor::load(image, names);
   return {kernels.front(), {kernels.begin() + 1, kernels.end()}};

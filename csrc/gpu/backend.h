@@ -17,6 +17,6 @@ std::unique_ptr<Backend> make_backend(int gpu, void* stream);
 std::unique_ptr<TransferQueue> make_transfer_queue(int gpu, void* stream, Route route);
 
 // What vendor::compile() made of gpu/traced.cuh. It stays loaded.
-Compiled load(int gpu, const std::string& image, int sweeps);
+Compiled load(int gpu, const std::string& image, int passes);
 
 }  // namespace fo::gpu

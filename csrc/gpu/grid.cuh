@@ -1,11 +1,11 @@
-// A sweep on the grid (see passes/grid.h). Up to a warp of threads shares a unit: they stand side
+// A pass on the grid (see passes/grid.h). Up to a warp of threads shares a unit: they stand side
 // by side, with kGridColumns columns each, and walk down its rows. So a column's sum stays in one
 // thread's registers, and a row's needs only shuffles.
 #pragma once
 
 #include "gpu/kernels.cuh"
 #include "passes/grid.h"
-#include "passes/sweep.h"
+#include "passes/rule_pass.h"
 
 namespace fo::gpu {
 
@@ -120,7 +120,7 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
   }
   FO_UNROLL
   for (int j = 0; j < Pass::kOutputs; ++j) {
-    if (goes<Pass>(j, Direction::kAcross)) {
+    if (goes<Pass>(j, Way::kAcross)) {
       sinks[j] = sink_of<Pass>(j, frame, tensor.sides, tiling, partials);
     }
   }
@@ -185,9 +185,9 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
                 value;
             continue;
           }
-          double& sum = goes<Pass>(j, Direction::kDown)     ? down[j][i]
-                        : goes<Pass>(j, Direction::kAcross) ? across[j]
-                                                            : whole[j];
+          double& sum = goes<Pass>(j, Way::kDown)     ? down[j][i]
+                        : goes<Pass>(j, Way::kAcross) ? across[j]
+                                                      : whole[j];
           sum = slot.fold == Fold::kAddSquares ? fma(value, value, sum)
                                                : combine_by(slot.fold, sum, value);
         }
@@ -201,7 +201,7 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
       }
       FO_UNROLL
       for (int j = 0; j < Pass::kOutputs; ++j) {
-        if (!goes<Pass>(j, Direction::kAcross)) continue;
+        if (!goes<Pass>(j, Way::kAcross)) continue;
         const Fold fold = Pass::output(j).fold;
         const double sum = combine_across(fold, across[j], width);
         if (lane == 0 && has_unit && has_row(u)) {
@@ -213,7 +213,7 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
 
   FO_UNROLL
   for (int j = 0; j < Pass::kOutputs; ++j) {
-    if (!goes<Pass>(j, Direction::kDown)) continue;
+    if (!goes<Pass>(j, Way::kDown)) continue;
     const Sink sink = sink_of<Pass>(j, frame, tensor.sides, tiling, partials);
     FO_UNROLL
     for (int i = 0; i < kGridColumns; ++i) {
@@ -227,7 +227,8 @@ __device__ __forceinline__ void walk_unit(const Constants& tensor, Formats forma
 template <class Pass, class Variant>
 __device__ __forceinline__ void run_grid(const StepArgs& args, const TensorTable& table) {
   constexpr int kWarps = kThreads / kWarp, kOutputs = at_least_one(Pass::kOutputs);
-  const TableEntry<arrays_used<Variant>(Pass::outline()), true> entry(table);
+  const TableEntry<arrays_used<Variant>(Pass::outline()), true> entry(
+      table, find_tensor(table, blockIdx.x));
   const u32 tile = blockIdx.x - entry.head.first_tile;
   const Tiling tiling = entry.tiling(table);
   const Formats formats = Variant::formats(table.formats);
@@ -253,7 +254,7 @@ __device__ __forceinline__ void run_grid(const StepArgs& args, const TensorTable
   __shared__ double of_warp[kOutputs][kWarps];
   FO_UNROLL
   for (int j = 0; j < Pass::kOutputs; ++j) {
-    if (!goes<Pass>(j, Direction::kWhole)) continue;
+    if (!goes<Pass>(j, Way::kWhole)) continue;
     const Fold fold = Pass::output(j).fold;
     const double sum = combine_across(fold, whole[j], kWarp);
     if (threadIdx.x % kWarp == 0) of_warp[j][threadIdx.x / kWarp] = sum;
@@ -269,8 +270,10 @@ template <class Pass, class Variant>
 __device__ __forceinline__ void run_block(const typename Pass::Args& args,
                                           const TensorTable& table) {
   static_assert(sizeof(args) + sizeof(table) <= vendor::kArgumentBytes);
-  if constexpr (kIsOnGrid<Pass>) {
+  if constexpr (Pass::outline().is_on_grid) {
     run_grid<Pass, Variant>(args, table);
+  } else if constexpr (Pass::outline().space == Space::kTensor) {
+    run_once<Pass, Variant>(args, table);
   } else {
     run_tile<Pass, Variant>(args, table);
   }

@@ -7,12 +7,12 @@ namespace {
 
 template <class Pass, class... Variant>
 PassKernels kernels_of(List<Variant...>) {
-  const void* fold = nullptr;
-  if constexpr (Pass::kSums > 0 && !kIsSweep<Pass>) {
-    fold = reinterpret_cast<const void*>(fold_kernel<Pass>);
+  constexpr Outline kOutline = Pass::outline();
+  const void* finish = nullptr;
+  if constexpr (kOutline.sums > 0 && !kOutline.is_of_rule) {
+    finish = reinterpret_cast<const void*>(finish_kernel<Pass>);
   }
-  constexpr Outline kOutline = outline_of<Pass>();
-  return {{{reinterpret_cast<const void*>(pass_kernel<Pass, Variant>), Pass::kSums, fold, nullptr,
+  return {{{reinterpret_cast<const void*>(pass_kernel<Pass, Variant>), finish,
             arrays_used<Variant>(kOutline), tile_of<Variant>(kOutline)}...}};
 }
 
@@ -44,7 +44,7 @@ __global__ void place_kernel(const FO_KERNEL_ARGUMENT StepArgs args,
   }
 }
 
-// Folds a sweep's partial sums. Neighbouring threads have neighbouring results.
+// Folds a rule's partial sums. Neighbouring threads have neighbouring results.
 __global__ void __launch_bounds__(kThreads)
     sums_kernel(const FO_KERNEL_ARGUMENT Sides sides, const double* partials,
                 const FO_KERNEL_ARGUMENT ItemTable<FoldItem> table) {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x < half) sum = combine_by(job.fold, sum, of_thread[threadIdx.x + half]);
   }
   if (slice == 0 && result < job.count) {
-    Sink{sides.sums + job.first_result, 0, sides.adds_up}.put(job.fold, 0, result, sum);
+    Sink{sides.sums + job.first_result, 0, sides.adds_up}.put(job.fold, 0, result * job.pitch, sum);
   }
 }
 

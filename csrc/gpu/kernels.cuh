@@ -14,7 +14,7 @@ namespace fo::gpu {
 template <class Pass, int kBlockThreads>
 __device__ __forceinline__ void combine_block(const typename Pass::Args& args, double* sums) {
   constexpr int kWarps = kBlockThreads / kWarp;
-  __shared__ double of_warp[Pass::kSums][kWarps];
+  __shared__ double of_warp[kSumsOf<Pass>][kWarps];
   const auto combine_lanes = [&](int k, int lanes) {
     FO_UNROLL
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
@@ -23,14 +23,14 @@ __device__ __forceinline__ void combine_block(const typename Pass::Args& args, d
   };
 
   FO_UNROLL
-  for (int k = 0; k < Pass::kSums; ++k) {
+  for (int k = 0; k < kSumsOf<Pass>; ++k) {
     combine_lanes(k, kWarp);
     if (threadIdx.x % kWarp == 0) of_warp[k][threadIdx.x / kWarp] = sums[k];
   }
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
   FO_UNROLL
-  for (int k = 0; k < Pass::kSums; ++k) {
+  for (int k = 0; k < kSumsOf<Pass>; ++k) {
     sums[k] = of_warp[k][threadIdx.x % kWarps];
     combine_lanes(k, kWarps);
   }
@@ -45,7 +45,7 @@ __device__ __forceinline__ int find_tensor(const TensorTable& table, u32 tile) {
   return low;
 }
 
-// What the table has for this block's tensor.
+// What the table has for one tensor.
 template <u32 kUsed, bool kHasTiling>
 struct TableEntry {
   int index, next_word;
@@ -54,8 +54,7 @@ struct TableEntry {
   void* arrays[kMaxArrays] = {};
   bool is_aligned;
 
-  explicit __device__ __forceinline__ TableEntry(const TensorTable& table) {
-    index = find_tensor(table, blockIdx.x);
+  __device__ __forceinline__ TableEntry(const TensorTable& table, int index) : index(index) {
     head = table.words[index].head;
     next_word = table.record(index, TensorTable::words_for(kUsed, kHasTiling));
     size = table.words[next_word++].size;
@@ -80,15 +79,16 @@ template <class Pass, class Variant, class Lanes, class Constants>
 __device__ __forceinline__ void run_with_any_average(const Lanes& lanes, const Constants& tensor,
                                                      Formats formats, void* const* arrays,
                                                      Tally<Lanes>* tallies) {
-  if constexpr (kAveraged<Pass>) {
-    if (arrays[kAverage]) {
+  [[maybe_unused]] const bool has_average = arrays[kAverage] && !tensor.idle;
+  if constexpr (Pass::outline().averages()) {
+    if (has_average) {
       lanes.template prefetch<typename Variant::Real>(arrays[kAverage]);
       if (tensor.starts_average) start_average<Variant>(lanes, formats, arrays);
     }
   }
   Pass::template run<Variant>(lanes, tensor, formats, arrays, tallies);
-  if constexpr (kAveraged<Pass>) {
-    if (!arrays[kAverage]) return;
+  if constexpr (Pass::outline().averages()) {
+    if (!has_average) return;
     advance_average<Variant>(lanes, formats, arrays, tensor.average_share,
                              tensor.average_is_nearer);
   }
@@ -98,15 +98,16 @@ template <class Pass, class Variant>
 __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
                                          const TensorTable& table) {
   using Real = typename Variant::Real;
-  constexpr Outline kOutline = outline_of<Pass>();
+  constexpr Outline kOutline = Pass::outline();
   constexpr int kSize = tile_of<Variant>(kOutline);
   constexpr int kChunk = share_of<Variant>(kOutline).chunk;
   using Plain = Lanes<Real, kChunk, share_of<Variant>(kOutline).chunks, true>;
-  // A sweep that finds each element's row and column needs many registers, so it takes a chunk at a
+  // A pass that finds each element's row and column needs many registers, so it takes a chunk at a
   // time.
-  using Ragged = Lanes<Real, kChunk, kIsSweep<Pass> ? 1 : Plain::kRuns, false>;
+  using Ragged = Lanes<Real, kChunk, kOutline.has_inputs ? 1 : Plain::kRuns, false>;
 
-  const TableEntry<arrays_used<Variant>(kOutline), false> entry(table);
+  const TableEntry<arrays_used<Variant>(kOutline), false> entry(table,
+                                                                find_tensor(table, blockIdx.x));
   const TensorTable::Head head = entry.head;
   const i64 size = entry.size;
   void* const* arrays = entry.arrays;
@@ -116,11 +117,11 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
   const Formats formats = Variant::formats(table.formats);
   const auto constants = Pass::template begin<Real>(args, head.tensor_index);
   Tallies<Pass, Plain> tallies(args);
-  if (!constants.idle) {
+  if (!constants.idle || kOutline.takes_statistics) {
     // The plain path knows no average. With one, Adam on narrow moments spills registers there, and
     // is 12% slower even for tensors that have none.
     bool is_plain = count == kSize && entry.is_aligned && !arrays[kAverage];
-    if constexpr (kIsSweep<Pass>) is_plain &= Pass::has_runs_of(kChunk, constants);
+    if constexpr (kOutline.has_inputs) is_plain &= Pass::has_runs_of(kChunk, constants);
     if (is_plain) {
       Pass::template run<Variant>(Plain{begin + mine, count - mine}, constants, formats, arrays,
                                   tallies.of);
@@ -135,43 +136,46 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
     }
   }
 
-  if constexpr (Pass::kSums > 0) {
-    double sums[Pass::kSums];
+  if constexpr (kSumsOf<Pass> > 0) {
+    double sums[kSumsOf<Pass>];
     FO_UNROLL
-    for (int k = 0; k < Pass::kSums; ++k) sums[k] = tallies.total(args, k);
+    for (int k = 0; k < kSumsOf<Pass>; ++k) sums[k] = tallies.total(args, k);
     combine_block<Pass, kThreads>(args, sums);
     if (threadIdx.x != 0) return;
     const i64 tile = table.first_tile + blockIdx.x;
     FO_UNROLL
-    for (int k = 0; k < Pass::kSums; ++k) table.partials[tile * Pass::kSums + k] = sums[k];
-    if (!kIsSweep<Pass> && begin + count == size) {
+    for (int k = 0; k < kSumsOf<Pass>; ++k) table.partials[tile * kSumsOf<Pass> + k] = sums[k];
+    if (!kOutline.is_of_rule && begin + count == size) {
       const i64 earlier = blockIdx.x - head.first_tile;
       table.spans[entry.index] = {tile - earlier, earlier + 1, head.tensor_index};
     }
   }
 }
 
-// One block per span, or with no spans one block for all `tiles`.
+// One thread per tensor.
+template <class Pass, class Variant>
+__device__ __forceinline__ void run_once(const StepArgs& args, const TensorTable& table) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= table.count) return;
+  const TableEntry<arrays_used<Variant>(Pass::outline()), false> entry(table, index);
+  Pass::template run_once<typename Variant::Real>(args, entry.head.tensor_index, entry.arrays);
+}
+
+// Ends a norm. One block per span, or with no spans one block for all `tiles`.
 template <class Pass>
 __global__ void __launch_bounds__(kFoldThreads)
-    fold_kernel(const FO_KERNEL_ARGUMENT typename Pass::Args args, const double* partials,
-                const Span* spans, i64 tiles) {
+    finish_kernel(const FO_KERNEL_ARGUMENT typename Pass::Args args, const double* partials,
+                  const Span* spans, i64 tiles) {
   vendor::admit_next_kernel();
   vendor::await_previous_kernel();
   const Span span = spans ? spans[blockIdx.x] : Span{0, tiles, 0};
-  double sums[Pass::kSums];
-  FO_UNROLL
-  for (int k = 0; k < Pass::kSums; ++k) sums[k] = Pass::identity(args, k);
+  double sum = Pass::identity(args, 0);
 #pragma unroll 8
   for (i64 tile = threadIdx.x; tile < span.tiles; tile += kFoldThreads) {
-    FO_UNROLL
-    for (int k = 0; k < Pass::kSums; ++k) {
-      sums[k] =
-          Pass::combine(args, k, sums[k], partials[(span.first_tile + tile) * Pass::kSums + k]);
-    }
+    sum = Pass::combine(args, 0, sum, partials[span.first_tile + tile]);
   }
-  combine_block<Pass, kFoldThreads>(args, sums);
-  if (threadIdx.x == 0) Pass::finish(args, span.tensor_index, sums);
+  combine_block<Pass, kFoldThreads>(args, &sum);
+  if (threadIdx.x == 0) Pass::finish(args, span.tensor_index, &sum);
 }
 
 template <class Rule>

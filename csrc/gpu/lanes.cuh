@@ -8,9 +8,9 @@
 
 namespace fo::gpu {
 
-// kPlain promises a whole tile, 16-byte aligned arrays, and in a sweep chunks that lie in one row,
-// which leaves no branch between loads. Otherwise each array decides for itself, so a misaligned
-// gradient does not slow the state down.
+// kPlain promises a whole tile, 16-byte aligned arrays, and for a pass with inputs chunks that lie
+// in one row, which leaves no branch between loads. Otherwise each array decides for itself, so a
+// misaligned gradient does not slow the state down.
 template <class Real, int kChunk, int kChunkCount, bool kPlain>
 struct Lanes {
   using Value = Real;

@@ -42,7 +42,7 @@ struct TensorTable {
   Formats formats;
   i64 first_tile;    // among the tiles of all launches of the pass
   double* partials;  // for all those tiles
-  Span* spans;       // for this launch's tensors; null in a sweep
+  Span* spans;       // for this launch's tensors; only for a norm
   Word words[kWords];
 };
 

@@ -9,19 +9,15 @@ extern "C" __global__ void fo_prepare(const FO_KERNEL_ARGUMENT fo::StepArgs args
   fo::gpu::prepare_tensor<fo::Traced>(args, table);
 }
 
-template <class Body>
-using TracedPass = fo::Sweep<fo::Traced, Body, fo::StepVariants>;
-
 // With more state than Adam has, a limit on registers would make it spill.
-template <class Body>
+template <class Pass>
 inline constexpr int kTracedMinBlocks =
-    TracedPass<Body>::outline().loads > 4
-        ? 0
-        : fo::gpu::kMinBlocks<TracedPass<Body>, fo::TracedVariant>;
+    Pass::outline().loads > 4 ? 0 : fo::gpu::kMinBlocks<Pass, fo::TracedVariant>;
 
-#define FO_EXPORT_SWEEP(name, Body)                                                      \
-  extern "C" __global__ void FO_LAUNCH_BOUNDS(fo::gpu::kThreads, kTracedMinBlocks<Body>) \
-      name(const FO_KERNEL_ARGUMENT fo::StepArgs args,                                   \
-           const FO_KERNEL_ARGUMENT fo::gpu::TensorTable table) {                        \
-    fo::gpu::run_block<TracedPass<Body>, fo::TracedVariant>(args, table);                \
+#define FO_EXPORT_PASS(name, Body, takes_statistics)                                         \
+  using name##_t = fo::RulePass<Body, takes_statistics>;                                     \
+  extern "C" __global__ void FO_LAUNCH_BOUNDS(fo::gpu::kThreads, kTracedMinBlocks<name##_t>) \
+      name(const FO_KERNEL_ARGUMENT fo::StepArgs args,                                       \
+           const FO_KERNEL_ARGUMENT fo::gpu::TensorTable table) {                            \
+    fo::gpu::run_block<name##_t, fo::TracedVariant>(args, table);                            \
   }

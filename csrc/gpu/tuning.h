@@ -22,7 +22,7 @@ struct Share {
 template <class Variant>
 FO_INLINE constexpr Share share_of(Outline pass) {
   if (!pass.stores) return {4, pass.loads <= 1 ? 8 : pass.loads == 2 ? 4 : 2};
-  if (pass.is_sweep && pass.sums == 0 && pass.loads <= 2 && Variant::kParamBytes == 2)
+  if (pass.has_inputs && pass.sums == 0 && pass.loads <= 2 && Variant::kParamBytes == 2)
     return {8, 2};
   if (pass.sums > 0 || pass.loads <= 2) return {4, 2};
   if (Variant::kParamBytes == 2 && Variant::kStateBytes <= 2) return {8, 1};
@@ -58,12 +58,13 @@ FO_INLINE constexpr int grid_batches_ahead(Outline pass) { return pass.loads > 1
 // unless a master or random words would make it spill.
 template <class Pass, class Variant>
 FO_INLINE constexpr int min_blocks() {
-  constexpr Outline kPass = outline_of<Pass>();
+  constexpr Outline kPass = Pass::outline();
   const bool is_light =
       (kPass.loads == 1 || kPass.loads == 2) && sizeof(typename Variant::Real) == 4;
-  if (kIsOnGrid<Pass>) return is_light ? 3 : 2;
-  if (Variant::kStateBytes == 1) return 4;
-  if (kPass.is_sweep && is_light && kPass.stores && kPass.sums == 0) {
+  if (kPass.space == Space::kTensor) return 0;
+  if (kPass.is_on_grid) return is_light ? 3 : 2;
+  if (Variant::kStateBytes == 1) return kPass.takes_statistics ? 3 : 4;
+  if (kPass.has_inputs && is_light && kPass.stores && kPass.sums == 0) {
     return Variant::kMayHaveMaster || Variant::formats({}).is_random() ? 4 : 5;
   }
   return Variant::kStateBytes == 2 && kPass.loads <= 4 && kPass.sums == 0 ? 4 : 0;

@@ -1,57 +1,55 @@
 // Everything that is compiled into the module. Each backend builds a kernel for each entry.
 #pragma once
 
-#include "passes/muon.h"
 #include "passes/noise.h"
 #include "passes/norm.h"
+#include "passes/rule_pass.h"
 #include "passes/scale.h"
-#include "passes/sweep.h"
 #include "passes/transcode.h"
-#include "passes/update.h"
 #include "rules/adafactor.h"
 #include "rules/adagrad.h"
 #include "rules/adam.h"
 #include "rules/lamb.h"
 #include "rules/lion.h"
+#include "rules/muon.h"
 #include "rules/sgd.h"
 
 namespace fo {
 
-// The rules that are applied by an Update pass.
-using PlainRules = List<Adam<false>, Adam<true>, Sgd<false>, Sgd<true>, Lamb, Lion, Adagrad>;
+using BuiltIn =
+    List<ElementWise<Adam<false>>, ElementWise<Adam<true>>, ElementWise<Sgd<false>>,
+         ElementWise<Sgd<true>>, ElementWise<Lion>, ElementWise<Adagrad>, lamb::Stages,
+         muon::Stages, muon::OwnersStages, adafactor::MatrixStages, adafactor::VectorStages>;
 
-template <class... Rule>
-List<Rule..., Muon, Adafactor> rules_with(List<Rule...>);
+// The passes and the rules that an item of the list above has.
+template <class Body>
+struct Contents {
+  using Passes = Choose<(Body::kWrites & kWeights) != 0, List<RulePass<Body>, RulePass<Body, true>>,
+                        List<RulePass<Body>>>;
+};
+template <>
+struct Contents<AddOverRanks> {
+  using Passes = List<>;
+};
+template <class... Body>
+struct Contents<AtTheOwner<Body...>> {
+  using Passes = List<RulePass<Body>...>;
+};
+template <class OfRule, class... Item>
+struct Contents<StagesOf<OfRule, Item...>> {
+  using Passes = Joined<typename Contents<Item>::Passes...>;
+  using Rule = OfRule;
+};
+template <class... Stages>
+struct Contents<List<Stages...>> {
+  using Passes = Joined<typename Contents<Stages>::Passes...>;
+  using Rules = List<typename Contents<Stages>::Rule...>;
+};
 
-namespace adafactor_passes {
+// An entry that is listed twice is compiled once.
+using Rules = Contents<BuiltIn>::Rules;
+using Passes = Joined<List<L2Norm, AnyNorm, Scale, AddNoise, Transcode>, Contents<BuiltIn>::Passes>;
 
-using SumSquares = Sweep<Adafactor, adafactor::SumSquares, WeightVariants>;
-using SumRows = Sweep<Adafactor, adafactor::SumRows, FewVariants>;
-using AdvanceRows = Sweep<Adafactor, adafactor::AdvanceRows, FewVariants>;
-using AdvanceColumns = Sweep<Adafactor, adafactor::AdvanceColumns, FewVariants>;
-using MeasureMatrix = Sweep<Adafactor, adafactor::MeasureMatrix,
-                            List<Uniform<DType::kFloat32>, Uniform<DType::kBFloat16>,
-                                 AnyFormats<float, false>, AnyFormats<double, false>>>;
-using FindRate = Sweep<Adafactor, adafactor::FindRate, FewVariants>;
-using MoveMatrix = Sweep<Adafactor, adafactor::MoveMatrix, WeightVariants>;
-using MeasureVector = Sweep<Adafactor, adafactor::MeasureVector, FewVariants>;
-using MoveVector = Sweep<Adafactor, adafactor::MoveVector, FewVariants>;
-
-}  // namespace adafactor_passes
-
-template <class... Rule>
-List<L2Norm, AnyNorm, Scale, AddNoise, Transcode, Measure<Lamb>, Conclude<Measure<Lamb>>,
-     MuonDirection, Conclude<MuonDirection>, MuonNormalize, MuonMove, MuonReceive, MuonReturn,
-     adafactor_passes::SumSquares, adafactor_passes::SumRows, adafactor_passes::AdvanceRows,
-     adafactor_passes::AdvanceColumns, adafactor_passes::MeasureMatrix, adafactor_passes::FindRate,
-     adafactor_passes::MoveMatrix, adafactor_passes::MeasureVector, adafactor_passes::MoveVector,
-     Update<Rule>...>
-    passes_with(List<Rule...>);
-
-using Rules = decltype(rules_with(PlainRules{}));
-using Passes = decltype(passes_with(PlainRules{}));
-
-inline constexpr int kRules = count_of(Rules{});
 inline constexpr int kPasses = count_of(Passes{});
 
 template <class Rule>

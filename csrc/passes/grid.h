@@ -1,4 +1,4 @@
-// How a sweep on the grid is cut up, and where its sums go. The host and the kernels share this.
+// How a pass on the grid is cut up, and where its sums go. The host and the kernels share this.
 //
 // A unit is one band of rows by one strip of columns, in one matrix. Each unit makes a partial sum
 // for each of its rows or columns. If a row has one strip, or a column one band, that partial sum
@@ -7,7 +7,7 @@
 #pragma once
 
 #include "passes/prepare.h"
-#include "rules/sweeps.h"
+#include "rules/passes.h"
 
 namespace fo {
 
@@ -36,11 +36,11 @@ struct Unit {
   }
 };
 
-enum class Direction : u8 { kWhole, kAcross, kDown };
+enum class Way : u8 { kWhole, kAcross, kDown };
 
-FO_INLINE constexpr Direction direction_of(Slot sum) {
-  if (sum.space == Space::kTensor) return Direction::kWhole;
-  return sum.space == Space::kColumns ? Direction::kDown : Direction::kAcross;
+FO_INLINE constexpr Way way_of(Slot sum) {
+  if (sum.space == Space::kTensor) return Way::kWhole;
+  return sum.space == Space::kColumns ? Way::kDown : Way::kAcross;
 }
 
 // The results of one Sum slot that a box has a part in. They are consecutive.
@@ -51,13 +51,11 @@ struct SumShape {
 
   FO_INLINE SumShape(Slot sum, Space passed, const Frame& frame, const Tiling& tiling) {
     const Box box = frame.box_of(passed);
-    const Direction direction = direction_of(sum);
-    const bool is_across = direction == Direction::kAcross;
+    const Way way = way_of(sum);
+    const bool is_across = way == Way::kAcross;
     first = frame.first_sum(sum.space, sum.index) + frame.index_in(sum.space, passed, box.first);
-    count =
-        direction == Direction::kWhole ? 1 : box.matrices * (is_across ? box.rows : box.columns);
-    parts = direction == Direction::kWhole ? tiling.tiles
-                                           : (is_across ? tiling.strips : tiling.bands).value;
+    count = way == Way::kWhole ? 1 : box.matrices * (is_across ? box.rows : box.columns);
+    parts = way == Way::kWhole ? tiling.tiles : (is_across ? tiling.strips : tiling.bands).value;
     is_direct = parts == 1;
   }
 
@@ -76,7 +74,7 @@ struct Sink {
   }
 };
 
-// For output `j` of a sweep. `partials` are the launch's.
+// For output `j` of a pass. `partials` are the launch's.
 template <class Pass>
 FO_INLINE Sink sink_of(int j, const Frame& frame, const Sides& sides, const Tiling& tiling,
                        double* partials) {
@@ -91,17 +89,19 @@ FO_INLINE Sink sink_of(int j, const Frame& frame, const Sides& sides, const Tili
   return {partials, shape.count, false};
 }
 
-// Result i combines the partial sums first_partial + i + part * stride, for each part in turn.
+// Result i combines the partial sums first_partial + i + part * stride, for each part in turn. Its
+// place is first_result + i * pitch.
 struct FoldJob {
   i64 first_partial, stride, parts;
   i64 first_result, count;
+  u32 pitch;
   Fold fold;
 };
 
-// Whether output `j` of a sweep is a sum in that direction.
+// Whether output `j` of a pass is a sum that goes that way.
 template <class Pass>
-FO_INLINE constexpr bool goes(int j, Direction direction) {
-  return Pass::output(j).kind == Slot::kSum && direction_of(Pass::output(j)) == direction;
+FO_INLINE constexpr bool goes(int j, Way way) {
+  return Pass::output(j).kind == Slot::kSum && way_of(Pass::output(j)) == way;
 }
 
 }  // namespace fo

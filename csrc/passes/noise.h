@@ -11,9 +11,7 @@ struct AddNoise {
   };
 
   using Variants = OpVariants;
-  static constexpr bool kWrites = true;
-  static constexpr int kStates = 0;
-  static constexpr int kSums = 0;
+  static FO_INLINE constexpr Outline outline() { return {kInputAndOutput, 2, true}; }
 
   template <class Real>
   struct Constants {

@@ -14,9 +14,7 @@ struct NormArgs {
 struct NormPass {
   using Args = NormArgs;
   using Variants = OpVariants;
-  static constexpr bool kWrites = false;
-  static constexpr int kStates = 0;
-  static constexpr int kSums = 1;
+  static FO_INLINE constexpr Outline outline() { return {1u << kInput, 1, false, 1}; }
 
   struct Constants {
     static constexpr bool idle = false;
@@ -37,7 +35,14 @@ struct NormPass {
   }
 };
 
-struct L2Norm : NormPass, PlainSums {
+struct L2Norm : NormPass {
+  static FO_INLINE double identity(const Args&, int) { return 0; }
+
+  template <class W>
+  static FO_INLINE W combine(const Args&, int, W a, W b) {
+    return a + b;
+  }
+
   template <class, class Lanes>
   static FO_INLINE void run(const Lanes& lanes, const Constants&, Formats formats,
                             void* const* arrays, Tally<Lanes>* tallies) {

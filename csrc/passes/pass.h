@@ -1,69 +1,43 @@
-// The contract of a pass: one sweep over the elements of many tensors. A pass is a struct with:
+// What a backend needs of a pass, which is one loop over many tensors. A pass is a struct with:
 //
-//   Args                           plain data, the same for all tensors
-//   Variants                       see passes/variants.h
-//   kWrites, kStates               whether it has an output, and how many arrays of state
-//   kMovesWeights                  true if it ends a step's update; others may leave it out
-//   kSums                          how many doubles it sums over each tensor
-//   begin<Real>(args, tensor_index)   a tensor's constants; nothing is run if their `idle` is set
-//   run<Variant>(lanes, constants, formats, arrays, tallies)   see formats/storage.h for lanes
+//   Args                              plain data, the same for all tensors
+//   Variants                          see formats/variants.h
+//   outline()                         what its kernels are shaped by
+//   begin<Real>(args, tensor_index)   a tensor's constants; nothing is written if their `idle` is
+//   set run<Variant>(lanes, constants, formats, arrays, tallies)   see formats/storage.h for lanes
 //
-// and, if it has sums:
-//
-//   identity(args, k), combine(args, k, a, b)   what "sum" means, for sum number k
-//   finish(args, tensor_index, sums)            takes the result
+// If it has sums, identity(args, k) and combine(args, k, a, b) say what "sum" means for number k.
+// passes/rule_pass.h makes all this of a rule's arithmetic. Any other pass with sums gives them to
+// its finish(args, tensor_index, sums).
 #pragma once
 
 #include "formats/storage.h"
-#include "passes/variants.h"
+#include "formats/variants.h"
 
 namespace fo {
 
 // A length for an array that may have no use: C++ has no empty ones.
 FO_INLINE constexpr int at_least_one(int count) { return count > 0 ? count : 1; }
 
-// What a backend shapes a pass's kernels by.
 struct Outline {
   u32 arrays;  // a bit for each of Operands::arrays that it may touch in some format
   int loads;   // how many arrays it reads, without masters and scales
   bool stores;
-  int sums;  // that it takes tile by tile
-  bool is_sweep = false;
+  int sums = 0;  // that it takes tile by tile
+  // The rest is for a rule's pass.
+  bool is_of_rule = false;
+  Space space = Space::kElements;
+  bool is_on_grid = false;
+  bool has_inputs = false;
+  bool takes_statistics = false;  // then it runs in a skipped step too
+
+  FO_INLINE constexpr bool averages() const { return arrays >> kAverage & 1; }
 };
 
-FO_INLINE constexpr u32 arrays_of(int states, bool has_output, bool moves_weights) {
-  const u32 of_states = ((1u << states) - 1) * (1u << kFirstState | 1u << kFirstScales);
-  return 1u << kInput | u32{has_output} << kOutput | 1u << kMaster |
-         u32{moves_weights} << kAverage | of_states;
-}
-
-// Whether a pass has kMovesWeights, and has it set. See passes/average.h.
-template <class Pass, class = void>
-inline constexpr bool kAveraged = false;
-template <class Pass>
-inline constexpr bool kAveraged<Pass, decltype(void(Pass::kMovesWeights))> = Pass::kMovesWeights;
-
-// See passes/sweep.h.
-template <class Pass>
-inline constexpr bool kIsSweep = false;
+inline constexpr u32 kInputAndOutput = 1u << kInput | 1u << kOutput;
 
 template <class Pass>
-FO_INLINE constexpr bool is_on_grid() {
-  if constexpr (kIsSweep<Pass>) return Pass::kOnGrid;
-  return false;
-}
-template <class Pass>
-inline constexpr bool kIsOnGrid = is_on_grid<Pass>();
-
-template <class Pass>
-FO_INLINE constexpr Outline outline_of() {
-  if constexpr (kIsSweep<Pass>) {
-    return Pass::outline();
-  } else {
-    return {arrays_of(Pass::kStates, Pass::kWrites, kAveraged<Pass>),
-            1 + Pass::kWrites + Pass::kStates, Pass::kWrites, Pass::kSums};
-  }
-}
+inline constexpr int kSumsOf = Pass::outline().sums;
 
 // A bit for each of Operands::arrays that a kernel may touch.
 template <class Variant>
@@ -78,27 +52,15 @@ FO_INLINE constexpr int count_bits(u32 bits) {
   return count;
 }
 
-struct PlainSums {
-  template <class Args>
-  static FO_INLINE double identity(const Args&, int) {
-    return 0;
-  }
-
-  template <class Args, class W>
-  static FO_INLINE W combine(const Args&, int, W a, W b) {
-    return a + b;
-  }
-};
-
 // The running sums of one thread.
 template <class Pass, class Lanes>
 struct Tallies {
-  Tally<Lanes> of[at_least_one(Pass::kSums)];
+  Tally<Lanes> of[at_least_one(kSumsOf<Pass>)];
 
   explicit FO_INLINE Tallies(const typename Pass::Args& args) {
-    if constexpr (Pass::kSums > 0) {
+    if constexpr (kSumsOf<Pass> > 0) {
       FO_UNROLL
-      for (int i = 0; i < Pass::kSums * Lanes::kTallies; ++i) {
+      for (int i = 0; i < kSumsOf<Pass> * Lanes::kTallies; ++i) {
         of[i / Lanes::kTallies][i % Lanes::kTallies] =
             splat<typename Lanes::Wide>(Pass::identity(args, i / Lanes::kTallies));
       }

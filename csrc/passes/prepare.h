@@ -19,17 +19,12 @@ struct GradientScaling {
   bool* skipped_out;  // may be null
 };
 
-// The most sums that a stage takes of each tensor.
-inline constexpr int kMaxSums = 2;
-
-// The Args of every stage of a step. Each pointer leads to a record for each tensor.
+// The Args of every pass of a step.
 struct StepArgs {
   GradientScaling scaling;
-  void* scalars;  // TensorScalars
+  void* scalars;  // a record for each tensor, which starts with its TensorScalars
   u32 scalars_bytes;
   u32 whole_tensors;  // any later records are of sections of tensors, and count no step
-  float* ratios;      // what adapt() returned, if the rule has that
-  double* sums;       // null, or where kMaxSums sums wait for those of other pieces or other ranks
   Sides sides;
 };
 
@@ -41,7 +36,6 @@ struct alignas(16) ScalarsHead {
   RandomStream stream;
   bool idle;
   bool moves;  // false at lr = 0, when the weights keep their very bits
-  bool is_double;
   bool starts_average;
   bool average_is_nearer;  // than the weights, to the new average
 
@@ -56,6 +50,7 @@ struct TensorScalars : ScalarsHead {
   Real grad_factor;
   Real average_share;  // of the way from the average to the weights, counted from the nearer one
   typename Rule::template Scalars<Real> scalars;
+  Real unscale;
 
   static FO_INLINE TensorScalars& at(const StepArgs& args, u32 tensor_index) {
     return static_cast<TensorScalars&>(ScalarsHead::at(args, tensor_index));
@@ -125,7 +120,7 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   zero(tensor);  // its padding too, which kernels load along with the rest
   tensor.idle = skip;
   tensor.moves = option[kLr] != 0;
-  tensor.is_double = kSame<Real, double>;
+  tensor.unscale = unscale;
   tensor.grad_factor = (option[kMaximize] != 0 ? -unscale : unscale) * clip;
   tensor.starts_average = bit_cast<u32>(before) == 0x80000000u;  // -0: see _state/counts.py
   tensor.average_is_nearer = option[kEmaDecay] > 0.5;

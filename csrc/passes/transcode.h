@@ -17,9 +17,9 @@ struct Transcode {
   };
 
   using Variants = List<AnyFormats<float, true>>;
-  static constexpr int kStates = 1;
-  static constexpr int kSums = 0;
-  static constexpr bool kWrites = true;
+  static FO_INLINE constexpr Outline outline() {
+    return {kInputAndOutput | 1u << kMaster | 1u << kFirstState | 1u << kFirstScales, 3, true};
+  }
 
   template <class Real>
   static FO_INLINE Args begin(const Args& args, u32) {

@@ -4,6 +4,7 @@
 #include "engine/list_passes.h"
 #include "engine/overlap.h"
 #include "gpu/backend.h"
+#include "torch/libraries.h"
 #include "torch/tensor_impl_probe.h"
 
 namespace fo {

@@ -189,7 +189,7 @@ void GroupOptions::read_precision() {
       throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
                             "; expected torch.float32, torch.bfloat16 or torch.int8");
     }
-    precision_.state = encoding->dtype;
+    precision_.state = encoding->encoding;
   }
   if (const py::object given = find(seed)) {
     const auto whole = py::reinterpret_steal<py::object>(PyNumber_Index(given.ptr()));

@@ -8,7 +8,7 @@
 namespace fo {
 
 void Orthogonalization::add(py::handle direction, py::handle group) {
-  static const Program program = orthogonalizing_program();
+  static const Program program = program_of(muon::OwnersStages{});
   View view;
   if (!try_view(direction, view) || view.dtype != DType::kBFloat16 || !is_row_major(view)) {
     throw py::type_error("a direction must be a contiguous bfloat16 tensor");
@@ -21,7 +21,7 @@ void Orthogonalization::add(py::handle direction, py::handle group) {
   const Formats formats{view.dtype, view.dtype};
   Worklist& work = work_on(view.device);
   Operands& tensor = work.add(&program, formats, 0);
-  tensor.arrays[kInput] = tensor.arrays[kOutput] = view.data;
+  tensor.arrays[kOutput] = view.data;
   tensor.size = view.size;
   tensor.options = work.add_options(options);
   work.matrices.emplace_back(view, formats, given.matrix_options());
@@ -29,16 +29,16 @@ void Orthogonalization::add(py::handle direction, py::handle group) {
 }
 
 void Orthogonalization::run() {
-  StepArgs args{};
-  args.scaling.loss_scale = Number::of(1);
+  GradientScaling scaling{};
+  scaling.loss_scale = Number::of(1);
   std::deque<Executor> executors;
   for (Worklist& work : parts_) {
-    executors.emplace_back(work, std::make_unique<OneWindow>(*work.backend), args,
-                           multiplier_for(work.device));
+    executors.emplace_back(work, std::make_unique<OneWindow>(*work.backend), scaling,
+                           multiplier_for(work.device), Executor::Wishes{});
   }
   run_parts([&](std::size_t part) {
     executors[part].prepare();
-    executors[part].update(0);
+    executors[part].update({});
   });
 }
 

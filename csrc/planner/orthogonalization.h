@@ -1,4 +1,4 @@
-// The middle of a delegated Muon step: what the owner of whole directions does to them.
+// Runs muon::OwnersStages (rules/muon.h) on the whole directions that this rank owns.
 #pragma once
 
 #include "planner/call.h"

@@ -9,10 +9,22 @@
 namespace fo {
 namespace {
 
-u64 sum_of_state_addresses(const Operands& tensor) {
+u64 sum_of_state_addresses(const Operands& tensor, const Arrays& arrays) {
   u64 sum = 0;
-  for (int k = kMaster; k < kMaxArrays; ++k) sum += reinterpret_cast<u64>(tensor.arrays[k]);
+  for (const Array& array : arrays) {
+    if (array.is_state) sum += reinterpret_cast<u64>(tensor.arrays[array.position]);
+  }
   return sum;
+}
+
+Geometry geometry_of(py::handle param, const View& weights, const StateTensors& state,
+                     Encoding wanted) {
+  if (wanted != Encoding::kInt8) return {weights.dtype, weights.size, BlockOrder::kNone};
+  // Python gives FSDP1's parameters bfloat16 state, so one that has any other need not be asked.
+  const bool has_bfloat16 = state.blocks == BlockOrder::kNone && !state.under_plain_keys;
+  if (has_bfloat16 && is_under_fsdp1(param))
+    return {weights.dtype, kUnknownSize, BlockOrder::kNone};
+  return {weights.dtype, weights.size, block_order_of(weights)};
 }
 
 // Of a parameter whose part on this rank is `weights`.
@@ -59,7 +71,7 @@ void Plan::add_resolved(const Parameter& parameter, Origin origin, py::handle re
   const auto [param, grad, entry, is_complex, route] =
       resolve(parameter.group_index, parameter.index)
           .cast<std::tuple<py::object, py::object, py::dict, bool, Route>>();
-  if (is_complex) origin.precision = {false, false, DType::kFloat32, origin.precision.averages};
+  if (is_complex) origin.precision = {false, false, Encoding::kPlain, origin.precision.averages};
   origin.route = route;
   Parameter resolved{&group, parameter.group_index, parameter.index, param, grad, entry, {}};
   resolved.state.read(entry, form.buffers, origin.precision);
@@ -83,18 +95,9 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   }
   if (!is_laid_out_like(gradient, weights)) return false;
   if (gradient.dtype == DType::kFloat64 && weights.dtype != DType::kFloat64) return false;
-  Geometry geometry{weights.dtype, weights.size, BlockOrder::kNone};
-  if (origin.shard) {
-    geometry = {weights.dtype, origin.shard->size, origin.shard->blocks};
-  } else if (origin.precision.state == DType::kUInt8) {
-    // Python gives FSDP1's parameters bfloat16 state, so one that has any other need not be asked.
-    const bool has_bfloat16 = state.blocks == BlockOrder::kNone && !state.under_plain_keys;
-    if (has_bfloat16 && is_under_fsdp1(origin.param)) {
-      geometry.size = kUnknownSize;
-    } else {
-      geometry.blocks = block_order_of(weights);
-    }
-  }
+  const Geometry geometry = origin.shard
+                                ? Geometry{weights.dtype, origin.shard->size, origin.shard->blocks}
+                                : geometry_of(origin.param, weights, state, origin.precision.state);
   if (refusal_of(geometry, origin.precision)) return false;
   const Form& form = group.options.form();
   const Program* program = form.program_for(weights.ndim);
@@ -108,43 +111,66 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   View model = weights;
   model.device = device_of_state(weights.device, location->route);
   if (host_memory && !model.device.is_cpu()) return false;
-  const bool is_on_host = host_memory && location->route != Route::kResident;
+  const bool is_offloaded = location->route != Route::kResident;
+  const bool is_on_host = host_memory && is_offloaded;
 
   Formats formats =
       formats_for(geometry, gradient.dtype, origin.precision, form.buffers, program->buffers);
-  const IndexMap* map = origin.shard && formats.is_random() ? &origin.shard->map : nullptr;
-  formats.is_scattered = map && map->is_scattered();
+  formats.is_scattered = origin.shard && formats.is_random() && origin.shard->map.is_scattered();
+  const auto where = [](bool on_host) {
+    return on_host ? Location::kHost : Location::kBesideWeights;
+  };
+  const Arrays& arrays =
+      arrays_for({program, formats, where(is_offloaded), where(is_on_host), {}}, form);
   Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
-  if (!state.try_bind(model, formats, geometry.blocks, form.buffers, program->buffers, operands))
+  if (!state.try_bind(model, formats, geometry.blocks, arrays, operands)) return false;
+  if (location->addresses && location->addresses != sum_of_state_addresses(operands, arrays)) {
     return false;
-  if (location->addresses && location->addresses != sum_of_state_addresses(operands)) return false;
+  }
 
   if (!group.work || group.work->device != weights.device || group.work->route != location->route ||
       group.work->has_host_gradients != is_on_host) {
     group.work = &work_on(weights.device, location->route, is_on_host);
     group.options_index = group.work->add_options(group.options.for_device(model.device, *this));
   }
-  Operands& added = group.work->add(program, formats, static_cast<u32>(params_.size()), operands);
+  Operands& added =
+      group.work->add(program, formats, static_cast<u32>(params_.size()), operands, &arrays);
   added.options = group.options_index;
-  if (program->has_sides) {
-    const Frame frame =
-        origin.is_sharded ? frame_of_shard(origin.param, weights) : frame_of(weights);
-    group.work->add_frame(*program, formats, frame, added);
-  }
-  if (map && (map->first || formats.is_scattered)) {
-    group.work->shards.push_back({*map, added.tensor_index});
-  }
-  if (program->iteration) {
-    std::vector<Matrices>& matrices = group.work->matrices;
-    matrices.resize(added.tensor_index);
-    matrices.emplace_back(weights, formats, group.options.matrix_options());
-    if (!matrices.back().can_be_taken_apart()) inseparable_.push_back(params_.size());
-  }
+  add_shape(group, origin, weights, *program, formats, added);
   hold(param);
   hold(host_memory ? host_memory : grad);
   if (is_on_host) host_gradients_[group.work].append(grad);
   state.for_each([&](py::handle tensor) { hold(tensor); });
   return true;
+}
+
+const Arrays& Plan::arrays_for(Described wanted, const Form& form) {
+  for (const auto& [program, formats, of_state, of_gradient, arrays] : described_) {
+    if (program == wanted.program && formats == wanted.formats && of_state == wanted.of_state &&
+        of_gradient == wanted.of_gradient) {
+      return arrays;
+    }
+  }
+  wanted.arrays = arrays_of(wanted.formats, form.buffers, wanted.program->buffers, wanted.of_state,
+                            wanted.of_gradient);
+  return described_.emplace_back(std::move(wanted)).arrays;
+}
+
+void Plan::add_shape(const Group& group, const Origin& origin, const View& weights,
+                     const Program& program, Formats formats, Operands& tensor) {
+  Worklist& work = *group.work;
+  if (program.needs_frames) {
+    tensor.frame = &work.frames.emplace_back(
+        origin.is_sharded ? frame_of_shard(origin.param, weights) : frame_of(weights));
+  }
+  if (origin.shard && formats.is_random() && (origin.shard->map.first || formats.is_scattered)) {
+    work.shards.push_back({origin.shard->map, tensor.tensor_index});
+  }
+  if (program.fit_to) {
+    work.matrices.resize(tensor.tensor_index);
+    work.matrices.emplace_back(weights, formats, group.options.matrix_options());
+    if (!work.matrices.back().can_be_taken_apart()) inseparable_.push_back(params_.size());
+  }
 }
 
 std::vector<py::list> Plan::host_gradients() const {
@@ -153,23 +179,6 @@ std::vector<py::list> Plan::host_gradients() const {
     gradients.push_back(work.has_host_gradients ? host_gradients_.at(&work) : py::list());
   }
   return gradients;
-}
-
-std::vector<std::vector<std::pair<i64, i64>>> Plan::side_sums(std::size_t part, int turn) const {
-  const Worklist& work = parts_.at(part);
-  std::vector<std::vector<std::pair<i64, i64>>> places(work.origins.size());
-  for (const auto& [program, batch] : work.entries) {
-    for (const Stage& stage : program->stages) {
-      for (const Slot& sum : stage.sweep.sums) {
-        for (const Operands& tensor : batch.tensors) {
-          if (stage.turn != turn) break;
-          places[tensor.tensor_index].emplace_back(tensor.frame->first_sum(sum.space, sum.index),
-                                                   tensor.frame->count(sum.space));
-        }
-      }
-    }
-  }
-  return places;
 }
 
 std::vector<Route> Plan::routes() const {

@@ -21,12 +21,6 @@ class Plan : public Call {
   // the host. norm() cannot measure such a part.
   std::vector<py::list> host_gradients() const;
 
-  // How many doubles a part's side sums take.
-  i64 side_sum_count(std::size_t part) const { return parts_.at(part).side_sums; }
-
-  // For each of a part's tensors, the first and the count of each slot that a turn sums into.
-  std::vector<std::vector<std::pair<i64, i64>>> side_sums(std::size_t part, int turn) const;
-
   // Whether any parameter is a DTensor, with a gradient or without.
   bool has_shards() const { return has_shards_; }
 
@@ -44,14 +38,27 @@ class Plan : public Call {
     const ShardGeometry* shard = nullptr;  // of a DTensor whose precision may be random
   };
 
+  // The description that all parameters share which have the same first four members.
+  struct Described {
+    const Program* program;
+    Formats formats;
+    Location of_state, of_gradient;
+    Arrays arrays;
+  };
+
   // False unless the kernels can take the parameter, its gradient and its state as they stand.
   bool try_add(const Parameter& parameter, const Origin& origin);
   void add_resolved(const Parameter& parameter, Origin origin, py::handle resolve);
+  const Arrays& arrays_for(Described wanted, const Form& form);
+  // Gives a tensor that has just been added what its program and its sharding call for.
+  void add_shape(const Group& group, const Origin& origin, const View& weights,
+                 const Program& program, Formats formats, Operands& tensor);
 
   // These two are used only by the constructor.
   const StateLocations* locations_;
   py::handle host_memory_of_;
   std::unordered_map<const Worklist*, py::list> host_gradients_;
+  std::vector<Described> described_;
   py::list params_;
   bool has_shards_ = false;
   std::vector<std::size_t> inseparable_;

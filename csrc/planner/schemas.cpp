@@ -17,9 +17,14 @@ Form form_with(std::vector<std::shared_ptr<const Program>> programs, Key... keys
   return {programs, py::tuple(names).release(), py::tuple(signed_names).release(), buffers};
 }
 
-template <class Rule, class... Key>
+template <class Stages>
+std::shared_ptr<const Program> built_in() {
+  return std::make_shared<Program>(program_of(Stages{}));
+}
+
+template <class Rule, class Stages = ElementWise<Rule>, class... Key>
 Form form(Key... keys) {
-  return form_with<Rule>({std::make_shared<Program>(program_of<Rule>())}, keys...);
+  return form_with<Rule>({built_in<Stages>()}, keys...);
 }
 
 OptionSchema amount(int index, const char* key, const char* label) {
@@ -84,7 +89,7 @@ Schema sgd_schema() {
 }
 
 Schema lamb_schema() {
-  Schema schema{moments_options(), form<Lamb>("exp_avg", "exp_avg_sq")};
+  Schema schema{moments_options(), form<Lamb, lamb::Stages>("exp_avg", "exp_avg_sq")};
   schema.options.push_back(flag(Lamb::kGradAveraging, "grad_averaging", true));
   schema.options.push_back(flag(Lamb::kAlwaysAdapt, "use_nvlamb", false));
   return schema;
@@ -130,7 +135,7 @@ Schema peers_adagrad_schema(const char* buffer) {
 }
 
 Schema adafactor_schema() {
-  const auto vector = std::make_shared<Program>(vector_adafactor_program());
+  const auto vector = built_in<adafactor::VectorStages>();
   OptionSchema eps1{Adafactor::kEps1, intern("eps"), Range::kNonNegative, "epsilon1", 0};
   eps1.if_none = -1;
   Schema schema{
@@ -142,10 +147,10 @@ Schema adafactor_schema() {
           scheduled(Adafactor::kWeightDecay, "weight_decay", "weight_decay value"),
           flag(Adafactor::kScalesParameter, "scale_parameter", true),
       }),
-      form_with<Adafactor>(
-          {vector, vector, std::make_shared<Program>(factored_adafactor_program())},
-          Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns), "variance")};
-  schema.avoids_masters = true;
+      form_with<Adafactor>({vector, vector, built_in<adafactor::MatrixStages>()},
+                           Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns),
+                           "variance")};
+  schema.avoids_masters = schema.depends_on_shapes = true;
   return schema;
 }
 
@@ -156,9 +161,9 @@ Schema muon_schema() {
                     flag(Muon::kNesterov, "nesterov", true),
                     amount(Muon::kEps, "eps", "epsilon value"),
                 }),
-                form<Muon>("momentum_buffer")};
-  schema.fixed[Muon::kGain] = schema.fixed[Muon::kScale] =
-      Number::of(1);  // as a delegation has them
+                form<Muon, muon::Stages>("momentum_buffer")};
+  // A matrix's owner applies these two, so they stay 1 for a tensor that is sent to one.
+  schema.fixed[Muon::kGain] = schema.fixed[Muon::kScale] = Number::of(1);
   schema.options.push_back({Muon::kAdjustment, intern("adjust_lr_fn"), Range::kChoice});
   schema.options.back().choices = {"original", "match_rms_adamw", "spectral_unclamped"};
   schema.fallback = std::make_shared<Schema>(adam_schema());
@@ -176,6 +181,14 @@ const Schema& Schema::for_group(py::handle group) const {
   const bool opts_out = fallback && PyDict_Check(group.ptr()) &&
                         (has(group, use_muon, false) || has(group, use_fallback, true));
   return opts_out ? *fallback : *this;
+}
+
+std::vector<Exchange> Schema::exchanges() const {
+  std::vector<Exchange> most;
+  for (const auto& program : plain.programs) {
+    if (program && program->exchanges.size() > most.size()) most = program->exchanges;
+  }
+  return most;
 }
 
 void Schema::take_ranges_of(const Schema& model) {
@@ -225,6 +238,7 @@ Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& optio
   schema.plain.signed_names = py::tuple(signed_names).release();
   schema.fixed[kLr] = Number::of(1);  // the rule decides for itself whether the weights move
   schema.plain.programs.assign(programs.begin(), programs.end());
+  schema.depends_on_shapes = programs.size() > 1 || programs[0]->stages.size() > 1;
   return schema;
 }
 

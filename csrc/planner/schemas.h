@@ -46,7 +46,7 @@ struct Form {
   const Program* program_for(std::size_t ndim) const {
     return programs[std::min(ndim, programs.size() - 1)].get();
   }
-  bool iterates() const { return programs[0] && programs[0]->iteration; }
+  bool iterates() const { return programs[0] && programs[0]->fit_to; }
 };
 
 struct Schema {
@@ -62,9 +62,13 @@ struct Schema {
   bool takes_ema_decay = true;  // false if the rule has an option of its own by that name
   // Whether bfloat16 weights are by default rounded at random, and so need no master.
   bool avoids_masters = false;
+  // Whether flattening a parameter, or taking a complex one as pairs, could change the result.
+  bool depends_on_shapes = false;
 
   // The form with the most buffers.
   const Form& widest() const { return extending_key ? extended : plain; }
+  // Those of the program that has most. Any other program's are the first of these.
+  std::vector<Exchange> exchanges() const;
   // This schema, or its fallback if the group has opted out of the rule.
   const Schema& for_group(py::handle group) const;
   // Gives each number that `model` has under the same key the range that it has there.

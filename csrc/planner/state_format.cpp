@@ -6,12 +6,17 @@ namespace {
 // A smaller tensor's state stays float32 under state_dtype=int8.
 constexpr i64 kMinQuantizedSize = 4096;
 
-using Extent = StateArray::Extent;
+Arrays arrays_of(int k, const Buffer& buffer, Encoding encoding, DType plain, Location location) {
+  return buffer_arrays(k, buffer.space, buffer.is_exact ? Encoding::kPlain : encoding, plain,
+                       location);
+}
+
+StateArray counter(py::handle key, DType dtype) { return {{-1, 0, {}, dtype, Extent::kOne}, key}; }
 
 }  // namespace
 
 const std::vector<NamedEncoding> kEncodings = {
-    {"float32", DType::kFloat32}, {"bfloat16", DType::kBFloat16}, {"int8", DType::kUInt8}};
+    {"float32", Encoding::kPlain}, {"bfloat16", Encoding::kBFloat16}, {"int8", Encoding::kInt8}};
 
 std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
   if (precision.stochastic && !precision.master && param.dtype == DType::kFloat16) {
@@ -25,16 +30,12 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision,
                     const std::vector<Buffer>& buffers, u32 used) {
   Formats formats{grad, param.dtype};
   for (std::size_t k = 0; k < buffers.size(); ++k) {
-    formats.exact_states |= buffers[k].is_exact << k;
-    formats.side_states |= (buffers[k].space != Space::kElements) << k;
     if (used >> k & 1 && !buffers[k].is_exact) formats.state = precision.state;
   }
-  if (param.dtype == DType::kFloat64) {
-    formats.state = DType::kFloat64;
-  } else if (formats.has_scales() && param.size < kMinQuantizedSize) {
-    formats.state = DType::kFloat32;
+  if (param.dtype == DType::kFloat64 || (formats.has_scales() && param.size < kMinQuantizedSize)) {
+    formats.state = Encoding::kPlain;
   } else if (formats.has_scales() && param.blocks == BlockOrder::kNone) {
-    formats.state = DType::kBFloat16;
+    formats.state = Encoding::kBFloat16;
   }
   if (size_of(param.dtype) == 2 && precision.master) formats.rounding = Rounding::kWithMaster;
   if (param.dtype == DType::kBFloat16 && precision.stochastic)
@@ -57,27 +58,36 @@ const EntryKeys& EntryKeys::get() {
   return keys;
 }
 
-std::vector<StateArray> arrays_of(const Buffer& buffer, DType state, BlockOrder blocks) {
-  if (buffer.space != Space::kElements) {
-    return {{buffer.plain, Extent::kSide, nullptr, BlockOrder::kNone, buffer.space}};
+Arrays arrays_of(Formats formats, const std::vector<Buffer>& buffers, u32 used, Location of_state,
+                 Location of_gradient) {
+  Arrays arrays = input_and_output(formats, of_gradient);
+  if (formats.has_master()) arrays.push_back(master_array(formats, of_state));
+  arrays.push_back(average_array(formats, of_state));
+  for (std::size_t k = 0; k < buffers.size(); ++k) {
+    if (!(used >> k & 1)) continue;
+    const Arrays own = arrays_of(k, buffers[k], formats.state, formats.plain(), of_state);
+    arrays.insert(arrays.end(), own.begin(), own.end());
   }
-  if (buffer.is_exact) state = DType::kFloat32;
-  if (state == DType::kBFloat16) return {{buffer.bfloat16, Extent::kEachElement, "bfloat16"}};
-  if (state != DType::kUInt8) return {{buffer.plain, Extent::kEachElement, nullptr}};
-  return {{buffer.codes[static_cast<int>(blocks)], Extent::kEachElement, "uint8", blocks},
-          {buffer.scales[static_cast<int>(blocks)], Extent::kEachBlock, "int16"}};
+  return arrays;
 }
 
-std::vector<StateArray> arrays_of(Formats formats, bool averages) {
+std::vector<StateArray> state_arrays(const Buffer& buffer, Encoding encoding, BlockOrder blocks) {
+  const Arrays own = arrays_of(0, buffer, encoding, DType::kFloat32, {});
+  if (buffer.is_exact || encoding == Encoding::kPlain) return {{own[0], buffer.plain}};
+  if (encoding == Encoding::kBFloat16) return {{own[0], buffer.bfloat16}};
+  const int order = static_cast<int>(blocks);
+  return {{own[0], buffer.codes[order], blocks}, {own[1], buffer.scales[order]}};
+}
+
+std::vector<StateArray> state_arrays(Formats formats, bool averages) {
   const EntryKeys& keys = EntryKeys::get();
-  std::vector<StateArray> arrays{{keys.step, Extent::kOne, "float32"}};
-  if (formats.has_master() && formats.master() == DType::kInt16) {
-    arrays.push_back({keys.low_bits, Extent::kEachElement, "int16"});
-  } else if (formats.has_master()) {
-    arrays.push_back({keys.master_copy, Extent::kEachElement, "float32"});
+  std::vector<StateArray> arrays{counter(keys.step, DType::kFloat32)};
+  if (formats.has_master()) {
+    const bool is_split = formats.output == DType::kBFloat16;
+    arrays.push_back({master_array(formats, {}), is_split ? keys.low_bits : keys.master_copy});
   }
-  if (formats.is_random()) arrays.push_back({keys.random_id, Extent::kOne, "int32"});
-  if (averages) arrays.push_back({keys.average, Extent::kEachElement, nullptr});
+  if (formats.is_random()) arrays.push_back(counter(keys.random_id, DType::kInt32));
+  if (averages) arrays.push_back({average_array(formats, {}), keys.average});
   return arrays;
 }
 

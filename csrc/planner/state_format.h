@@ -1,12 +1,12 @@
 // The one place that decides which arrays a parameter's state has, and under which keys.
-// docs/formats.md specifies the formats. Python allocates what arrays_of() lists.
+// docs/formats.md specifies the formats. Python allocates what state_arrays() lists.
 #pragma once
 
 #include <limits>
 #include <optional>
 #include <vector>
 
-#include "core/frame.h"
+#include "backend/arrays.h"
 #include "torch/tensors.h"
 
 namespace fo {
@@ -14,7 +14,7 @@ namespace fo {
 // The encodings of a buffer, by what `state_dtype` calls them. The plain one comes first.
 struct NamedEncoding {
   const char* name;
-  DType dtype;
+  Encoding encoding;
 };
 extern const std::vector<NamedEncoding> kEncodings;
 
@@ -23,10 +23,10 @@ extern const std::vector<NamedEncoding> kEncodings;
 struct Precision {
   bool master = false;
   bool stochastic = false;
-  DType state = DType::kFloat32;
+  Encoding state = Encoding::kPlain;
   bool averages = false;
 
-  bool may_be_random() const { return stochastic || state != DType::kFloat32; }
+  bool may_be_random() const { return stochastic || state != Encoding::kPlain; }
 };
 
 // The order in which a parameter's elements fall into the blocks of 8-bit state: that of its
@@ -81,20 +81,20 @@ struct EntryKeys {
   static const EntryKeys& get();
 };
 
-struct StateArray {
-  enum class Extent { kOne, kEachElement, kEachBlock, kSide };
+// All the arrays of a parameter in a step. Its average is listed even if it has none.
+Arrays arrays_of(Formats formats, const std::vector<Buffer>& buffers, u32 used, Location of_state,
+                 Location of_gradient);
 
+// An array with its key in `optimizer.state[param]`.
+struct StateArray : Array {
   py::handle key;
-  Extent extent;
-  const char* dtype;  // torch's name for it; null for the parameter's own, but at least float32
   BlockOrder blocks = BlockOrder::kNone;  // if it has 8-bit codes
-  Space space = Space::kElements;         // another one if its extent is kSide
 };
 
-// The arrays of a buffer that is stored as `state`: its values, and then any scales.
-std::vector<StateArray> arrays_of(const Buffer& buffer, DType state, BlockOrder blocks);
+// The arrays of one buffer: its values, and then any scales.
+std::vector<StateArray> state_arrays(const Buffer& buffer, Encoding encoding, BlockOrder blocks);
 
 // The arrays besides the buffers: the step count, and any master, random id and average.
-std::vector<StateArray> arrays_of(Formats formats, bool averages);
+std::vector<StateArray> state_arrays(Formats formats, bool averages);
 
 }  // namespace fo

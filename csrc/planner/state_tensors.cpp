@@ -19,7 +19,7 @@ bool try_bind_side(py::handle tensor, DType dtype, Space space, const View& para
 
 void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Precision precision) {
   const auto& [step_key, id_key, low_key, copy_key, average_key] = EntryKeys::get();
-  const bool narrow = precision.state != DType::kFloat32;
+  const bool narrow = precision.state != Encoding::kPlain;
   step = find_in(entry, step_key);
   if (precision.averages) average = find_in(entry, average_key);
   Py_ssize_t found = 0;
@@ -30,7 +30,7 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
       buffer_count += 1;
       continue;
     }
-    for (int order = 0; precision.state == DType::kUInt8 && !buffer && order < kBlockOrders;
+    for (int order = 0; precision.state == Encoding::kInt8 && !buffer && order < kBlockOrders;
          ++order) {
       if (blocks != BlockOrder::kNone && BlockOrder{order} != blocks) continue;
       if (!(buffer = find_in(entry, key.codes[order]))) continue;
@@ -62,7 +62,7 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
 }
 
 bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order,
-                            const std::vector<Buffer>& keys, u32 used, Operands& operands) const {
+                            const Arrays& arrays, Operands& operands) const {
   if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
     return false;
   }
@@ -74,26 +74,18 @@ bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order
   operands.step = static_cast<float*>(step_address);
   operands.id = static_cast<u32*>(id_address);
 
-  void** arrays = operands.arrays;
-  if (formats.has_master() && !try_bind_like(master, formats.master(), param, arrays[kMaster])) {
-    return false;
-  }
-  if (average && !try_bind_like(average, formats.plain(), param, arrays[kAverage])) return false;
-  if (under_plain_keys && size_of(formats.state) < 4) return false;
+  if (under_plain_keys && formats.state != Encoding::kPlain) return false;
   if (formats.has_scales() && order != blocks) return false;
-  const i64 count = blocks_in(param.size);
-  for (int k = 0; k < buffer_count; ++k) {
-    if (!(used >> k & 1)) continue;
-    void*& address = arrays[kFirstState + k];
-    if (keys[k].space != Space::kElements) {
-      if (!try_bind_side(buffers[k], formats.plain(), keys[k].space, param, address)) return false;
-      continue;
-    }
-    if (!try_bind_like(buffers[k], formats.state_at(k), param, address)) return false;
-    if (formats.has_scales() && !keys[k].is_exact &&
-        !try_bind_flat(scales[k], DType::kInt16, count, param.device, arrays[kFirstScales + k])) {
-      return false;
-    }
+  for (const Array& array : arrays) {
+    if (!array.is_state || (array.role == kAverages && !average)) continue;
+    const py::handle tensor = at(array.position);
+    void*& address = operands.arrays[array.position];
+    const bool fits =
+        array.extent == Extent::kEachElement ? try_bind_like(tensor, array.dtype, param, address)
+        : array.extent == Extent::kSide
+            ? try_bind_side(tensor, array.dtype, array.space, param, address)
+            : try_bind_flat(tensor, array.dtype, blocks_in(param.size), param.device, address);
+    if (!fits) return false;
   }
   return true;
 }

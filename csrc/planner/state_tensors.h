@@ -19,10 +19,16 @@ struct StateTensors {
 
   void read(py::handle entry, const std::vector<Buffer>& keys, Precision precision);
 
-  // Fills in the state's part of `operands`. False unless every array has that format.
-  // `used` has a bit for each of the buffers that the parameter has.
-  bool try_bind(const View& param, Formats formats, BlockOrder order,
-                const std::vector<Buffer>& keys, u32 used, Operands& operands) const;
+  // Fills in the state's part of `operands`. False unless every array is as `arrays` describes it.
+  bool try_bind(const View& param, Formats formats, BlockOrder order, const Arrays& arrays,
+                Operands& operands) const;
+
+  // The tensor for that position in Operands::arrays, which is not the input's or the output's.
+  py::handle at(int position) const {
+    if (position < kFirstState) return position == kMaster ? master : average;
+    return position < kFirstScales ? buffers[position - kFirstState]
+                                   : scales[position - kFirstScales];
+  }
 
   template <class Visit>
   void for_each(Visit visit) const {

@@ -1,10 +1,12 @@
 #include "planner/step.h"
 
+#include <pybind11/stl.h>
+
 #include "cpu/backend.h"
-#include "cpu/transfer_queue.h"
 #include "engine/pipeline.h"
 #include "gpu/backend.h"
 #include "torch/libraries.h"
+#include "torch/python_queue.h"
 #include "vendor/platform.h"
 
 namespace fo {
@@ -21,76 +23,61 @@ void Step::delegate(const std::unordered_map<u32, std::pair<int, py::object>>& d
       for (const Operands& tensor : batch.tensors) {
         const auto found = delegations.find(work.origins[tensor.tensor_index]);
         if (found == delegations.end() || tensor.size == 0) continue;
-        const auto& [turn, scratch] = found->second;
-        hold(scratch);
+        const auto& [wave, direction] = found->second;
+        hold(direction);
         work.delegations[tensor.tensor_index] = {
-            turn, result_memory(scratch, work.device, tensor.size * size_of(DType::kBFloat16))};
+            wave, result_memory(direction, work.device, tensor.size * size_of(DType::kBFloat16))};
       }
     }
   }
 }
 
-void Step::make_executors(const ScalingInputs& scaling, const StepOutputs& outputs,
-                          py::handle make_ring) {
-  for (Worklist& work : parts_) {
-    const std::size_t part = executors_.size();
-    const Device device = device_of_state(work.device, work.route);
-    const auto memory = [&](py::handle tensor, std::size_t bytes) {
-      hold(tensor);
-      return result_memory(tensor, device, bytes);
-    };
-    const auto rows = [&](const py::list& tensors, std::size_t bytes_each) {
-      return tensors.empty() ? nullptr : memory(tensors[part], work.origins.size() * bytes_each);
-    };
-    StepArgs args{};
-    args.scaling = {number(scaling.norm, device),
-                    number(scaling.loss_scale, device),
-                    number(scaling.overflow, device),
-                    scaling.max_norm,
-                    scaling.skip_nonfinite,
-                    nullptr,
-                    nullptr};
-    if (part == 0)
-      args.scaling.skipped_out = static_cast<bool*>(memory(outputs.skipped, sizeof(bool)));
-    if (part == 0 && !outputs.grad_norm.is_none()) {
-      args.scaling.norm_out = static_cast<float*>(memory(outputs.grad_norm, sizeof(float)));
-    }
-    args.ratios = static_cast<float*>(rows(outputs.ratios, sizeof(float)));
-    args.sums = static_cast<double*>(rows(outputs.sums, kMaxSums * sizeof(double)));
-    if (!outputs.side_sums.empty()) {
-      args.sides.sums = static_cast<double*>(
-          memory(outputs.side_sums[part], (work.side_sums + 1) * sizeof(double)));
-    }
-    executors_.emplace_back(work, windows_for(work, make_ring), args,
-                            work.matrices.empty() ? nullptr : multiplier_for(work.device));
-  }
+void Step::start(const StepInputs& inputs) {
+  for (Worklist& work : parts_) add_executor(work, inputs);
   has_started_ = true;
-}
-
-void Step::prepare(const ScalingInputs& scaling, const StepOutputs& outputs, py::handle make_ring) {
-  make_executors(scaling, outputs, make_ring);
-  run_parts([&](std::size_t part) { executors_[part].prepare(); });
-}
-
-void Step::prepare_and_update_resident(const ScalingInputs& scaling, const StepOutputs& outputs,
-                                       py::handle make_ring) {
-  make_executors(scaling, outputs, make_ring);
   run_parts([&](std::size_t part) {
     executors_[part].prepare();
-    if (parts_[part].route == Route::kResident) executors_[part].update(0);
+    if (parts_[part].route == Route::kResident) executors_[part].update({});
   });
 }
 
-std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle make_ring) {
+void Step::add_executor(Worklist& work, const StepInputs& inputs) {
+  const std::size_t part = executors_.size();
+  const Device device = device_of_state(work.device, work.route);
+  const auto result = [&](py::handle tensor, std::size_t bytes) {
+    hold(tensor);
+    return part > 0 || tensor.is_none() ? nullptr : result_memory(tensor, device, bytes);
+  };
+  const GradientScaling scaling{number(inputs.norm, device),
+                                number(inputs.loss_scale, device),
+                                number(inputs.overflow, device),
+                                inputs.max_norm,
+                                inputs.skip_nonfinite,
+                                static_cast<float*>(result(inputs.grad_norm, sizeof(float))),
+                                static_cast<bool*>(result(inputs.skipped, sizeof(bool)))};
+  sums_.append(py::none());
+  const auto make_sums = [&](i64 count) {
+    const py::object sums = empty_doubles(count, device);
+    // A tensor that Muon takes as sections leaves its own statistics unwritten.
+    if (inputs.takes_statistics && !work.matrices.empty()) sums.attr("zero_")();
+    sums_[part] = sums;
+    return static_cast<double*>(result_memory(sums, device, count * sizeof(double)));
+  };
+  executors_.emplace_back(work, windows_for(work, inputs.staging), scaling,
+                          work.matrices.empty() ? nullptr : multiplier_for(work.device),
+                          Executor::Wishes{exchanges_sums_, inputs.takes_statistics, make_sums});
+}
+
+std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle staging) {
   if (work.route == Route::kResident) return std::make_unique<OneWindow>(*work.backend);
   const Device device = work.device;
-  const auto make_queue = [this, device](Route route) {
-    return device.is_cpu()
-               ? cpu::make_transfer_queue(route, threads_)
-               : gpu::make_transfer_queue(device.gpu, current_stream(device.gpu), route);
+  const auto make_queue = [this, device, staging](Route route) {
+    const py::object given = staging.attr("queue")(device.gpu, route);
+    return given.is_none() ? gpu::make_transfer_queue(device.gpu, current_stream(device.gpu), route)
+                           : make_python_queue(given, cpu::make_backend(threads_));
   };
-  const auto allocate_ring = [this, device, make_ring, route = work.route](i64 travelling) {
-    const py::object ring = make_ring(device.gpu, route, travelling);
+  const auto allocate_ring = [this, device, staging, route = work.route](i64 travelling) {
+    const py::object ring = staging.attr("ring")(device.gpu, route, travelling);
     hold(ring);
     const Device side = route == Route::kHostStateGpuUpdate ? device : Device{};
     const i64 bytes = ring.attr("nbytes").cast<i64>();
@@ -100,13 +87,16 @@ std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle make
                                     Pipeline::Suppliers{make_queue, allocate_ring});
 }
 
-void Step::update_resident(int turn) {
+void Step::resume(int exchange, int wave, bool is_after) {
+  const Turn turn{exchange + is_after, wave};
   run_parts([&](std::size_t part) {
     if (parts_[part].route == Route::kResident) executors_.at(part).update(turn);
   });
+  const py::gil_scoped_release release;
+  update_offloaded(turn);
 }
 
-void Step::update_offloaded(int turn) {
+void Step::update_offloaded(Turn turn) {
   // The GPU's route only queues an element-wise update, which then goes on beside the CPU's.
   for (const Route route : {Route::kHostStateGpuUpdate, Route::kHostStateCpuUpdate}) {
     for (std::size_t part = 0; part < executors_.size(); ++part) {
@@ -117,6 +107,40 @@ void Step::update_offloaded(int turn) {
 
 void Step::wait() {
   for (Executor& executor : executors_) executor.wait();
+}
+
+py::dict Step::places(int exchange) const {
+  py::dict places;
+  for (std::size_t part = 0; part < parts_.size(); ++part) {
+    const Worklist& work = parts_[part];
+    for (const auto& [program, batch] : work.entries) {
+      const std::vector<std::pair<Space, Slot>> sums = program->sums_before(exchange);
+      for (const Operands& tensor : batch.tensors) {
+        std::vector<std::pair<i64, i64>> ranges;
+        for (const auto& [space, sum] : sums) ranges.push_back(work.range_of(sum, tensor));
+        const u64 id = bit_cast<u64>(params()[work.origins[tensor.tensor_index]].ptr());
+        places[py::int_(id)] = py::make_tuple(part, ranges);
+      }
+    }
+  }
+  return places;
+}
+
+py::list Step::tensor_sums(int first, int count) const {
+  py::list results;
+  for (std::size_t part = 0; part < executors_.size(); ++part) {
+    const Worklist& work = parts_[part];
+    py::list columns;
+    for (const auto* origins : {&work.origins, &work.section_origins}) {
+      for (const u32 origin : *origins) columns.append(params()[origin]);
+    }
+    const i64 row = first < 0 ? executors_[part].tensor_slots() + first : first,
+              length = work.records();
+    const py::object rows = sums_[part].attr("as_strided")(py::make_tuple(count, length),
+                                                           py::make_tuple(length, 1), row * length);
+    results.append(py::make_tuple(columns, rows.attr("clone")()));
+  }
+  return results;
 }
 
 }  // namespace fo

@@ -1,4 +1,4 @@
-// One optimizer step: its plan, and an executor for each part of that.
+// One optimizer step: its plan, and an executor for each of the plan's worklists.
 #pragma once
 
 #include "engine/executor.h"
@@ -6,25 +6,18 @@
 
 namespace fo {
 
-// GradientScaling as Python gives it. Each of the first three is a float or a one-element tensor.
-struct ScalingInputs {
+struct StepInputs {
+  // GradientScaling as Python gives it. The first three are floats or one-element tensors.
   py::object norm, loss_scale, overflow;
   double max_norm;
-  bool skip_nonfinite;
+  bool skip_nonfinite, takes_statistics;
+  // Tensors to write, on the device of the first worklist's state. grad_norm may be None.
+  py::object grad_norm, skipped;
+  // Gives offloaded worklists their rings and queues: see _offload/staging.py.
+  py::object staging;
 };
 
-// Tensors for a step to write, each on the device where its part's state is.
-struct StepOutputs {
-  py::object grad_norm, skipped;  // of the first part; grad_norm may be None
-  // Each is empty, or has a tensor for each part with a row for each of its parameters. With
-  // `sums`, what follows an exchange is left for turn 1.
-  py::list ratios, sums;
-  // Empty, or a tensor for each part with one more than its side_sum_count. Then each sweep is left
-  // for its own turn.
-  py::list side_sums;
-};
-
-// The phases are Call::norm if one is needed, prepare(), both updates, and wait().
+// In order: Call::norm if one is needed, start(), start_offloaded(), any resume(), and wait().
 class Step : public Plan {
  public:
   using Plan::Plan;
@@ -32,35 +25,45 @@ class Step : public Plan {
   // Whether an update will call Python, for matrix products on the CPU.
   bool calls_back() const;
 
-  // Leaves the iteration to the caller for the parameters at these positions. Each has its wave's
-  // first turn, and a bfloat16 tensor that is laid out as its weights are. Comes before prepare().
+  // Before start(), these two make stages wait for the programs' exchanges. The second takes, by
+  // their positions, the parameters that go to an owner. Each has the number of its wave, and a
+  // bfloat16 tensor for its direction that is laid out as its weights are.
+  void exchange_sums() { exchanges_sums_ = true; }
   void delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations);
 
-  // Allocates all that the step needs, and only then advances the counts. For an offloaded part,
-  // make_ring(gpu, route, bytes that would travel) returns a tensor of bytes.
-  void prepare(const ScalingInputs& scaling, const StepOutputs& outputs, py::handle make_ring);
+  // Allocates all that the step needs. Only then it advances the counts, and runs on resident state
+  // the stages that wait for nothing. It lets go of the GIL once, since getting that back can take
+  // milliseconds.
+  void start(const StepInputs& inputs);
 
   // Whether anything may have been written.
   bool has_started() const { return has_started_; }
 
-  // For the turns, see Executor::update.
-  void update_resident(int turn);
-
-  // Both in one call, for turn 0, which lets go of the GIL once: getting it back can take
-  // milliseconds.
-  void prepare_and_update_resident(const ScalingInputs& scaling, const StepOutputs& outputs,
-                                   py::handle make_ring);
-
   // These two need no GIL, and may be called on any thread.
-  void update_offloaded(int turn);
+  void start_offloaded() { update_offloaded({}); }
   void wait();
 
- private:
-  void make_executors(const ScalingInputs& scaling, const StepOutputs& outputs,
-                      py::handle make_ring);
-  std::unique_ptr<Windows> windows_for(const Worklist& work, py::handle make_ring);
+  // Runs the stages that follow an exchange. For a delegated wave, it can run those before it too.
+  void resume(int exchange, int wave, bool is_after);
 
-  bool has_started_ = false;
+  // Sides::sums of each worklist, as float64 tensors. None stands for one that has no sums.
+  const py::list& sums() const { return sums_; }
+
+  // By id(parameter): the index of its worklist, and the first and the count of each slot that is
+  // summed before that exchange and after the last.
+  py::dict places(int exchange) const;
+
+  // For each worklist, a copy of some slots of the sums over whole tensors, with a row for each
+  // slot, and the parameter of each column. A negative `first` counts from the end.
+  py::list tensor_sums(int first, int count) const;
+
+ private:
+  void add_executor(Worklist& work, const StepInputs& inputs);
+  std::unique_ptr<Windows> windows_for(const Worklist& work, py::handle staging);
+  void update_offloaded(Turn turn);
+
+  bool exchanges_sums_ = false, has_started_ = false;
+  py::list sums_;
   std::deque<Executor> executors_;
 };
 

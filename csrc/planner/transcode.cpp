@@ -22,8 +22,8 @@ class Conversion : Call {
   }
 
   void of_state(py::handle codes, py::handle scales, Transcode::Args args) {
-    const Formats formats{DType::kFloat32, DType::kFloat32, DType::kUInt8};
-    require(try_bind_like(codes, formats.state, plain_, operands_.arrays[kFirstState]) &&
+    const Formats formats{DType::kFloat32, DType::kFloat32, Encoding::kInt8};
+    require(try_bind_like(codes, DType::kUInt8, plain_, operands_.arrays[kFirstState]) &&
             try_bind_flat(scales, DType::kInt16, blocks_in(plain_.size), plain_.device,
                           operands_.arrays[kFirstScales]));
     run(formats, args);
@@ -32,7 +32,7 @@ class Conversion : Call {
   void of_weights(py::handle param, py::handle master, Direction direction) {
     View weights;
     require(try_view_floats(param, weights) && size_of(weights.dtype) == 2);
-    const Formats formats{DType::kFloat32, weights.dtype, DType::kFloat32, Rounding::kWithMaster};
+    const Formats formats{DType::kFloat32, weights.dtype, Encoding::kPlain, Rounding::kWithMaster};
     require(try_bind_like(param, weights.dtype, plain_, operands_.arrays[kOutput]) &&
             try_bind_like(master, formats.master(), plain_, operands_.arrays[kMaster]));
     run(formats, {direction, true});

@@ -2,7 +2,7 @@
 // kScalesParameter it is that of transformers, with scale_parameter and relative_step off.
 #pragma once
 
-#include "rules/sweeps.h"
+#include "rules/passes.h"
 
 namespace fo {
 
@@ -56,9 +56,6 @@ template <class Real>
 using Scalars = Adafactor::Scalars<Real>;
 
 inline constexpr Space kTensor = Space::kTensor, kRows = Space::kRows, kColumns = Space::kColumns;
-FO_INLINE constexpr Slot squares(Space space, int index = 0) {
-  return {Slot::kSum, space, index, Fold::kAddSquares};
-}
 FO_INLINE constexpr Slot kept(Space space) { return {Slot::kKept, space, 0}; }
 FO_INLINE constexpr Slot stored(Space space) {
   return {Slot::kStored, space,
@@ -92,23 +89,9 @@ FO_INLINE V plain_update(const Scalars<Real>& s, V g, V& variance) {
   return g / maximum(sqrt(variance), splat<V>(s.least));
 }
 
-template <Space kOver, u16 kRead, u16 kWritten, bool kIsOnGrid>
-struct SweepOver {
-  static constexpr Space kSpace = kOver;
-  static constexpr u16 kReads = kRead, kWrites = kWritten;
-  static constexpr bool kOnGrid = kIsOnGrid;
-};
-template <Space kOver>
-using SideSweep = SweepOver<kOver, 0, 0, true>;
+// The passes of a tensor with two dimensions or more, in order.
 
-#define FO_APPLY(...)            \
-  template <class V, class Real> \
-  static FO_INLINE void apply(__VA_ARGS__)
-
-// The sweeps of a tensor with two dimensions or more, in order.
-
-struct SumSquares : SweepOver<Space::kElements, kGradient | kWeights, 0, true> {
-  FO_SLOTS(kInputs, input, )
+struct SumSquares : OverGrid<Adafactor, kGradient | kWeights, WeightVariants> {
   FO_SLOTS(kOutputs, output, squares(kRows), squares(kColumns), squares(kTensor))
   FO_APPLY(const Scalars<Real>&, V& p, V g, V*, const V*, V* out) {
     out[0] = out[1] = g;
@@ -116,13 +99,13 @@ struct SumSquares : SweepOver<Space::kElements, kGradient | kWeights, 0, true> {
   }
 };
 
-struct SumRows : SideSweep<kRows> {
+struct SumRows : OverSide<Adafactor, kRows> {
   FO_SLOTS(kInputs, input, stored(kRows), squares(kRows), length(2))
   FO_SLOTS(kOutputs, output, sum_of_rows())
   FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) { out[0] = advance_line(s, in); }
 };
 
-struct AdvanceRows : SideSweep<kRows> {
+struct AdvanceRows : OverSide<Adafactor, kRows> {
   FO_SLOTS(kInputs, input, stored(kRows), squares(kRows), length(2), sum_of_rows(), length(1))
   FO_SLOTS(kOutputs, output, stored(kRows), kept(kRows))
   FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) {
@@ -131,7 +114,7 @@ struct AdvanceRows : SideSweep<kRows> {
   }
 };
 
-struct AdvanceColumns : SideSweep<kColumns> {
+struct AdvanceColumns : OverSide<Adafactor, kColumns> {
   FO_SLOTS(kInputs, input, stored(kColumns), squares(kColumns), length(1))
   FO_SLOTS(kOutputs, output, stored(kColumns), kept(kColumns))
   FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) {
@@ -140,7 +123,10 @@ struct AdvanceColumns : SideSweep<kColumns> {
   }
 };
 
-struct MeasureMatrix : SweepOver<Space::kElements, kGradient, 0, true> {
+using GradientVariants = List<Uniform<DType::kFloat32>, Uniform<DType::kBFloat16>,
+                              AnyFormats<float, false>, AnyFormats<double, false>>;
+
+struct MeasureMatrix : OverGrid<Adafactor, kGradient, GradientVariants> {
   FO_SLOTS(kInputs, input, kept(kRows), kept(kColumns))
   FO_SLOTS(kOutputs, output, squares(kTensor, 1))
   FO_APPLY(const Scalars<Real>& s, V&, V g, V*, const V* in, V* out) {
@@ -148,21 +134,20 @@ struct MeasureMatrix : SweepOver<Space::kElements, kGradient, 0, true> {
   }
 };
 
-struct FindRate : SideSweep<kTensor> {
+struct FindRate : OverTensor<Adafactor> {
   FO_SLOTS(kInputs, input, squares(kTensor), squares(kTensor, 1), length(0), length(1), length(2))
-  FO_SLOTS(kOutputs, output, kept(kTensor))
-  FO_APPLY(const Scalars<Real>& s, V&, V, V*, const V* in, V* out) {
+  template <class Real>
+  static FO_INLINE void apply(Scalars<Real>& s, const double* in, double*) {
     const double size = in[2] * in[3] * in[4];
     const double scale = s.scales ? maximum<double>(sqrt(in[0] / size), s.least_scale) : 1;
-    out[0] = s.rate * scale / maximum(sqrt(in[1] / size) / s.threshold, 1.0);
+    s.rate = s.rate * scale / maximum(sqrt(in[1] / size) / s.threshold, 1.0);
   }
 };
 
-struct MoveMatrix : SweepOver<Space::kElements, kGradient | kWeights, kWeights, false> {
-  FO_SLOTS(kInputs, input, kept(kRows), kept(kColumns), kept(kTensor))
-  FO_SLOTS(kOutputs, output, )
+struct MoveMatrix : OverElements<Adafactor, kGradient | kWeights, kWeights, WeightVariants> {
+  FO_SLOTS(kInputs, input, kept(kRows), kept(kColumns))
   FO_APPLY(const Scalars<Real>& s, V& p, V g, V*, const V* in, V*) {
-    p -= add_decay(in[2] * factored_update(s, g, in), s.decay, p);
+    p -= add_decay(s.rate * factored_update(s, g, in), s.decay, p);
   }
 };
 
@@ -170,8 +155,7 @@ struct MoveMatrix : SweepOver<Space::kElements, kGradient | kWeights, kWeights, 
 
 inline constexpr u16 kOfVector = kGradient | kWeights | buffer_role(Adafactor::kVariance);
 
-struct MeasureVector : SweepOver<Space::kElements, kOfVector, 0, false> {
-  FO_SLOTS(kInputs, input, )
+struct MeasureVector : OverElements<Adafactor, kOfVector, 0, FewVariants> {
   FO_SLOTS(kOutputs, output, squares(kTensor), squares(kTensor, 1))
   FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V*, V* out) {
     out[0] = p;
@@ -179,15 +163,19 @@ struct MeasureVector : SweepOver<Space::kElements, kOfVector, 0, false> {
   }
 };
 
-struct MoveVector : SweepOver<Space::kElements, kOfVector, kOfVector & ~kGradient, false> {
-  FO_SLOTS(kInputs, input, kept(kTensor))
-  FO_SLOTS(kOutputs, output, )
-  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V* in, V*) {
-    p -= add_decay(in[0] * plain_update(s, g, state[Adafactor::kVariance]), s.decay, p);
+struct MoveVector : OverElements<Adafactor, kOfVector, kOfVector & ~kGradient, FewVariants> {
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V*, V*) {
+    p -= add_decay(s.rate * plain_update(s, g, state[Adafactor::kVariance]), s.decay, p);
   }
 };
 
-#undef FO_APPLY
+using MatrixStages =
+    StagesOf<Adafactor, SumSquares, AddOverRanks, SumRows, AddOverRanks, AdvanceRows,
+             AdvanceColumns, MeasureMatrix, AddOverRanks, FindRate, MoveMatrix>;
+
+// A vector's sums travel with a matrix's last ones, so they need no collective of their own.
+using VectorStages = StagesOf<Adafactor, AddOverRanks, AddOverRanks, MeasureVector, AddOverRanks,
+                              FindRate, MoveVector>;
 
 }  // namespace adafactor
 

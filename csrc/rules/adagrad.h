@@ -6,11 +6,10 @@
 
 namespace fo {
 
-struct Adagrad {
+struct Adagrad : NarrowRule {
   enum Option { kLrDecay = kFirstOwnOption, kWeightDecay, kEps, kInitialSum, kDecoupled };
 
   static constexpr int kStates = 1;
-  static constexpr bool kMeasures = false;
   static FO_INLINE constexpr bool is_signed(int) { return false; }
 
   template <class Real>

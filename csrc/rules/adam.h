@@ -61,9 +61,8 @@ struct Moments {
 };
 
 template <bool kAmsgrad>
-struct Adam {
+struct Adam : NarrowRule {
   static constexpr int kStates = kAmsgrad ? 3 : 2;
-  static constexpr bool kMeasures = false;
   static FO_INLINE constexpr bool is_signed(int k) { return k == 0; }
 
   template <class Real>

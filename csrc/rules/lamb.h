@@ -3,10 +3,11 @@
 #pragma once
 
 #include "rules/adam.h"
+#include "rules/passes.h"
 
 namespace fo {
 
-struct Lamb {
+struct Lamb : NarrowRule {
   enum Option {
     kGradAveraging = Moments::kOptions,
     kAlwaysAdapt,
@@ -17,7 +18,6 @@ struct Lamb {
   };
 
   static constexpr int kStates = 2;
-  static constexpr bool kMeasures = true;
   static FO_INLINE constexpr bool is_signed(int k) { return k == 0; }
 
   template <class Real>
@@ -49,35 +49,55 @@ struct Lamb {
     s.adapts = true;
     return s;
   }
+};
 
-  // Advances the state, and returns the change whose norm adapt() is given.
-  template <class V, class Real>
-  static FO_INLINE V measure(const Scalars<Real>& s, V p, V g, V* state) {
+namespace lamb {
+
+template <class Real>
+using Scalars = Lamb::Scalars<Real>;
+
+inline constexpr u16 kMoments = buffer_roles(Lamb::kStates);
+
+// Not a sum, but FusedLAMB.trust_ratios finds it among them.
+inline constexpr int kRatio = 2;
+
+template <class V, class Real>
+FO_INLINE V change(const Scalars<Real>& s, V p, const V* state) {
+  return Moments::change(s.moments, p, state[0], state[1] + s.eps_inside);
+}
+
+struct Advance : OverElements<Lamb, kGradient | kWeights | kMoments, kMoments, StepVariants> {
+  FO_SLOTS(kOutputs, output, squares(Space::kTensor, 0), squares(Space::kTensor, 1))
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V*, V* out) {
     Moments::advance(s.moments, p, g, state[0], state[1]);
-    return change(s, p, state);
-  }
-
-  // Folds the trust ratio into the learning rate, and returns it.
-  template <class Real>
-  static FO_INLINE double adapt(Scalars<Real>& s, double param_norm, double change_norm) {
-    if (!s.adapts || param_norm == 0 || change_norm == 0 || param_norm == infinity()) return 1;
-    const double ratio =
-        minimum<double>(maximum<double>(param_norm / change_norm, s.min_ratio), s.max_ratio);
-    s.lr = s.lr * ratio;
-    return ratio;
-  }
-
-  // Computing the change again moves fewer bytes than storing it, and leaves the gradient alone.
-  template <class V, class Real>
-  static FO_INLINE void apply(const Scalars<Real>& s, V& p, V, V* state) {
-    p = fma(-s.lr, change(s, p, state), p);
-  }
-
- private:
-  template <class V, class Real>
-  static FO_INLINE V change(const Scalars<Real>& s, V p, const V* state) {
-    return Moments::change(s.moments, p, state[0], state[1] + s.eps_inside);
+    out[0] = p;
+    out[1] = change(s, p, state);
   }
 };
+
+// Folds the trust ratio into the learning rate.
+struct Adapt : OverTensor<Lamb> {
+  FO_SLOTS(kInputs, input, squares(Space::kTensor, 0), squares(Space::kTensor, 1))
+  FO_SLOTS(kOutputs, output, Slot{Slot::kSum, Space::kTensor, kRatio})
+  template <class Real>
+  static FO_INLINE void apply(Scalars<Real>& s, const double* in, double* out) {
+    const double param_norm = sqrt(in[0]), change_norm = sqrt(in[1]);
+    const bool adapts = s.adapts && param_norm != 0 && change_norm != 0 && param_norm != infinity();
+    const double ratio = maximum<double>(param_norm / change_norm, s.min_ratio);
+    out[0] = adapts ? minimum<double>(ratio, s.max_ratio) : 1;
+    s.lr = s.lr * out[0];
+  }
+};
+
+// Computing the change again moves fewer bytes than storing it, and leaves the gradient alone.
+struct Move : OverElements<Lamb, kWeights | kMoments, kWeights, StepVariants> {
+  FO_APPLY(const Scalars<Real>& s, V& p, V, V* state, const V*, V*) {
+    p = fma(-s.lr, change(s, p, state), p);
+  }
+};
+
+using Stages = StagesOf<Lamb, Advance, AddOverRanks, Adapt, Move>;
+
+}  // namespace lamb
 
 }  // namespace fo

@@ -5,11 +5,10 @@
 
 namespace fo {
 
-struct Lion {
+struct Lion : NarrowRule {
   enum Option { kBeta1 = kFirstOwnOption, kBeta2, kWeightDecay };
 
   static constexpr int kStates = 1;
-  static constexpr bool kMeasures = false;
   static FO_INLINE constexpr bool is_signed(int) { return true; }
 
   template <class Real>

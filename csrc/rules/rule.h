@@ -1,17 +1,13 @@
 // The contract of an optimizer's rule. A rule is a struct with:
 //
 //   enum Option               its hyperparameters, numbered from kFirstOwnOption
-//   kStates                   how many arrays of state a parameter has
-//   is_signed(k)              whether array k can hold negative values
+//   kStates                   how many buffers a parameter has
+//   is_signed(k)              whether buffer k can hold negative values
+//   is_exact(k)               whether buffer k is never narrow; NarrowRule says no for all
 //   Scalars<Real>             what is the same for all elements of a tensor in one step
 //   derive<Real>(option, t)   computes them, in double, for step count t (1 on the first step)
-//   apply(scalars, p, g, s)   updates one value of the parameter and of each state array
-//   kMeasures                 whether a pass of measure() and a call of adapt() come before apply()
 //
-// The gradient arrives unscaled, clipped and, under `maximize`, negated. apply() and measure() are
-// templates over the value type, and use nothing but operators and core/math.h.
-//
-// A rule with sums along rows or columns is written as sweeps instead: see rules/sweeps.h.
+// Its arithmetic is a list of passes: see rules/passes.h.
 #pragma once
 
 #include "core/math.h"
@@ -21,6 +17,10 @@ namespace fo {
 
 // kSeed's Number holds a 64-bit integer in place of a double.
 enum CommonOption { kLr, kMaximize, kSeed, kEmaDecay, kFirstOwnOption };
+
+struct NarrowRule {
+  static FO_INLINE constexpr bool is_exact(int) { return false; }
+};
 
 // A gradient with the L2 penalty added. Where the penalty is off, skipping the product keeps an
 // infinite weight from making NaN.

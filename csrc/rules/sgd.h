@@ -16,9 +16,8 @@ struct SgdOptions {
 };
 
 template <bool kHasBuffer>
-struct Sgd : SgdOptions {
+struct Sgd : SgdOptions, NarrowRule {
   static constexpr int kStates = kHasBuffer ? 1 : 0;
-  static constexpr bool kMeasures = false;
   static FO_INLINE constexpr bool is_signed(int) { return true; }
 
   template <class Real>

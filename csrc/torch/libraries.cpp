@@ -1,11 +1,14 @@
 #include "torch/libraries.h"
 
+#include "vendor/platform.h"
+
 namespace fo {
 namespace {
 
-py::object helper(const char* name) {
-  return py::module_::import("fused_optim._runtime.libraries").attr(name);
-}
+// Never released, so that nothing touches Python at exit.
+py::handle g_libraries, g_admit;
+
+py::object helper(const char* name) { return g_libraries.attr(name); }
 
 class TorchMultiplier final : public Multiplier {
  public:
@@ -42,6 +45,15 @@ class TorchMultiplier final : public Multiplier {
 };
 
 }  // namespace
+
+void connect_to_python(py::object libraries, py::object admit) {
+  g_libraries = libraries.release();
+  g_admit = admit.release();
+}
+
+void admit(int gpu) {
+  if (vendor::kPlatform.is_portable) g_admit(gpu);
+}
 
 std::unique_ptr<Multiplier> multiplier_for(Device device) {
   if (!device.is_cpu()) {

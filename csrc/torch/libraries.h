@@ -10,6 +10,13 @@
 
 namespace fo {
 
+// Python calls this once, with that module and with admit(gpu), which throws unless the GPU may be
+// used.
+void connect_to_python(py::object libraries, py::object admit);
+
+// Throws unless the GPU passes the self-check, which runs the first time if this build needs one.
+void admit(int gpu);
+
 // Making and destroying these two objects needs the GIL. Using them does not.
 std::unique_ptr<Multiplier> multiplier_for(Device device);
 NormalSource normal_source_for(Device device, u64 seed);

@@ -71,6 +71,15 @@ py::object device_object(Device device) {
   return device.is_cpu() ? py::object(py::str("cpu")) : py::object(py::int_(device.gpu));
 }
 
+py::object empty(i64 count, py::handle dtype, Device device) {
+  const py::object size = py::int_(count), place = device_object(device);
+  PyObject* arguments[] = {size.ptr(), dtype.ptr(), place.ptr()};
+  auto tensor = py::reinterpret_steal<py::object>(
+      PyObject_Vectorcall(g_torch.empty.ptr(), arguments, 1, g_torch.empty_keywords.ptr()));
+  if (!tensor) throw py::error_already_set();
+  return tensor;
+}
+
 }  // namespace
 
 void connect_to_torch() {
@@ -157,10 +166,7 @@ void* current_stream(int gpu) {
   return stream;
 }
 
-void admit(int gpu) {
-  if (!vendor::kPlatform.is_portable) return;
-  py::module_::import("fused_optim._runtime.admission").attr("admit")(gpu);
-}
+py::object empty_doubles(i64 count, Device device) { return empty(count, g_torch.float64, device); }
 
 py::object copy_as_double(py::handle tensor, Device device) {
   return tensor.attr("detach")().attr("to")(device_object(device), g_torch.float64,
@@ -170,11 +176,7 @@ py::object copy_as_double(py::handle tensor, Device device) {
 // Through Python, so that running out raises the torch.OutOfMemoryError that trainers catch.
 std::shared_ptr<void> allocate_on_gpu(int gpu, std::size_t bytes) {
   const py::gil_scoped_acquire gil;
-  const py::int_ size(bytes), device(gpu);
-  PyObject* arguments[] = {size.ptr(), g_torch.uint8.ptr(), device.ptr()};
-  auto tensor = py::reinterpret_steal<py::object>(
-      PyObject_Vectorcall(g_torch.empty.ptr(), arguments, 1, g_torch.empty_keywords.ptr()));
-  if (!tensor) throw py::error_already_set();
+  py::object tensor = empty(static_cast<i64>(bytes), g_torch.uint8, {gpu});
   void* memory = result_memory(tensor, {gpu}, static_cast<i64>(bytes));
   return {memory, [owner = tensor.release()](void*) {
             const py::gil_scoped_acquire gil;

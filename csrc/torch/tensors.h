@@ -52,11 +52,10 @@ py::object borrow(void* data, DType dtype, Device device, std::vector<std::int64
 
 void* current_stream(int gpu);
 
-// Throws unless the GPU passes the self-check, which runs the first time if this build needs one.
-void admit(int gpu);
-
 // A float64 copy of a one-element tensor, on `device`.
 py::object copy_as_double(py::handle tensor, Device device);
+
+py::object empty_doubles(i64 count, Device device);
 
 // The Context's source of workspace. It takes the GIL for itself.
 std::shared_ptr<void> allocate_on_gpu(int gpu, std::size_t bytes);

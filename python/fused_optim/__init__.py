@@ -7,7 +7,7 @@ from types import ModuleType as _ModuleType
 # torch comes first, so that the compiled module finds torch's OpenMP runtime already loaded.
 import torch as _torch  # noqa: F401
 
-from . import device, distributed, ops
+from . import _C, _self_check, device, distributed, ops  # noqa: F401
 from ._checkpoint.pickles import add_released_modules as _add_released_modules
 from ._conversion.convert import convert
 from ._optimizers.adafactor import FusedAdafactor
@@ -21,6 +21,8 @@ from ._optimizers.muon_groups import muon_groups
 from ._optimizers.rule import State, rule
 from ._optimizers.sgd import FusedSGD
 from ._options.offload import Offload
+from ._runtime import admission as _admission
+from ._runtime import libraries as _libraries
 from ._tensors.clip import clip_grad_norm_
 
 __version__ = "0.3.0"
@@ -48,6 +50,8 @@ __all__ = [
     "ops",
     "rule",
 ]
+
+_C.connect(_libraries, _admission.admit)
 
 # Pickles name a class or a function by its __module__, which must outlive any move of our files.
 for _name in set(__all__) - {"device", "distributed", "ops"}:

@@ -22,6 +22,7 @@ from ._optimizers.lion import FusedLion
 from ._optimizers.muon import FusedMuon
 from ._optimizers.rule import rule
 from ._optimizers.sgd import FusedSGD
+from ._runtime import admission
 from ._tensors.clip import clip_grad_norm_
 
 _Results = dict[str, Tensor]
@@ -32,7 +33,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Whole tiles and a ragged one, rows that no vector fits, and a vector.
 _SHAPES = ((72, 136), (7, 13), (301,))
 
-# A format for each kernel of csrc/passes/variants.h, and two for the kernel that takes the rest.
+# A format for each kernel of csrc/formats/variants.h, and two for the kernel that takes the rest.
 _MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True}
 _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     *((dtype, {"master_weights": False}) for dtype in _DTYPES),
@@ -232,3 +233,6 @@ def _compare(case: str, actual: _Results, expected: _Results, tolerance: float) 
                 f"CPU's, by up to {float(errors.max()):.3g}"
             )
     return ""
+
+
+admission.CHECKS.update(built_in_kernels=built_in_kernels, compiled_rules=compiled_rules)

@@ -32,12 +32,12 @@ void fill(std::vector<u8>& array, DType dtype) {
 
 void train(const Program& rule, Formats formats) {
   std::vector<u8> arrays[kMaxArrays];
-  float step = 0, ratio = 0;
+  float step = 0;
   u32 id = 7;
   Operands tensor{{}, kSize, 0, 0, &step, &id};
   for (int k = 0; k < kMaxArrays; ++k) {
-    if (k == kAverage && formats.state == DType::kBFloat16) continue;  // some have no average
-    arrays[k].resize(bytes_of(k, formats, kSize));
+    if (k == kAverage && formats.state == Encoding::kBFloat16) continue;  // some have no average
+    arrays[k].resize(kSize * sizeof(double));
     tensor.arrays[k] = arrays[k].data();
   }
   fill(arrays[kOutput], formats.output);
@@ -53,15 +53,14 @@ void train(const Program& rule, Formats formats) {
     fill(arrays[kInput], formats.input);
     Worklist work({}, Route::kResident, cpu::make_backend(2));
     work.add_options(options);
-    work.add(&rule, formats, 0) = tensor;
+    work.add(&rule, formats, 0, tensor);
     double norm;
     take_norm(work, {2, &norm, true}, Scope::kAllTensors);
-    StepArgs args{};
-    args.scaling = {Number::of(norm), Number::of(1), Number::of(0), 100, true, nullptr, nullptr};
-    args.ratios = &ratio;
-    Executor executor(work, std::make_unique<OneWindow>(*work.backend), args, nullptr);
+    const GradientScaling scaling{Number::of(norm), Number::of(1), Number::of(0), 100, true,
+                                  nullptr,          nullptr};
+    Executor executor(work, std::make_unique<OneWindow>(*work.backend), scaling, nullptr, {});
     executor.prepare();
-    executor.update(0);
+    executor.update({});
   }
   for (const std::vector<u8>& array : arrays) {
     for (const u8 byte : array) g_checksum = (g_checksum ^ byte) * 0x100000001b3;
@@ -69,8 +68,8 @@ void train(const Program& rule, Formats formats) {
 }
 
 void train_in_every_format(const Program& rule) {
-  train(rule, {DType::kFloat64, DType::kFloat64, DType::kFloat64});
-  for (const DType state : {DType::kFloat32, DType::kBFloat16, DType::kUInt8}) {
+  train(rule, {DType::kFloat64, DType::kFloat64});
+  for (const Encoding state : {Encoding::kPlain, Encoding::kBFloat16, Encoding::kInt8}) {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
       train(rule, {dtype, dtype, state});
       if (dtype != DType::kFloat32) train(rule, {dtype, dtype, state, Rounding::kWithMaster});
@@ -79,15 +78,18 @@ void train_in_every_format(const Program& rule) {
   }
 }
 
-template <class... Rule>
-void train_each(List<Rule...>) {
-  (train_in_every_format(program_of<Rule>()), ...);
+// Leaves out the programs that need to know a shape.
+template <class... Stages>
+void train_each(List<Stages...>) {
+  for (const Program& rule : {program_of(Stages{})...}) {
+    if (!rule.needs_frames && !rule.fit_to) train_in_every_format(rule);
+  }
 }
 
 }  // namespace
 }  // namespace fo
 
 int main() {
-  fo::train_each(fo::PlainRules{});
+  fo::train_each(fo::BuiltIn{});
   std::printf("%s %016llx\n", fo::cpu::active_isa().name.c_str(), fo::g_checksum);
 }

@@ -179,7 +179,7 @@ def test_nvrtc_compiles_sums_along_rows_and_columns(nvrtc):
     def function(p, g, m, factor):
         return p - factor * g / g.norm(dim=-1, keepdim=True), m + g.amax(-2, keepdim=True) / p.sum()
 
-    assert (code := rules.source_of(0.5, function)).sweeps > 1
+    assert (code := rules.source_of(0.5, function)).passes > 1
     assert kernels.image_of("Test", code, 0, Nvrtc(nvrtc[0])).startswith(b"\x7fELF")
 
 

@@ -70,9 +70,9 @@ def test_hiprtc_compiles_a_rule_with_reductions(variant, tmp_path):
 
     code = rules.source_of(0.3, function)
     found = kernels_in(kernels.image_of("Test", code, variant, Hiprtc(TARGET)), tmp_path)
-    sweeps = {f"fo_sweep{at}" for at in range(code.sweeps)}
-    assert code.sweeps > 1
-    assert {kernel["name"] for kernel in found} == {"fo_prepare", *sweeps}
+    passes = {f"fo_pass{at}" for at in range(code.passes)}
+    assert code.passes > 1
+    assert {kernel["name"] for kernel in found} == {"fo_prepare", *passes}
     assert max(int(kernel["kernarg_segment_size"]) for kernel in found) <= 4096
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from fused_optim import FusedAdamW, Offload
-from fused_optim._offload import placement
 from fused_optim._offload.budget import Budget
 from fused_optim._optimizers.base import core_of
 from fused_optim._options.tables import Tables
@@ -22,10 +21,9 @@ EACH = 100_004  # the bytes of AdamW's state for one of those
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, cpu_offloads):
     """The CPU as a GPU of 2 MB, of which the last 100 kB are always left free."""
     memory = types.SimpleNamespace(peak=0, now=0)
-    monkeypatch.setattr(placement, "OFFLOADS_CPU_PARAMETERS", True)
     monkeypatch.setattr(gpu_room, "can_measure", lambda device: True)
     monkeypatch.setattr(gpu_room, "capacity", lambda device: 2_000_000)
     monkeypatch.setattr(gpu_room, "peak_and_now", lambda device: (memory.peak, memory.now))

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 
-from fused_optim import _C, CPUAdamW, FusedAdamW, HybridAdam, Offload, rule
+from fused_optim import CPUAdamW, FusedAdamW, HybridAdam, Offload, rule
 from fused_optim.compat import apex
 from harness import (
     INF,
@@ -67,11 +67,10 @@ def test_state_in_files_and_a_budget(make, offloading, compute, tmp_path):
 
 
 @every_optimizer
-@pytest.mark.parametrize("delays", [(1000, 0), (0, 1000)], ids=["inward", "outward"])
+@pytest.mark.usefixtures("late_copies")
 @pytest.mark.parametrize("device", ["cpu"])
-def test_each_stage_waits_for_the_late_copies_of_the_one_before(make, offloading, compute, delays):
+def test_each_stage_waits_for_the_late_copies_of_the_one_before(make, offloading, compute):
     resident, offloaded = pair(make, offloading, Offload(compute=compute))
-    _C.delay_host_copies(*delays)
     step_together(resident, offloaded, steps=2)
     assert_same(offloaded, resident)
 

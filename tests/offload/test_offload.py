@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from fused_optim import (
-    _C,
     CPUAdam,
     CPUAdamW,
     FusedAdamW,
@@ -18,9 +17,9 @@ from fused_optim import (
     HybridAdam,
     ops,
 )
-from fused_optim._offload import staging
 from fused_optim._runtime import host_memory
 from fused_optim._runtime.meminfo import resident_bytes
+from fused_optim._state import staging
 from fused_optim._tensors import layouts
 from harness import (
     ADAMW,
@@ -196,15 +195,14 @@ def test_slots_are_not_reused_while_copies_are_held_up(compute):
         assert_same(offloaded, resident)
 
 
-@pytest.mark.parametrize("delays", [(2000, 0), (0, 2000)], ids=["inward", "outward"])
+@pytest.mark.usefixtures("late_copies")
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("device", ["cpu"])
-def test_late_copies_change_no_bit(offloading, compute, delays, in_backward, small_buckets):
+def test_late_copies_change_no_bit(offloading, compute, in_backward, small_buckets):
     models = twins(offloading, torch.bfloat16)
     resident = FusedAdamW(models[0].parameters(), master_weights=True)
     offloaded = CPUAdamW(models[1].parameters(), offload_compute=compute)
     train(models[0], resident)
-    _C.delay_host_copies(*delays)
     train(models[1], offloaded, in_backward=in_backward)
     assert_same(offloaded, resident)
     assert (offloaded.memory_report()["staging_bytes"] > 0) == (compute == "cpu")

@@ -101,7 +101,7 @@ def test_a_gpu_with_no_code_is_told_how_to_rebuild():
 import torch
 from fused_optim import ops
 from fused_optim._runtime import admission
-admission.admit = lambda gpu: None  # a portable build's self-check would need torch's kernels
+admission.CHECKS["built_in_kernels"] = lambda _: ""  # a portable build's would need torch's kernels
 ops.l2norm([torch.ones(4).cuda()])
 """
     result = python("-c", script, check=False, CUDA_FORCE_PTX_JIT="1", CUDA_DISABLE_PTX_JIT="1")

@@ -74,7 +74,7 @@ def test_it_has_a_format_for_each_kernel(monkeypatch):
     for dtype, options in _self_check._FORMATS:
         with pytest.raises(LookupError):
             step_together(rules.AdamW(parameters("cpu", dtype, _self_check._SHAPES), **options))
-    listed = (ROOT / "csrc/passes/variants.h").read_text().partition("using StepVariants")[2]
+    listed = (ROOT / "csrc/formats/variants.h").read_text().partition("using StepVariants")[2]
     assert variants == set(range(len(re.findall("Fixed|AnyFormats", listed.partition(";")[0]))))
 
 
@@ -146,7 +146,7 @@ def test_threads_share_one_check_which_has_none_of_their_modes(unchecked, monkey
         with torch.inference_mode(), torch.device("cuda"):
             admission.admit(0)
 
-    monkeypatch.setattr(_self_check, "built_in_kernels", noting)
+    monkeypatch.setitem(admission.CHECKS, "built_in_kernels", noting)
     for thread in (threads := [threading.Thread(target=use) for _ in range(3)]):
         thread.start()
     for thread in threads:

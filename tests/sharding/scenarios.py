@@ -20,11 +20,11 @@ import rules
 from checkpoints import sharded as released
 from fused_optim import CPUAdamW, FusedMuon, GradScaler, HybridAdam
 from fused_optim import clip_grad_norm_ as clip
-from fused_optim._offload import placement
 from fused_optim._optimizers.base import core_of
 from fused_optim._step.resolver import Resolver
 from fused_optim.distributed import load_optimizer
 from harness import ADAMW, ELEMENTWISE, INF, KINDS, LAMB, assert_same, give_grads, parameters
+from host_offload import offloading_cpu_parameters
 from meshes import grid, row, whole
 from rank_pool import DEVICE
 
@@ -227,7 +227,7 @@ def placements_on_a_row():
     )
 
 
-@mock.patch.object(placement, "OFFLOADS_CPU_PARAMETERS", True)
+@offloading_cpu_parameters()
 def offloaded_shards():
     """LAMB's sums come from the pieces of each shard, and then from the other ranks."""
     mesh, rank, size = row()

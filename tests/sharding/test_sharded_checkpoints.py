@@ -20,9 +20,9 @@ from ways import WAYS, load_sharded, save_full, save_sharded
 
 from fused_optim import CPUAdamW, FusedAdamW, FusedSGD
 from fused_optim._checkpoint.folder import Folder
-from fused_optim._offload import placement
 from fused_optim.distributed import load_optimizer
 from harness import ADAMW, LION, MODES, STATE_ERRORS, assert_same, params_of, through_a_file
+from host_offload import offloading_cpu_parameters
 from meshes import (
     gathered,
     give_known_gradients,
@@ -42,7 +42,7 @@ FORMATS = {
     **MODES,
     "split-between-devices": (torch.bfloat16, {**MODES["master-int8"][1], **_SPLIT}),
 }
-offloading_here = mock.patch.object(placement, "OFFLOADS_CPU_PARAMETERS", True)
+offloading_here = offloading_cpu_parameters()
 
 
 def network(dtype, columns=64):

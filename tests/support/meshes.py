@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fused_optim._offload import placement, staging
+from fused_optim._state import staging
 from harness import params_of
+from host_offload import offloading_cpu_parameters
 from rank_pool import DEVICE
 
 
@@ -32,7 +33,7 @@ def grid():
 def offloading_here():
     """Offloads CPU parameters too, in chunks so small that shards are cut into pieces."""
     with (
-        mock.patch.object(placement, "OFFLOADS_CPU_PARAMETERS", True),
+        offloading_cpu_parameters(),
         mock.patch.object(staging, "CHUNK_BYTES", dict.fromkeys(staging.CHUNK_BYTES, 1 << 14)),
         mock.patch.object(staging, "_host_rings", type(staging._host_rings)()),
     ):

@@ -88,10 +88,19 @@ def _released_placement(compute: str, state_dir: object, gpu_state_bytes: float)
 
 def add_released_modules(package: types.ModuleType) -> None:
     """Lets pickle find what release 0.1.0 named by the private module that defined it."""
-    public = {name: getattr(package, name) for name in package.__all__}
-    definers = "_adagrad _adam _clip _grad_scaler _lamb _lion _muon _rule _sgd"
+    public = {
+        "_adagrad": "FusedAdagrad",
+        "_adam": "CPUAdam CPUAdamW FusedAdam FusedAdamW HybridAdam",
+        "_clip": "clip_grad_norm_",
+        "_grad_scaler": "GradScaler",
+        "_lamb": "FusedLAMB",
+        "_lion": "FusedLion",
+        "_muon": "FusedMuon",
+        "_rule": "State rule",
+        "_sgd": "FusedSGD",
+    }
     contents: dict[str, dict[str, Any]] = {
-        **{name: dict(public) for name in definers.split()},
+        **{key: {n: getattr(package, n) for n in names.split()} for key, names in public.items()},
         "_ascend": {
             name: getattr(package.device, name)
             for name in ("check_ipc_version_support", "get_npu_versions")

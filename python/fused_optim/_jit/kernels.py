@@ -21,8 +21,9 @@ _lock = ForkSafeLock()
 _loaded: dict[tuple[Source, int, int | str], _C.Compiled] = {}
 
 
-def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
+def load(name: str, source: Source, gpu: int, variant: int, statistics: bool) -> _C.Compiled:
     """`gpu` is -1 for the CPU. `name` is for messages."""
+    source = source._replace(takes_statistics=statistics)
     key = (source, variant, gpu if gpu >= 0 else _C.active_isa())
     if key not in _loaded:
         cuda_graphs.refuse(f"the first step of {name}, which loads its kernels")
@@ -37,13 +38,13 @@ def load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
 def _load(name: str, source: Source, gpu: int, variant: int) -> _C.Compiled:
     if gpu >= 0:
         image = image_of(name, source, variant, compilers.for_gpu(gpu))
-        return _C.load_for_gpu(gpu, image, source.sweeps)
+        return _C.load_for_gpu(gpu, image, len(source.exported))
     # From memory: these are the very bytes that were checked, and no noexec mount is in the way.
     image = image_of(name, source, variant, HostCompiler())
     with open(_file_in_memory(), "wb") as file:
         file.write(image)
         file.flush()
-        return _C.load_for_cpu(_path_of(file.fileno(), image), source.sweeps)
+        return _C.load_for_cpu(_path_of(file.fileno(), image), len(source.exported))
 
 
 def _file_in_memory() -> int:

@@ -50,7 +50,7 @@ def programs_of(
         if (written.source, used) not in known:
             verify.verify(function, results, states, signed, keywords, defaults, shape.ndim)
             name = getattr(function, "__name__", "Rule")
-            known[written.source, used] = _program(name, written, used, len(states))
+            known[written.source, used] = _program(name, written, used)
         return known[written.source, used]
 
     by_ndim: dict[int, _C.Program] = {}
@@ -104,9 +104,12 @@ def _used_states(
     return used
 
 
-def _program(name: str, written: source.Written, used: int, states: int) -> _C.Program:
+def _program(name: str, written: source.Written, used: int) -> _C.Program:
     load = functools.partial(kernels.load, name, written.source)
     program = _C.Program(written.scalars_bytes, used, load)
-    for index, stage in enumerate(written.stages):
-        program.add_sweep(index, *stage, states)
+    exchanges = 0
+    for stage in written.stages:
+        for _ in range(exchanges, exchanges := stage.turn):
+            program.add_exchange()
+        program.add_pass(*stage[1:])
     return program

@@ -1,4 +1,4 @@
-"""Writing a traced rule as the structs that csrc/rules/sweeps.h describes.
+"""Writing a traced rule as the structs that csrc/rules/passes.h describes.
 
 Nothing of the user's gets in but positions, and the bits of constants.
 """
@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .. import _C
-from .nodes import LENGTHS, Level, Node, Value, operand_of
-from .schedule import Sweep, role_of
+from .nodes import LENGTHS, PARAM, Level, Node, Value, operand_of
+from .schedule import Pass, role_of
 
 STEP = Node("static_cast<double>(step)")
 
 _RULE = """\
 #include "rules/functions.h"
-#include "rules/sweeps.h"
+#include "rules/passes.h"
 #include "passes/prepare.h"
-#include "passes/variants.h"
 
 namespace fo {{
 
@@ -39,33 +38,40 @@ struct Traced {{
 }};
 
 static_assert(sizeof(TensorScalars<Traced, double>) <= {scalars_bytes});
-{sweeps}
+{passes}
 }}  // namespace fo
 """
 
-_SWEEP = """
-struct Sweep{index} {{
-  static constexpr Space kSpace = Space{{{space}}};
-  static constexpr u16 kReads = {reads}, kWrites = {writes};
-  static constexpr bool kOnGrid = {is_on_grid};
+_PASS = """
+struct Pass{index}
+    : Over<Traced, Space{{{space}}}, {is_on_grid}, {reads}, {writes}, StepVariants> {{
   FO_SLOTS(kInputs, input, {inputs})
   FO_SLOTS(kOutputs, output, {outputs})
 
-  template <class V, class Real>
-  static FO_INLINE void apply(const Traced::Scalars<Real>& s, V& p, V g, V* state, const V* in,
-                              V* out) {{
+  FO_APPLY({arguments}) {{
     {apply}
   }}
 }};
 """
+_ARGUMENTS = "const Traced::Scalars<Real>& s, V& p, V g, V* state, const V* in, V* out"
+_ARGUMENTS_FOR_A_TENSOR = "Traced::Scalars<Real>& s, const V* in, V* out"
 
 
 class Source(NamedTuple):
     rule: str
-    sweeps: int
+    passes: int
+    mover: int  # the pass that moves the weights
+    takes_statistics: bool = False  # then only that pass is compiled
+
+    @property
+    def exported(self) -> Sequence[int]:
+        return [self.mover] if self.takes_statistics else range(self.passes)
 
     def for_variant(self, variant: int, entry_points: str) -> str:
-        exports = (f"FO_EXPORT_SWEEP(fo_sweep{at}, fo::Sweep{at})\n" for at in range(self.sweeps))
+        exports = (
+            f"FO_EXPORT_PASS(fo_pass{at}, fo::Pass{index}, {int(self.takes_statistics)})\n"
+            for at, index in enumerate(self.exported)
+        )
         return (
             f"{self.rule}\n"
             "namespace fo {\n"
@@ -76,13 +82,14 @@ class Source(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """What the engine needs to know of a sweep."""
+    """What the engine needs to know of a pass."""
 
     turn: int
     space: _C.Space
     is_on_grid: bool
     reads: int
     writes: int
+    inputs: list[_C.Slot]  # writing the pass finds them
     outputs: list[_C.Slot]
 
 
@@ -97,19 +104,19 @@ def option(position: int) -> Node:
 
 
 def write(
-    sweeps: Sequence[Sweep], states: Sequence[Node], signed: Sequence[bool], exact: Sequence[bool]
+    passes: Sequence[Pass], states: Sequence[Node], signed: Sequence[bool], exact: Sequence[bool]
 ) -> Written:
-    scalars, slots = _Scalars(), _Slots(sweeps, states)
-    stages = [slots.stage_of(sweep) for sweep in sweeps]
+    scalars, slots = _Scalars(), _Slots(passes, states)
+    stages = [slots.stage_of(current) for current in passes]
     texts = [
-        _write_sweep(index, sweep, stages[index], scalars, slots)
-        for index, sweep in enumerate(sweeps)
+        _write_pass(index, current, stages[index], scalars, slots)
+        for index, current in enumerate(passes)
     ]
     derive = [f"const double {name} = {text};" for text, name in scalars.expressions.names.items()]
-    derive += [f"s[{index}] = {name};" for name, index in scalars.positions.items()]
+    derive += [f"s[{index}] = {name};" for name, index in scalars.derived()]
     count = max(len(scalars.positions), 1)
-    # They are doubles at most, follow two others, and end on 16 bytes.
-    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * ((count + 3) // 2)
+    # They are doubles at most, have three others beside them, and end on 16 bytes.
+    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * ((count + 4) // 2)
     rule = _RULE.format(
         states=len(states),
         signed_bits=_bits(signed),
@@ -117,41 +124,48 @@ def write(
         scalars=count,
         derive="\n    ".join(derive),
         scalars_bytes=scalars_bytes,
-        sweeps="".join(texts),
+        passes="".join(texts),
     )
-    return Written(Source(rule, len(sweeps)), stages, scalars_bytes)
+    mover = next(at for at, current in enumerate(passes) if PARAM in current.stored)
+    return Written(Source(rule, len(passes), mover), stages, scalars_bytes)
 
 
 class _Slots:
     """Numbers the sums and the kept values of each space."""
 
-    def __init__(self, sweeps: Sequence[Sweep], states: Sequence[Node]) -> None:
+    def __init__(self, passes: Sequence[Pass], states: Sequence[Node]) -> None:
         self._states = states
         self._of: dict[tuple[_C.SlotKind, Node], _C.Slot] = {}
         counts = collections.Counter[tuple[_C.SlotKind, Level]]()
-        for sweep in sweeps:
-            for kind, nodes in (_C.SlotKind.SUM, sweep.reductions), (_C.SlotKind.KEPT, sweep.kept):
+        for current in passes:
+            for kind, nodes in (
+                (_C.SlotKind.SUM, current.reductions),
+                (_C.SlotKind.KEPT, current.kept),
+            ):
                 for node in nodes:
                     self._of[kind, node] = _slot(kind, node, counts[kind, node.level])
                     counts[kind, node.level] += 1
 
-    def input_for(self, node: Node, sweep: Sweep) -> _C.Slot:
-        if sweep.level == Level.ELEMENTS:
+    def input_for(self, node: Node, current: Pass) -> _C.Slot:
+        if current.level == Level.ELEMENTS:
             return self._of[_C.SlotKind.KEPT, node]
         if node in LENGTHS:
             return _slot(_C.SlotKind.LENGTH, node, LENGTHS.index(node))
         return self._stored(node) if node.fold is None else self._of[_C.SlotKind.SUM, node]
 
-    def stage_of(self, sweep: Sweep) -> Stage:
+    def stage_of(self, current: Pass) -> Stage:
         """The outputs are in the order of reductions, kept values and states."""
-        outputs = [self._of[_C.SlotKind.SUM, node] for node in sweep.reductions]
-        outputs += [self._of[_C.SlotKind.KEPT, node] for node in sweep.kept]
+        outputs = [self._of[_C.SlotKind.SUM, node] for node in current.reductions]
+        if current.level != Level.TENSOR:  # what is kept of a whole tensor joins its scalars
+            outputs += [self._of[_C.SlotKind.KEPT, node] for node in current.kept]
         reads = writes = 0
-        if sweep.level == Level.ELEMENTS:
-            reads, writes = self._roles(sweep.arrays_read()), self._roles(sweep.stored)
+        if current.level == Level.ELEMENTS:
+            reads, writes = self._roles(current.arrays_read()), self._roles(current.stored)
         else:
-            outputs += map(self._stored, sweep.stored)
-        return Stage(sweep.turn, sweep.level.space, sweep.is_on_grid, reads, writes, outputs)
+            outputs += map(self._stored, current.stored)
+        return Stage(
+            current.turn, current.level.space, current.is_on_grid, reads, writes, [], outputs
+        )
 
     def _stored(self, state: Node) -> _C.Slot:
         return _slot(_C.SlotKind.STORED, state, self._states.index(state))
@@ -184,14 +198,18 @@ class _Expressions:
 
 
 class _Scalars:
-    """What derive() computes once for each tensor."""
+    """What derive() computes once for each tensor, and what passes over whole tensors keep."""
 
     def __init__(self) -> None:
         self.expressions = _Expressions("u", self._input)
-        self.positions: dict[str, int] = {}
+        self.positions: dict[str | Node, int] = {}
 
     def item_for(self, node: Node) -> str:
-        return f"s[{self.positions.setdefault(self.expressions.name(node), len(self.positions))}]"
+        key = node if node.level == Level.TENSOR else self.expressions.name(node)
+        return f"s[{self.positions.setdefault(key, len(self.positions))}]"
+
+    def derived(self) -> list[tuple[str, int]]:
+        return [(key, index) for key, index in self.positions.items() if isinstance(key, str)]
 
     @staticmethod
     def _input(value: Value) -> str | None:
@@ -200,29 +218,38 @@ class _Scalars:
         return None if value.arguments else value.name
 
 
-def _write_sweep(index: int, sweep: Sweep, stage: Stage, scalars: _Scalars, slots: _Slots) -> str:
-    inputs: list[_C.Slot] = []
+def _write_pass(index: int, current: Pass, stage: Stage, scalars: _Scalars, slots: _Slots) -> str:
+    inputs = stage.inputs
 
     def given(value: Value) -> str | None:
         if not isinstance(value, Node):
             return f"splat<V>(static_cast<Real>({_constant(value)}))"
-        if not sweep.is_given(value):
-            # A side sweep computes in double, but what it leaves must fit the parameter's type.
+        if not current.is_given(value):
+            # A side pass computes in double, but what it leaves must fit the parameter's type.
             return "splat<V>(fn::largest(Real{}))" if value.name == "largest" else None
-        if value.level == Level.OPTIONS:
+        if value.level == Level.OPTIONS or (value.level, current.level) == (
+            Level.TENSOR,
+            Level.ELEMENTS,
+        ):
             return f"splat<V>({scalars.item_for(value)})"
         if value.level == Level.ELEMENTS:
-            return sweep.reloaded.get(value, value).name
-        inputs.append(slots.input_for(value, sweep))
+            return current.reloaded.get(value, value).name
+        inputs.append(slots.input_for(value, current))
         return f"in[{len(inputs) - 1}]"
 
-    results: list[Value] = [*map(operand_of, sweep.reductions), *sweep.kept, *sweep.stored.values()]
+    results: list[Value] = [
+        *map(operand_of, current.reductions),
+        *current.kept,
+        *current.stored.values(),
+    ]
     targets = [f"out[{at}]" for at in range(len(stage.outputs))]
-    targets += [node.name for node in sweep.stored if node.level == Level.ELEMENTS]
+    if current.level == Level.TENSOR:
+        targets = [*map(scalars.item_for, current.kept), *targets]
+    targets += [node.name for node in current.stored if node.level == Level.ELEMENTS]
     expressions = _Expressions("v", given)
     stores = [f"{to} = {expressions.name(v)};" for to, v in zip(targets, results, strict=True)]
     lines = [f"const V {name} = {text};" for text, name in expressions.names.items()]
-    return _SWEEP.format(
+    return _PASS.format(
         index=index,
         space=int(stage.space),
         reads=stage.reads,
@@ -230,6 +257,7 @@ def _write_sweep(index: int, sweep: Sweep, stage: Stage, scalars: _Scalars, slot
         is_on_grid=int(stage.is_on_grid),
         inputs=", ".join(map(_spell, inputs)),
         outputs=", ".join(map(_spell, stage.outputs)),
+        arguments=_ARGUMENTS_FOR_A_TENSOR if current.level == Level.TENSOR else _ARGUMENTS,
         apply="\n    ".join(lines + stores),
     )
 

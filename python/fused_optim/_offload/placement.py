@@ -21,14 +21,11 @@ from .._runtime.threads import thread_count
 from .._state import formats
 from .._state.location import Location
 from .._state.placement import Placement
+from .._state.staging import Staging
 from .._state.traffic import Pass, passes_of
 from .._tensors import layouts, shards
 from .._tensors.results import CPU
 from . import room, routes
-from .staging import Staging
-
-# Tests turn this on, so that the pipeline runs without a GPU, by csrc/cpu/transfer_queue.cpp.
-OFFLOADS_CPU_PARAMETERS = False
 
 _ROUTES = {
     "auto": None,
@@ -52,20 +49,18 @@ class Offloaded(Placement):
         self._directory = Path(offload.state_dir) if offload.state_dir else None
         self.takes_any_device = offload.gpu_state_bytes == 0
         self.is_split = offload.gpu_state_bytes not in (None, 0)
-        self._locations = _C.StateLocations(bool(self._directory) or OFFLOADS_CPU_PARAMETERS)
+        self._locations = _C.StateLocations(bool(self._directory) or self.may_offload(CPU))
         self.locations = self._locations
-        self._staging = Staging()
+        self.staging = Staging()
         self._arena: Arena | None = None
         # For each GPU parameter that has been decided on: its device, and the bytes granted there.
         # By id, because torch.utils.swap_tensors refuses a tensor that has a weak reference.
         self._grants: dict[int, tuple[torch.device, int]] = {}
         self._granted: Counter[torch.device] = Counter()
 
-    def make_ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
-        return self._staging.ring(gpu, route, travelling_bytes)
-
-    def staging_bytes(self) -> int:
-        return self._staging.host_bytes
+    @staticmethod
+    def may_offload(device: torch.device) -> bool:
+        return device.type != "cpu"
 
     def check_directory(self) -> None:
         """Makes `state_dir`, or raises. Unpickling does not, as the state may only be read."""
@@ -91,11 +86,13 @@ class Offloaded(Placement):
         if not self._has_room and self._directory is None:
             measure = functools.partial(self._bytes_of, tables)
             available = meminfo.free_bytes() + meminfo.free_swap_bytes()
-            room.check(self.offload, tables, measure, may_offload, available)
+            room.check(self.offload, tables, measure, self.may_offload, available)
             self._has_room = True
 
     def takes_gradients_from(self, device: torch.device) -> bool:
-        return (may_offload(device) or self._directory is not None) and not self._is_inherited()
+        return (
+            self.may_offload(device) or self._directory is not None
+        ) and not self._is_inherited()
 
     def arena_for(self, device: torch.device) -> Arena:
         self._arena = self._arena or Arena(self._directory, device.index)
@@ -104,7 +101,7 @@ class Offloaded(Placement):
     def locate(self, param: Tensor, group: Group, tables: Tables) -> Location:
         self.check_room(tables)
         device = Location.beside(param).device
-        if not may_offload(device):
+        if not self.may_offload(device):
             return Location(CPU, arena=self.arena_for(device) if self._directory else None)
         if self._stays(param, group, tables):
             return Location(device)
@@ -184,7 +181,9 @@ class Offloaded(Placement):
             self._granted[device] += granted
         for group in tables.groups:
             for param in (p for p in group["params"] if may_get_gradient(p) or p in tables.state):
-                if id(param) not in self._grants and may_offload(shards.local_part(param).device):
+                if id(param) not in self._grants and self.may_offload(
+                    shards.local_part(param).device
+                ):
                     self._decide(param, group, tables)
 
     def _gpu_bytes(self, device: torch.device, tables: Tables) -> float:
@@ -199,7 +198,3 @@ class Offloaded(Placement):
         self._granted[device] += granted
         self._grants[id(param)] = (device, granted)
         return granted > 0
-
-
-def may_offload(device: torch.device) -> bool:
-    return device.type != "cpu" or OFFLOADS_CPU_PARAMETERS

@@ -10,8 +10,8 @@ import torch
 from .. import _C
 from .._runtime import links
 from .._runtime.host_memory import Arena
+from .._state.staging import CHUNK_BYTES
 from .._state.traffic import Pass
-from .staging import CHUNK_BYTES
 
 
 class Rates(NamedTuple):

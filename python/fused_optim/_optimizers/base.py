@@ -292,7 +292,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         core = self._core
         gradients = core.gradients.memories() if core.gradients else {}
-        return report.memory_report(self.state, gradients, core.placement.staging_bytes())
+        staging = core.placement.staging
+        return report.memory_report(self.state, gradients, staging.host_bytes if staging else 0)
 
     def cost_report(self) -> traffic.CostReport:
         """How many passes over the elements a step makes, and how many bytes those read and write.

@@ -9,6 +9,8 @@ from .._options.common import KEYWORDS, Betas, CommonOptions, Params
 from .._options.groups import check_betas_alike, decay_mode
 from .._options.rule_spec import RADAM, Lookalike, RuleSpec
 from .._options.signatures import spelling_out
+from .._options.tables import Tables
+from .._tensors import results
 from .adam import FusedAdam
 from .base import FusedOptimizer, core_of
 
@@ -18,6 +20,7 @@ SPEC = RuleSpec(
     ("lr", "betas", "eps", "weight_decay", "grad_averaging"),
     saved_if_not={"decoupled_weight_decay": True, "bias_correction": True, "use_nvlamb": False},
     fixed={"amsgrad": False},
+    ratio_slot=_C.TRUST_RATIO,
     lookalikes=(
         RADAM,
         Lookalike(
@@ -87,7 +90,10 @@ class FusedLAMB(FusedOptimizer, spec=SPEC):
     def trust_ratios(self) -> dict[Tensor, Tensor]:
         """norm(p) / norm(u) of each parameter in the last step, as 0-d tensors; 1 if skipped."""
         outcome = core_of(self).status.outcome
-        if outcome is None or outcome.ratios is None:
+        if outcome is None or not outcome.ratios:
             return {}
-        params, ratios = outcome.ratios
+        updated = {id(param) for params, _ in outcome.ratios for param in params}
+        params = [param for param in Tables.of(self).params() if id(param) in updated]
+        ratios = results.table_of(outcome.ratios, params)[0].float()
+        ratios.masked_fill_(outcome.skipped.to(ratios.device, non_blocking=True), 1)
         return dict(zip(params, ratios.unbind(), strict=True))

@@ -1,6 +1,7 @@
 """What Python needs to know of a rule. Each optimizer class has one RuleSpec."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -56,6 +57,12 @@ class RuleSpec:
     marks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # What to tell a user whose checkpoint has other groups than the optimizer.
     regrouping_advice: str = ""
+    # Where the rule leaves each tensor's trust ratio, among the sums over whole tensors.
+    ratio_slot: int | None = None
+
+    @functools.cached_property
+    def exchanges(self) -> list[_C.Exchange]:
+        return self.schema.exchanges
 
     @property
     def constant_keys(self) -> Group:
@@ -65,7 +72,7 @@ class RuleSpec:
     @property
     def needs_whole_tensors(self) -> bool:
         """Whether a flat piece of a parameter would give another update than the parameter."""
-        return self.schema.depends_on_shapes or self.schema.exchanges_sums
+        return self.schema.depends_on_shapes or _C.Exchange.SUMS in self.exchanges
 
     @property
     def has_same_bits_everywhere(self) -> bool:

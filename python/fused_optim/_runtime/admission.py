@@ -1,7 +1,7 @@
 """A build that nobody has run on its hardware uses a GPU only once it has passed the self-check."""
 
-import importlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -14,13 +14,12 @@ _lock = ForkSafeLock()
 _this_thread = threading.local()
 # By GPU and name of the check: the difference that it found, or "" if there was none.
 _verdicts: dict[tuple[int, str], str] = {}
+#: By name. The checks use every layer of the package, so they register themselves here.
+CHECKS: dict[str, Callable[[torch.device], str]] = {}
 
 
 def admit(gpu: int, check: str = "built_in_kernels") -> None:
-    """Raises if the GPU differs from the CPU. `check` names a function of fused_optim._self_check.
-
-    The module calls this whenever it plans work for a GPU.
-    """
+    """Raises if the GPU differs from the CPU. The module calls this before any work on a GPU."""
     if not _C.GPU_IS_PORTABLE or getattr(_this_thread, "is_checking", False):
         return
     if (gpu, check) not in _verdicts:
@@ -39,8 +38,5 @@ def admit(gpu: int, check: str = "built_in_kernels") -> None:
 
 def _run(gpu: int, check: str) -> str:
     _this_thread.is_checking = True
-    # By name, because the checks use every layer of the package.
-    find_difference = getattr(importlib.import_module("fused_optim._self_check"), check)
     with torch.cuda.device(gpu):
-        difference: str = find_difference(torch.device("cuda", gpu))
-    return difference
+        return CHECKS[check](torch.device("cuda", gpu))

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _C
 from .._options.groups import Group, may_get_gradient
 from .._options.settings import RankGroup
 from .._runtime import cuda_graphs
 from .._tensors import shards
+from .._tensors.results import index_of
 
 # What a rank gives as its overflow flag when it cannot go on. No sum with other flags changes it.
 REFUSAL = -math.inf
@@ -80,7 +80,7 @@ class Ranks:
         """
         squares = overflow.new_empty(0) if norms is None else self._table_of(norms.square())
         for (group, device_type), rows in self._sharded.items():
-            index = slice(0) if norms is None else _on(squares.device, rows)
+            index = slice(0) if norms is None else index_of(rows, squares.device)
             summed = _all_reduce(torch.cat([overflow, squares[index]]), group, device_type)
             overflow, squares[index] = summed[:1], summed[1:]
         for group, device_type in self._replicas:
@@ -92,9 +92,9 @@ class Ranks:
         for mesh, rows in () if norms is None else self._meshes:
             # Each rank of a mesh now has its tensors' whole sums.
             sharers = members.intersection(mesh.mesh.flatten().tolist())
-            squares[_on(squares.device, rows)] /= len(sharers)
+            squares[index_of(rows, squares.device)] /= len(sharers)
         if norms is not None and self._replicated:
-            squares[_on(squares.device, self._replicated)] /= len(members)
+            squares[index_of(self._replicated, squares.device)] /= len(members)
         total = add_over(self._norm_group, torch.cat([overflow, squares.sum().reshape(1)]))
         return Agreement(None if norms is None else total[1].sqrt(), total[0])
 
@@ -103,18 +103,6 @@ class Ranks:
             return False
         trained = sum(may_get_gradient(p) and not shards.is_sharded(p) for p in self._params)
         return len(self._plain_rows()) < trained
-
-    def add_up(self, sums: Tensor) -> Tensor:
-        """Takes a row of sums for each updated shard, and gives those of its whole tensor."""
-        table = self._table_of(sums)
-        for (group, device_type), rows in self._sharded.items():
-            index = _on(sums.device, rows)
-            table[index] = _all_reduce(table[index], group, device_type)
-        return table[_on(sums.device, self._updated)]
-
-    def add_up_nothing(self) -> None:
-        """Joins the collectives of `add_up`, in a step that this rank does not take."""
-        self.add_up(torch.zeros(len(self._updated), _C.MAX_SUMS, dtype=torch.float64, device="cpu"))
 
     def has_any_failed(self, has_failed: bool) -> bool:
         """Whether any rank of the parameters' meshes has failed, replicas included. It waits."""
@@ -137,7 +125,7 @@ class Ranks:
 
     def _table_of(self, sums: Tensor) -> Tensor:
         table = sums.new_zeros(len(self._params), *sums.shape[1:])
-        table[_on(sums.device, self._updated)] = sums
+        table[index_of(self._updated, sums.device)] = sums
         return table
 
 
@@ -164,11 +152,3 @@ def _all_reduce(values: Tensor, group: Any, device_type: str) -> Tensor:
     sent = values if values.device.type == device_type else values.to(device_type)
     dist.all_reduce(sent, group=group)
     return sent.to(values.device)
-
-
-def _on(device: torch.device, rows: list[int]) -> Tensor | slice:
-    """An index of those rows, made without waiting for the GPU."""
-    if rows and rows == list(range(rows[0], rows[0] + len(rows))):
-        return slice(rows[0], rows[0] + len(rows))
-    cuda_graphs.refuse("a norm across ranks of parameters that are sharded in several ways")
-    return torch.tensor(rows, dtype=torch.int64, device="cpu").to(device, non_blocking=True)

@@ -10,6 +10,7 @@ from .._options.groups import Group
 from .._options.offload import Offload
 from .._options.tables import Tables
 from .location import Location
+from .staging import Staging
 
 # Puts the state of those parameters where `locate` now wants it.
 Move = Callable[[list[Tensor], Tables], None]
@@ -20,6 +21,8 @@ class Placement(Protocol):
 
     #: What the user asked for.
     offload: Offload | None = None
+    #: What offloaded chunks pass through.
+    staging: Staging | None = None
     #: For the planner, which sends state that it finds anywhere else down the slow path.
     locations: _C.StateLocations | None = None
     #: Whether some of a GPU's state may be on that GPU, and some on the host.
@@ -51,13 +54,6 @@ class Placement(Protocol):
     def expect_more(self) -> None:
         """Takes note that the optimizer has been given more parameters."""
         return
-
-    def make_ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
-        """The bytes that offloaded chunks pass through, on the side that computes."""
-        raise AssertionError("resident state does not travel")
-
-    def staging_bytes(self) -> int:
-        return 0
 
 
 class Resident(Placement):

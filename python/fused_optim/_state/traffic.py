@@ -11,14 +11,14 @@ from .._tensors import shards
 from . import formats
 from .store import StateStore
 
-_SCRATCH_BYTES = 2
+_DIRECTION_BYTES = 2
 
 
 class Pass(NamedTuple):
     """One pass over the elements. The state includes the master and the average."""
 
     gradient: float
-    weights_read: float  # with Muon's scratch, which is also beside the parameter
+    weights_read: float  # with Muon's direction, which is also beside the parameter
     weights_written: float
     state_read: float
     state_written: float
@@ -32,7 +32,7 @@ class CostReport(TypedDict):
 
 def passes_of(param: Tensor, precision: _C.GroupPrecision, what: str) -> list[Pass]:
     format, local = formats.format_for(param, precision, what), shards.local_part(param)
-    beside = {_C.Role.WEIGHTS: local.nbytes, _C.Role.SCRATCH: local.numel() * _SCRATCH_BYTES}
+    beside = {_C.Role.WEIGHTS: local.nbytes, _C.Role.DIRECTION: local.numel() * _DIRECTION_BYTES}
     arrays: dict[Any, list[_C.StateArray]] = {
         **format.buffers,
         _C.Role.WEIGHTS: [each for each in format.others if each.key in formats.MASTER_KEYS],

@@ -1,14 +1,15 @@
-"""The part of a Muon step that the compiled module leaves to Python.
+"""The exchange with the owners of Muon's matrices. csrc/rules/muon.h shows the whole step.
 
 A parameter is delegated if other ranks share in its matrices, or if those cannot be taken apart
-where they lie. The module writes the directions of a wave of such parameters into a scratch, and
-later moves the weights along what it then finds there.
+where they lie. The module writes the directions of a wave of such parameters into tensors that are
+made here, and later moves the weights along what it then finds in them.
 """
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,28 +28,24 @@ from .core import Core
 
 class _Trip(NamedTuple):
     wave: Wave
-    turn: int  # in which the module writes the directions; it reads them in the next
+    number: int
     directions: dict[int, Tensor]  # by index in the family
 
 
 class Delegation:
-    def __init__(self, core: Core, tables: Tables) -> None:
-        self._core, self._tables = core, tables
+    def __init__(self, number: int, core: Core, tables: Tables) -> None:
+        self._number, self._core, self._tables = number, core, tables
         self._families = families_of(tables, core.spec.schema, core.settings.replica_group)
         self._trips: list[tuple[Family, list[_Trip]]] = []
         self._updated: dict[int, int] = {}  # by id(parameter), its position in the plan
-        self._is_refused = False
         self._reserve: list[Tensor] = []
-        #: Whether the step has collectives, which every rank must join.
         self.is_shared = any(family.axes for family in self._families)
-
-    def replica_groups(self) -> list[tuple[object, str]]:
-        """Each process group of replicas that the exchange uses, and the devices that it takes."""
         axes = (axis for family in self._families for axis in family.axes if axis.has_replicas)
-        return list(dict.fromkeys((axis.group, axis.device_type) for axis in axes))
+        self.replicas: Sequence[tuple[Any, str]] = list(
+            dict.fromkeys((axis.group, axis.device_type) for axis in axes)
+        )
 
     def attach(self, plan: _C.Step) -> None:
-        """Checks the parameters, allocates the scratch and tells the plan. It writes nothing."""
         params = plan.params()
         self._updated = {id(param): at for at, param in enumerate(params)}
         for family in self._families:
@@ -58,7 +55,7 @@ class Delegation:
         self._reserve = self._allocate_reserve()
         plan.delegate(
             {
-                self._updated[key]: (trip.turn, direction)
+                self._updated[key]: (trip.number, direction)
                 for family, trips in self._trips
                 for trip in trips
                 for at, direction in trip.directions.items()
@@ -66,24 +63,23 @@ class Delegation:
             }
         )
 
-    def run(self, take_turn: Callable[[int], None]) -> None:
+    def run(self, plan: _C.Step | None) -> None:
         self._reserve.clear()
         for family, trips in self._trips:
-            exchange.overlap(self._travel(family, trip, take_turn) for trip in trips)
+            exchange.overlap(self._travel(family, trip, plan) for trip in trips)
 
     def join_with_nothing(self) -> None:
-        """Makes the collectives of `run`, in a step that this rank does not take."""
-        self._updated, self._is_refused = {}, True
+        self._updated = {}
         self._lay_out(set())
-        self.run(lambda _: None)
+        self.run(None)
 
     def _check(self, member: Member) -> None:
         what = describe(member.group, *member.place)
         self._core.spec.check_param(member.param, member.group, self._tables.defaults, what)
 
     def _lay_out(self, inseparable: set[int]) -> None:
-        """All waves share one scratch on each device."""
-        self._trips, turn = [], 1
+        """The directions of all waves share one tensor on each device."""
+        self._trips, numbers = [], itertools.count()
         needs: dict[torch.device, int] = collections.Counter()
         places: list[tuple[_Trip, int, Member, int]] = []
         for family in self._families:
@@ -91,22 +87,22 @@ class Delegation:
                 family = Family((), [m for m in family.members if id(m.param) in inseparable])
             self._trips.append((family, trips := []))
             for wave in family.waves():
-                trips.append(trip := _Trip(wave, turn, {}))
-                turn, used = turn + 2, collections.Counter[torch.device]()
+                trips.append(trip := _Trip(wave, next(numbers), {}))
+                used = collections.Counter[torch.device]()
                 for at in wave.params:
                     local = shards.local_part((member := family.members[at]).param)
                     places.append((trip, at, member, used[device := layouts.kernel_device(local)]))
                     used[device] += -(-local.numel() // 8) * 8  # kernels like 16-byte alignment
                     needs[device] = max(needs[device], used[device])
 
-        scratch = {
+        memories = {
             d: torch.empty(size, dtype=torch.bfloat16, device=d) for d, size in needs.items()
         }
         for trip, at, (param, group, *_), offset in places:
             local = shards.local_part(param)
             may_be_random = self._core.store.precision_of(group, self._tables).may_be_random
             strides = geometry.kernel_strides(param, may_be_random)
-            memory = scratch[layouts.kernel_device(local)]
+            memory = memories[layouts.kernel_device(local)]
             trip.directions[at] = memory.as_strided(local.shape, strides, offset)
 
     def _allocate_reserve(self) -> list[Tensor]:
@@ -125,20 +121,19 @@ class Delegation:
                     needs[device] = max(needs[device], need)
         return [torch.empty(size, dtype=torch.uint8, device=d) for d, size in needs.items()]
 
-    def _travel(
-        self, family: Family, trip: _Trip, take_turn: Callable[[int], None]
-    ) -> Iterator[None]:
-        take_turn(trip.turn)
+    def _travel(self, family: Family, trip: _Trip, plan: _C.Step | None) -> Iterator[None]:
+        """Takes one wave through the whole step. It pauses at each collective."""
+        if plan:
+            plan.resume(self._number, trip.number, is_after=False)
         for at, direction in trip.directions.items():
             if id(family.members[at].param) not in self._updated:
                 direction.zero_()
-        orthogonalize = functools.partial(self._orthogonalize, family.members)
+        orthogonalize = functools.partial(self._orthogonalize, family.members) if plan else dict
         yield from exchange.round_trip(trip.wave, family.axes, trip.directions, orthogonalize)
-        take_turn(trip.turn + 1)
+        if plan:
+            plan.resume(self._number, trip.number)
 
     def _orthogonalize(self, members: list[Member], held: exchange.Blocks) -> exchange.Blocks:
-        if self._is_refused:
-            return held
         threads = thread_count(self._core.settings.num_threads)
         call = _C.Orthogonalization(self._core.spec.schema, self._tables.defaults, threads)
         for parcel, block in held.items():

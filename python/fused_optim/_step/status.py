@@ -1,20 +1,19 @@
 """How far an optimizer's steps have got, and what the last one reported."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._runtime import cuda_graphs
+from .._tensors.results import Columns
 
 
 class Outcome(NamedTuple):
     skipped: Tensor
     grad_norm: Tensor | None = None
-    # If the rule has trust ratios: the parameters that had gradients, and the ratio of each.
-    ratios: tuple[list[Tensor], Tensor] | None = None
+    ratios: Sequence[Columns] = ()  # if the rule has trust ratios
 
 
 class StepStatus:
@@ -59,7 +58,7 @@ class StepStatus:
             raise RuntimeError(f"{caller} cannot be called inside {self._block}")
 
     def in_backward(self) -> contextlib.AbstractContextManager[None]:
-        self._outcome = self._outcome and self._outcome._replace(ratios=None)
+        self._outcome = self._outcome and self._outcome._replace(ratios=())
         self.was_in_backward = True
         return self._inside("step_in_backward")
 
@@ -79,10 +78,8 @@ class StepStatus:
             self.is_captured = True
             if cuda_graphs.has_async_allocator():
                 self._kept_for_graphs += (self._outcome, outcome)
-        earlier = self._outcome.ratios if self._block and self._outcome else None
-        if earlier and outcome.ratios:  # of the other buckets of a step in backward
-            ratios = torch.cat([earlier[1].to(outcome.ratios[1].device), outcome.ratios[1]])
-            outcome = outcome._replace(ratios=(earlier[0] + outcome.ratios[0], ratios))
+        if self._block and (earlier := self._outcome):  # of other buckets of a step in backward
+            outcome = outcome._replace(ratios=[*earlier.ratios, *outcome.ratios])
         self._outcome = outcome
 
     def mark_unfinished(self, reason: str) -> None:

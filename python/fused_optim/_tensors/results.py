@@ -1,7 +1,7 @@
 """Allocating what a call returns, and gathering it from several devices."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from .. import _C
 from .._runtime import cuda_graphs
 
 CPU = torch.device("cpu")
+# Float64 values with a column for each of some parameters. A parameter may have several columns.
+Columns = tuple[list[Tensor], Tensor]
 
 
 @functools.cache
@@ -61,10 +63,10 @@ def norm_of_each(
             continue
         parts.append(torch.empty(call.count(part), dtype=dtype, device=device))
         call.norm(part, order, True, parts[-1])
-    return in_callers_order(call, parts) if parts else torch.empty(0, dtype=dtype, device=CPU)
+    return _in_callers_order(call, parts) if parts else torch.empty(0, dtype=dtype, device=CPU)
 
 
-def in_callers_order(call: _C.Call, parts: list[Tensor]) -> Tensor:
+def _in_callers_order(call: _C.Call, parts: list[Tensor]) -> Tensor:
     """Joins the parts' rows, one for each tensor, in the order in which the caller gave them."""
     if len(parts) == 1:
         return parts[0]
@@ -73,7 +75,24 @@ def in_callers_order(call: _C.Call, parts: list[Tensor]) -> Tensor:
     return torch.cat([part.to(parts[0].device) for part in parts])[order]
 
 
-def deal_out(call: _C.Call, rows: Tensor, parts: list[Tensor]) -> None:
-    """The reverse of in_callers_order."""
-    for index, part in enumerate(parts):
-        part.copy_(rows if len(parts) == 1 else rows[call.origins(index)])
+def table_of(parts: Sequence[Columns], params: list[Tensor]) -> Tensor:
+    """A column for each of `params`: the sum of its columns in `parts`, which is not empty."""
+    places = {id(param): at for at, param in enumerate(params)}
+    first = next((values for _, values in parts if not values.is_cpu), parts[0][1])
+    table = first.new_zeros(len(first), len(params) + 1)  # the last is for any other parameter
+    for owners, values in parts:
+        index = index_of([places.get(id(each), len(params)) for each in owners], table.device)
+        values = values.to(table.device, non_blocking=True)
+        if isinstance(index, slice):
+            table[:, index] += values
+        else:
+            table.index_add_(1, index, values)
+    return table[:, :-1]
+
+
+def index_of(rows: list[int], device: torch.device) -> Tensor | slice:
+    """An index of those rows, made without waiting for the GPU."""
+    if rows and rows == list(range(rows[0], rows[0] + len(rows))):
+        return slice(rows[0], rows[0] + len(rows))
+    cuda_graphs.refuse("a sum across ranks of parameters that are sharded in several ways")
+    return torch.tensor(rows, dtype=torch.int64, device=CPU).to(device, non_blocking=True)

@@ -28,6 +28,10 @@ class Staging:
     def host_bytes(self) -> int:
         return sum(ring.nbytes for ring in self._held.values())
 
+    def queue(self, gpu: int, route: _C.Route) -> object:
+        """What makes the copies (csrc/torch/python_queue.h), or None for that GPU's own streams."""
+        return None
+
     def ring(self, gpu: int, route: _C.Route, travelling_bytes: int) -> Tensor:
         """The buffers, as one tensor on the side that computes. One on the GPU lasts for a step."""
         chunk = max(1 << (travelling_bytes // _C.RING_BUFFERS).bit_length(), _SMALLEST_CHUNK)

@@ -1,0 +1,42 @@
+"""The points of a step at which ranks need each other, after they have agreed to take it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from .. import _C
+from .._options.tables import Tables
+from .._sharding.sums import SumExchange
+from .core import Core
+from .delegation import Delegation
+
+
+class Exchange(Protocol):
+    """Every rank makes the same collectives, whichever gradients and state it has."""
+
+    #: Whether it has any collective.
+    is_shared: bool
+    #: Each process group of replicas that it uses, with the kind of device that the group takes.
+    replicas: Sequence[tuple[Any, str]]
+
+    def attach(self, plan: _C.Step) -> None:
+        """Checks and allocates, and makes the plan's later stages wait. It writes nothing."""
+
+    def run(self, plan: _C.Step) -> None:
+        """Makes its collectives, and runs the stages that have waited for them."""
+
+    def join_with_nothing(self) -> None:
+        """Makes the same collectives, in a step that this rank does not take."""
+
+
+def exchanges_of(
+    core: Core, tables: Tables, has_shards: bool, has_inseparable: bool = False
+) -> list[Exchange]:
+    """Those among the program's that these parameters need, in order."""
+    found: list[Exchange] = []
+    has_owners = has_shards or has_inseparable or core.settings.replica_group is not None
+    for number, kind in enumerate(core.spec.exchanges):
+        if kind == _C.Exchange.SUMS and has_shards:
+            found.append(SumExchange(number, core.spec.schema, tables.params()))
+        elif kind == _C.Exchange.MATRICES and has_owners:
+            found.append(Delegation(number, core, tables))
+    return found
