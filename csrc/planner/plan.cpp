@@ -27,6 +27,10 @@ Geometry geometry_of(py::handle param, const View& weights, const StateTensors& 
   return {weights.dtype, weights.size, block_order_of(weights)};
 }
 
+bool has_single_numbers(const View& view) {
+  return view.ndim >= 2 && view.shape[view.ndim - 1] == 1 && view.shape[view.ndim - 2] == 1;
+}
+
 // Of a parameter whose part on this rank is `weights`.
 Frame frame_of_shard(py::handle param, const View& weights) {
   static const py::handle name = intern("shape");
@@ -100,7 +104,9 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
                                 : geometry_of(origin.param, weights, state, origin.precision.state);
   if (refusal_of(geometry, origin.precision)) return false;
   const Form& form = group.options.form();
-  const Program* program = form.program_for(weights.ndim);
+  const Program* program = form.for_numbers && !origin.is_sharded && has_single_numbers(weights)
+                               ? form.for_numbers.get()
+                               : form.program_for(weights.ndim);
   if (!program || (origin.precision.averages && !state.average)) return false;
 
   std::optional<StateLocations::Location> location =
@@ -153,6 +159,10 @@ const Arrays& Plan::arrays_for(Described wanted, const Form& form) {
   }
   wanted.arrays = arrays_of(wanted.formats, form.buffers, wanted.program->buffers, wanted.of_state,
                             wanted.of_gradient);
+  for (Array& array : wanted.arrays) {
+    const bool is_of_numbers = wanted.program == form.for_numbers.get();
+    if (is_of_numbers && array.extent == Extent::kSide) array.extent = Extent::kEachElement;
+  }
   return described_.emplace_back(std::move(wanted)).arrays;
 }
 

@@ -150,6 +150,7 @@ Schema adafactor_schema() {
       form_with<Adafactor>({vector, vector, built_in<adafactor::MatrixStages>()},
                            Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns),
                            "variance")};
+  schema.plain.for_numbers = built_in<adafactor::NumberStages>();
   schema.avoids_masters = schema.depends_on_shapes = true;
   return schema;
 }

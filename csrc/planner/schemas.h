@@ -42,6 +42,9 @@ struct Form {
   std::vector<std::shared_ptr<const Program>> programs;
   py::handle names, signed_names;  // tuples
   std::vector<Buffer> buffers;
+  // If it has one, this serves the plain tensors whose last two dimensions are 1. It takes every
+  // buffer for one that has a number for each element.
+  std::shared_ptr<const Program> for_numbers = {};
 
   const Program* program_for(std::size_t ndim) const {
     return programs[std::min(ndim, programs.size() - 1)].get();

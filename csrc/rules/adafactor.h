@@ -169,6 +169,37 @@ struct MoveVector : OverElements<Adafactor, kOfVector, kOfVector & ~kGradient, F
   }
 };
 
+// Those of a stack of 1 by 1 matrices, such as a pointwise filter. Each element is its own row and
+// its own column, so the two variances are like any other buffers.
+
+inline constexpr u16 kOfNumbers = kGradient | kWeights | buffer_roles(2);
+using NumberVariants =
+    List<Fixed<DType::kFloat32>, Fixed<DType::kBFloat16, Encoding::kPlain, Rounding::kStochastic>,
+         AnyFormats<float, true>, AnyFormats<double, false>>;
+
+template <class V, class Real>
+FO_INLINE V update_of_number(const Scalars<Real>& s, V g, V* state) {
+  const V row = state[Adafactor::kRowVariance] = advance(s, state[Adafactor::kRowVariance], g * g);
+  const V column = state[Adafactor::kColumnVariance] =
+      advance(s, state[Adafactor::kColumnVariance], g * g);
+  const V factors[] = {sqrt(maximum(s.least / row, splat<V>(Real{1}))), 1 / sqrt(column)};
+  return factored_update(s, g, factors);
+}
+
+struct MeasureNumbers : OverElements<Adafactor, kOfNumbers, 0, NumberVariants> {
+  FO_SLOTS(kOutputs, output, squares(kTensor), squares(kTensor, 1))
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V*, V* out) {
+    out[0] = p;
+    out[1] = update_of_number(s, g, state);
+  }
+};
+
+struct MoveNumbers : OverElements<Adafactor, kOfNumbers, kOfNumbers & ~kGradient, NumberVariants> {
+  FO_APPLY(const Scalars<Real>& s, V& p, V g, V* state, const V*, V*) {
+    p -= add_decay(s.rate * update_of_number(s, g, state), s.decay, p);
+  }
+};
+
 using MatrixStages =
     StagesOf<Adafactor, SumSquares, AddOverRanks, SumRows, AddOverRanks, AdvanceRows,
              AdvanceColumns, MeasureMatrix, AddOverRanks, FindRate, MoveMatrix>;
@@ -176,6 +207,9 @@ using MatrixStages =
 // A vector's sums travel with a matrix's last ones, so they need no collective of their own.
 using VectorStages = StagesOf<Adafactor, AddOverRanks, AddOverRanks, MeasureVector, AddOverRanks,
                               FindRate, MoveVector>;
+
+// Only for a tensor that is not sharded.
+using NumberStages = StagesOf<Adafactor, MeasureNumbers, FindRate, MoveNumbers>;
 
 }  // namespace adafactor
 

@@ -46,10 +46,15 @@ def fit(
     trainer = lightning.Trainer(
         accelerator=device,
         devices=1,
-        barebones=True,
         callbacks=[FusedStep()] if callbacks is None else callbacks,
         plugins=[lightning.fabric.plugins.environments.LightningEnvironment(), *plugins],
-        **{"gradient_clip_val": 0.1, "accumulate_grad_batches": 2, "max_epochs": 2, **arguments},
+        **{
+            "barebones": True,
+            "gradient_clip_val": 0.1,
+            "accumulate_grad_batches": 2,
+            "max_epochs": 2,
+            **arguments,
+        },
     )
     trainer.fit(module(make), torch.utils.data.DataLoader(batches(4)), ckpt_path=checkpoint)
     return trainer
@@ -80,6 +85,52 @@ def test_loss_scaling_with_an_optimizer_that_unscales_for_itself():
     stock = fit(OURS, "cuda", callbacks=[], precision="16-mixed")
     ours = fit(functools.partial(OURS, fuse_grad_scaler=True), "cuda", precision="16-mixed")
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_statistics_are_collected_and_logged_on_logging_steps_only(device, tmp_path):
+    collected = []
+
+    def make(params):
+        optimizer = OURS(params, statistics=True)
+        optimizer.register_step_post_hook(lambda o, *_: collected.append(o.collects_statistics))
+        return optimizer
+
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "barebones": False}
+    with mock.patch.object(logger, "log_metrics") as log:
+        trainer = fit(make, device, logger=logger, log_every_n_steps=2, **quiet)
+    [optimizer] = trainer.optimizers
+    assert collected == [False, True, False, True]
+    assert optimizer.collects_statistics
+    assert [call.kwargs["step"] for call in log.call_args_list] == [1, 3]
+    last = log.call_args.kwargs["metrics"]
+    for key in ("grad_norm", "update_norm", "weight_norm"):
+        layers = [value for name, value in last.items() if name.startswith(f"{key}/network")]
+        assert 1 < len(layers) < len(optimizer.state)
+        torch.testing.assert_close(
+            torch.tensor(layers).norm(), optimizer.statistics()[key].norm().cpu()
+        )
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_statistics_and_spikes_are_of_the_gradients_before_any_clipping(algorithm):
+    class Spiking(Module):
+        def training_step(self, batch):
+            return super().training_step(batch) * (1e4 if self.global_step == 67 else 1)
+
+        def on_before_optimizer_step(self, optimizer):
+            grads = [torch.zeros(1) if p.grad is None else p.grad for p in self.parameters()]
+            self.seen = torch.stack([grad.norm() for grad in grads])
+
+    make = functools.partial(OURS, statistics=True, skip_spikes=20)
+    arguments = {"gradient_clip_algorithm": algorithm, "gradient_clip_val": 1e-3, "max_epochs": 34}
+    loud = {"logger": False, "enable_checkpointing": False, "barebones": False}
+    trainer = fit(make, module=Spiking, log_every_n_steps=4, **arguments, **loud)
+    [optimizer] = trainer.optimizers
+    assert (optimizer.skipped_steps, optimizer.step_skipped) == (1, True)
+    torch.testing.assert_close(
+        optimizer.statistics()["grad_norm"], trainer.model.seen, rtol=1e-4, atol=0
+    )
 
 
 def test_no_optimizer_of_ours_is_refused():

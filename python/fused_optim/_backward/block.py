@@ -13,7 +13,9 @@ from .._options.tables import Tables
 from .._runtime import step_hooks, torch_internals
 from .._runtime.entry import entry_point
 from .._state import formats
+from .._step import statistics
 from .._step.core import Core
+from .._step.status import Outcome
 from .._tensors import shards
 from . import checks, reducers, scaled_losses
 from .buckets import Buckets, bytes_on_a_rank
@@ -48,9 +50,20 @@ def step_in_backward(optimizer: torch.optim.Optimizer, core: Core) -> Iterator[N
             step.abandon(error)
             raise
 
+    if core.settings.statistics:
+        _complete_statistics(core, tables)
     core.counts.after_step(tables, None)
+    core.skips.count(None)
     step_hooks.note_step_for_schedulers(optimizer)
     step_hooks.call_after_step(optimizer)
+
+
+def _complete_statistics(core: Core, tables: Tables) -> None:
+    outcome = core.status.outcome or Outcome(torch.zeros((), dtype=torch.bool, device="cpu"))
+    squares = outcome.squares or ()
+    if statistics.has_parts(core, any(map(shards.is_sharded, tables.params()))):
+        squares = statistics.of_whole_tensors(core, tables, squares)
+    core.status.report(outcome._replace(squares=squares))
 
 
 @contextlib.contextmanager

@@ -22,6 +22,8 @@ def check_options(core: Core) -> None:
         refuse("max_grad_norm needs the norm of all gradients before the first update")
     if settings.skip_nonfinite:
         refuse("skip_nonfinite must see all gradients before the first update")
+    if settings.skip_spikes:
+        refuse("skip_spikes needs the norm of all gradients before the first update")
     if settings.fuse_grad_scaler:
         refuse("fuse_grad_scaler skips on overflow, so must see all gradients before an update")
 

@@ -29,13 +29,14 @@ def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
     always = set(core.spec.always_saved)
     left_out = {*_UNSAVED, *INERT_KEYS} - always - {notes.KEY}
     noted = {*core.spec.optional, *OPTIONAL} - always - {*_UNSAVED, *PRECISION_KEYS, *INERT_KEYS}
-    for group in saved["param_groups"]:
+    for index, group in enumerate(saved["param_groups"]):
         group.update({key: plain(value) for key, value in group.items() if key != "params"})
         group.update({key: unsaved() for key in left_out & group.keys()})
         options = {key: group[key] for key in sorted(noted & group.keys())}
         entries = (saved["state"].get(key) for key in group["params"])
         has_averages = any(isinstance(each, dict) and formats.AVERAGE in each for each in entries)
-        notes.write(group, notes.Notes(options, has_averages, core.status.unfinished))
+        skips = core.skips.saved() if index == 0 else None
+        notes.write(group, notes.Notes(options, has_averages, core.status.unfinished, skips))
     for key, entry in saved["state"].items():
         if isinstance(entry, dict):
             saved["state"][key] = formats.without_replaced(entry, core.spec.buffers)

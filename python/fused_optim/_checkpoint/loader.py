@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._options import offload, settings
+from .._options import offload
 from .._options.common import INERT_KEYS, PRECISION_KEYS
 from .._options.groups import OPTIONAL, Group, describe, normalize
 from .._options.plain_values import is_unsaved
@@ -34,6 +34,7 @@ class Loader:
         self._old_state: dict[Any, Any] = {}
         self._old_groups: list[Group] = []
         self._unfinished: str | None = None
+        self._skips: dict[str, Any] | None = None
 
     def take(self, optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Checks everything, keeps the state, and leaves torch only the groups."""
@@ -51,6 +52,7 @@ class Loader:
         saved_groups, saved_state = matching.parts_of(state_dict, tables.groups, advice)
         noted = [notes.take(group) for group in saved_groups]
         self._unfinished = next((each.unfinished for each in noted if each.unfinished), None)
+        self._skips = next((each.skips for each in noted if each.skips), None)
         merged = [self._merge(tables, index, saved) for index, saved in enumerate(saved_groups)]
 
         others = dict(saved_state)
@@ -83,6 +85,7 @@ class Loader:
         for new, old in zip(tables.groups, self._old_groups if in_place else (), strict=False):
             captured.keep_memory(new, old)
         core.counts.restore(tables)
+        core.skips.restore(tables, self._skips, bool(core.settings.skip_spikes))
         entries = [*(entry for *_, entry in self._entries), *self._others.values()]
         random_ids = RandomIds(entries, tables.params())
         for param, group, entry in self._entries:
@@ -193,7 +196,7 @@ class Loader:
         foreign.check_group(self._core, given, {*live, *defaults}, index)
         spec.adapt_saved_group(given, index)
         for key in (
-            *settings.KEYS,
+            *self._core.setting_keys,
             *(offload.KEYS - defaults.keys()),
             "differentiable",
             NAME_KEY,

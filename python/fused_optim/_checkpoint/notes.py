@@ -23,6 +23,8 @@ class Notes(NamedTuple):
     has_averages: bool = False
     # Why the last step or load reached only some parameters; None if it reached all.
     unfinished: str | None = None
+    # In the first group, the counts of skipped steps and the history of norms.
+    skips: dict[str, Any] | None = None
 
 
 def write(group: Group, notes: Notes) -> None:

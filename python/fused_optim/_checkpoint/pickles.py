@@ -40,6 +40,7 @@ def pickled(core: Core, tables: Tables) -> dict[str, Any]:
             "lacks_norm_group": core.lacks_norm_group or is_left_out,
             "unfinished": core.status.unfinished,
             "counts": core.counts.pickled(tables),
+            "skips": core.skips.saved(),
         }
     }
 
@@ -61,6 +62,7 @@ def take_core(state: dict[str, Any], name: str, counts: Callable[[], StepCounts]
         _upgrade(core, tables)
     core.lacks_norm_group = saved.get("lacks_norm_group", False)
     core.counts.restore(tables, saved["counts"])
+    core.skips.restore(tables, saved.get("skips"), bool(core.settings.skip_spikes))
     return core
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._optimizers.base import FusedOptimizer, core_of
-from .._options import common, offload, settings
+from .._options import common, offload
 from .._options.groups import describe, normalize
 from .._options.plain_values import plain
 from .._options.tables import Tables
@@ -21,7 +21,7 @@ def give_options(optimizer: FusedOptimizer, options: Mapping[str, Any]) -> Fused
     spec = core.spec
     spec.respell(given)
     where = offload.parse(given.pop("offload", core.placement.offload))
-    own = {key: plain(given.pop(key)) for key in given.keys() & settings.KEYS}
+    own = {key: plain(given.pop(key)) for key in given.keys() & core.setting_keys}
     dataclasses.replace(core.settings, **own)
     normalize(given, known := {**spec.optional, **tables.defaults}, is_edited=True)
     if unknown := given.keys() - known.keys():

@@ -66,6 +66,9 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
             and the check for overflow then span those ranks. DTensors and
             ZeroRedundancyOptimizer need none. A group with replicated=True counts only once.
         skip_nonfinite: skip a step in which any gradient is inf or NaN.
+        skip_spikes: skip such a step too, and from the 65th on any whose gradient norm is more
+            than this many standard deviations above the mean of the last 128 finite norms.
+        statistics: measure each tensor's gradient, update and weights. See `statistics`.
         fuse_grad_scaler: let the kernel unscale and skip for torch.amp.GradScaler. By default this
             is on only when some parameter is float16. It is off otherwise because Lightning
             refuses `gradient_clip_val` for an optimizer that unscales its own gradients.

@@ -28,6 +28,8 @@ from .._state.counts import StepCounts
 from .._step import averages, by_hand
 from .._step.core import Core
 from .._step.request import Scaling, StepRequest
+from .._step.statistics import Statistics
+from .._step.statistics import read as read_statistics
 from .._step.step import take_step
 from . import accelerate_wrapper, torch_scalers
 
@@ -64,6 +66,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     max_grad_norm = _setting("max_grad_norm")
     skip_nonfinite = _setting("skip_nonfinite")
+    skip_spikes = _setting("skip_spikes")
+    collects_statistics = _setting("statistics")
     norm_group = _setting("norm_group")
     fuse_grad_scaler = _setting("fuse_grad_scaler")
     num_threads = _setting("num_threads")
@@ -105,9 +109,33 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def step_skipped(self) -> Tensor:
-        """A 0-d bool tensor: whether the last step changed nothing because of an overflow."""
+        """A 0-d bool tensor: whether the last step changed nothing, for an overflow or a spike."""
         outcome = self._core.status.outcome
         return outcome.skipped if outcome else torch.zeros((), dtype=torch.bool)
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """A 0-d integer tensor: how many steps have been skipped. Checkpoints keep it."""
+        return self._core.skips.total
+
+    @entry_point
+    def statistics(self) -> Statistics:
+        """The last step's norms of each parameter's gradient, update and new weights.
+
+        The step must have had `statistics=True`. Each tensor has an entry for each parameter, in
+        the groups' order. The gradient is unscaled and unclipped, and the weights are the master's
+        if there is one. A parameter that has no name is called "group.index".
+
+        >>> from fused_optim import FusedSGD
+        >>> weight = torch.tensor([6.0, 8.0], requires_grad=True)
+        >>> optimizer = FusedSGD([("weight", weight)], lr=0.25, statistics=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> optimizer.step()
+        >>> table = optimizer.statistics()
+        >>> table["name"], table["grad_norm"], table["update_norm"], table["weight_norm"]
+        (['weight'], tensor([5.]), tensor([1.2500]), tensor([8.7500]))
+        """
+        return read_statistics(self._core, Tables.of(self))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -306,8 +334,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         {'passes': 2, 'bytes': 320, 'bytes_per_element': 32.0}
         """
         chosen = self._core.settings
-        takes_norm = bool(chosen.max_grad_norm or chosen.skip_nonfinite)
-        return traffic.cost_report(self._core.store, Tables.of(self), takes_norm)
+        takes_norm = bool(chosen.max_grad_norm or chosen.looks_at_the_norm)
+        return traffic.cost_report(self._core.store, Tables.of(self), takes_norm, chosen.statistics)
 
     def __getstate__(self) -> dict[str, Any]:
         self._core.check_access("pickle or copy")
@@ -358,6 +386,12 @@ def spec_of(cls: type[FusedOptimizer]) -> RuleSpec:
     return cls._spec
 
 
+def overflowed(optimizer: FusedOptimizer) -> Tensor:
+    """For a GradScaler, whose scale must not shrink for a spike."""
+    outcome = optimizer._core.status.outcome
+    return outcome.overflowed if outcome else optimizer.step_skipped
+
+
 def evaluate(closure: Callable[[], float] | None) -> float | None:
     if closure is None:
         return None
@@ -374,6 +408,8 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
         return
     if core.trainers_limit is not None:
         request, core.trainers_limit = request._replace(trainers_limit=core.trainers_limit), None
+    if core.unclipped is not None:
+        request, core.unclipped = request._replace(unclipped=core.unclipped), None
     scaler = None
     if scaled and scaled[0] is core:
         request = request._replace(scaling=scaled[1])
@@ -393,8 +429,8 @@ def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> 
             attributes.pop(name, None)
         raise
     if scaler and (core.settings.norm_group is not None or torch_scalers.is_sharded(scaler)):
-        torch_internals.record_overflow(scaler, optimizer, optimizer.step_skipped)
-    may_skip = core.settings.skip_nonfinite or request.scaling is not _PLAIN_REQUEST.scaling
+        torch_internals.record_overflow(scaler, optimizer, overflowed(optimizer))
+    may_skip = core.settings.looks_at_the_norm or request.scaling is not _PLAIN_REQUEST.scaling
     outcome = core.status.outcome
     if outcome and (may_skip or outcome.grad_norm is not None or core.has_told_a_wrapper):
         core.has_told_a_wrapper = accelerate_wrapper.report(optimizer, outcome, may_skip)

@@ -8,7 +8,7 @@ from torch.amp.grad_scaler import OptState
 from .._runtime.entry import never_compiled
 from .._runtime.torch_internals import record_overflow
 from .._step.request import Scaling
-from .base import FusedOptimizer, scaled_by
+from .base import FusedOptimizer, overflowed, scaled_by
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -56,5 +56,5 @@ class GradScaler(torch.amp.GradScaler):
         with scaled_by(optimizer, scaling):
             loss: float | None = optimizer.step(*args, **kwargs)
         record["stage"] = OptState.STEPPED
-        record_overflow(self, optimizer, optimizer.step_skipped)
+        record_overflow(self, optimizer, overflowed(optimizer))
         return loss

@@ -22,8 +22,9 @@ from .._state import formats
 from .adam import FusedAdam
 from .base import FusedOptimizer
 
-# A rule may have a hyperparameter with one of the last names, and then does without that keyword.
-_RESERVED = {"self", "params", "param_names", NAME_KEY, *DEFAULTS} - {"offload", "ema_decay"}
+# A rule may have a hyperparameter with one of these names, and then does without that keyword.
+_YIELDING = {"offload", "ema_decay", "statistics", "skip_spikes"}
+_RESERVED = {"self", "params", "param_names", NAME_KEY, *DEFAULTS} - _YIELDING
 _LEVELS = {
     "param": Level.ELEMENTS,
     "rows": Level.ROWS,

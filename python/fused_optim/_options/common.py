@@ -28,6 +28,8 @@ class LaterOptions(TypedDict, total=False):
     max_grad_norm: float | None
     norm_group: settings.RankGroup
     skip_nonfinite: bool
+    skip_spikes: float | None
+    statistics: bool
     fuse_grad_scaler: bool | None
     num_threads: int | None
     offload: OffloadOption
@@ -50,6 +52,8 @@ DEFAULTS: dict[str, Any] = {
     "max_grad_norm": None,
     "norm_group": None,
     "skip_nonfinite": False,
+    "skip_spikes": None,
+    "statistics": False,
     "fuse_grad_scaler": None,
     "num_threads": None,
     "offload": None,

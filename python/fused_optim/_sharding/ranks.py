@@ -104,6 +104,13 @@ class Ranks:
         trained = sum(may_get_gradient(p) and not shards.is_sharded(p) for p in self._params)
         return len(self._plain_rows()) < trained
 
+    def add_up(self, table: Tensor) -> Tensor:
+        """Turns a column of sums for each parameter's shard into those of the whole tensors."""
+        for (group, device_type), columns in self._sharded.items():
+            index = index_of(columns, table.device)
+            table[:, index] = _all_reduce(table[:, index].contiguous(), group, device_type)
+        return table
+
     def has_any_failed(self, has_failed: bool) -> bool:
         """Whether any rank of the parameters' meshes has failed, replicas included. It waits."""
         flag = torch.tensor(float(has_failed), device="cpu")

@@ -49,7 +49,9 @@ def passes_of(param: Tensor, precision: _C.GroupPrecision, what: str) -> list[Pa
     ]
 
 
-def cost_report(store: StateStore, tables: Tables, takes_norm: bool) -> CostReport:
+def cost_report(
+    store: StateStore, tables: Tables, takes_norm: bool, has_statistics: bool
+) -> CostReport:
     most, moved, elements = 0, 0.0, 0
     for at, group in enumerate(tables.groups):
         precision = store.precision_of(group, tables, at)
@@ -57,6 +59,8 @@ def cost_report(store: StateStore, tables: Tables, takes_norm: bool) -> CostRepo
             if not may_get_gradient(param):
                 continue
             passes = passes_of(param, precision, describe(group, at, index))
+            if has_statistics and passes:
+                passes[-1] = passes[-1]._replace(gradient=_gradient_bytes(param))
             if takes_norm:
                 passes.append(Pass(_gradient_bytes(param), 0, 0, 0, 0))
             most, elements = max(most, len(passes)), elements + shards.local_part(param).numel()

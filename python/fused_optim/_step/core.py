@@ -1,10 +1,11 @@
 """All that an optimizer has besides torch.optim's own attributes."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from .. import _C
 from .._offload.automatic import Automatic
@@ -21,6 +22,8 @@ from .._state.counts import StepCounts
 from .._state.placement import Placement, Resident
 from .._state.random_ids import RandomIds
 from .._state.store import StateStore
+from .request import Unclipped
+from .skips import Skips
 from .status import StepStatus
 
 
@@ -36,7 +39,7 @@ class Core:
     ) -> None:
         self.name, self.spec, self.counts, self.settings = name, counts.spec, counts, chosen
         self.place(where)
-        self.status = StepStatus()
+        self.status, self.skips = StepStatus(), Skips()
         self.index = ParamIndex()
         self.geometries = _C.ShardGeometries(geometry.describe_shard)
         #: The constructor's groups may agree on a setting. Later ones must repeat it.
@@ -45,12 +48,18 @@ class Core:
         self._has_stepped = False
         #: Whether a pickle has had to leave out the process group that `norm_group` was.
         self.lacks_norm_group = False
+        #: The settings' names, but for any that a traced rule has taken for a hyperparameter.
+        self.setting_keys = frozenset(settings.KEYS).difference(self.spec.always_saved)
         #: A group's keys that the kernels would not see: other spellings, and the settings.
         self.keys_to_adopt = frozenset(
-            [*settings.KEYS, *offload.KEYS, *DECAY_ALIASES, *self.spec.spellings]
+            [*self.setting_keys, *offload.KEYS, *DECAY_ALIASES, *self.spec.spellings]
         )
+        #: Gives the model that a trainer has, whose names its groups lack, or else None.
+        self.model: Callable[[], Module | None] = lambda: None
         #: A trainer's clipping, which the next step applies and forgets.
         self.trainers_limit: float | None = None
+        #: For the next step too, if the trainer is going to clip by itself.
+        self.unclipped: Unclipped | None = None
         #: Whether accelerate's wrapper has the last step's outcome, which the next must replace.
         self.has_told_a_wrapper = False
 
@@ -76,8 +85,19 @@ class Core:
         self.lacks_norm_group &= key != "norm_group"
         outer = self.partition.outer() if self.partition else None
         for group in outer.param_groups if outer else ():
-            if key in group:
+            if key in group and key in self.setting_keys:
                 group[key] = value
+
+    def names(self, tables: Tables) -> list[str]:
+        """One for each parameter. If it has none, that is its group's index and its own."""
+        model = self.model()
+        known = {} if model is None else {id(p): name for name, p in model.named_parameters()}
+        return [
+            known.get(id(param)) or (names[index] if index < len(names) else f"{at}.{index}")
+            for at, group in enumerate(tables.groups)
+            for names in [group.get("param_names", ())]
+            for index, param in enumerate(group["params"])
+        ]
 
     def welcome(self, params: Iterable[Tensor], tables: Tables) -> None:
         """Takes on parameters that are in the groups, or are about to be. It may raise."""
@@ -98,6 +118,8 @@ class Core:
         if not self._has_stepped:
             self.partition = self.partition or partitions.at_first_step(tables.params())
             self._has_stepped = True
+            if not cuda_graphs.is_running():  # a later step may be captured, and skipped
+                self.skips.prepare(tables, bool(self.settings.skip_spikes))
         if self.gradients:
             self.gradients.follow(tables)
         if self.placement.is_unsettled and has_seen_backward and not self._is_in_a_graph():
@@ -134,11 +156,16 @@ class Core:
             )
         if self.settings.replica_group is not None:
             raise ValueError(f"{cause}, so the ranks are no replicas. Leave out replica_group")
-        if takes_norm and (self.norm_group is None or not partition.takes_norm_group):
+        if self.norm_group is not None and partition.takes_norm_group:
+            return
+        if takes_norm:
             raise ValueError(
                 f"{cause}, so each rank would clip and skip by the norm of its own part. "
                 f"{partition.remedy}"
             )
+        if self.settings.statistics and partition.cuts_tensors:
+            remedy = partition.remedy if partition.takes_norm_group else "Use fully_shard"
+            raise ValueError(f"{cause}, so its statistics would be of flat pieces. {remedy}")
 
     def adopt_group_keys(self, tables: Tables) -> None:
         """Deals with any of `keys_to_adopt` that the groups have, or raises."""
@@ -147,7 +174,7 @@ class Core:
             self.spec.respell(group)
             if not group.keys().isdisjoint(DECAY_ALIASES):
                 normalize(group, tables.defaults, is_edited=True)
-        self.settings = self.settings.adopt_from(tables.groups)
+        self.settings = self.settings.adopt_from(tables.groups, self.setting_keys)
 
     def check_new_group(self, group: Group, tables: Tables) -> None:
         """Raises unless the group, which torch has filled in, may be added to the others."""
@@ -160,7 +187,7 @@ class Core:
                 f"{'with' if named else 'without'} names to the optimizer"
             )
         if self.is_constructed:
-            self.settings.check_new_group(group)
+            self.settings.check_new_group(group, self.setting_keys)
         self._check_offload_keys(group, tables, at)
         for key, value in {} if self.spec.falls_back(group) else self.spec.fixed.items():
             has_no_effect = key == "decoupled_weight_decay" and not group["weight_decay"]

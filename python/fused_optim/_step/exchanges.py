@@ -8,6 +8,8 @@ from .._options.tables import Tables
 from .._sharding.sums import SumExchange
 from .core import Core
 from .delegation import Delegation
+from .request import StepRequest
+from .statistics import StatisticsExchange, has_parts
 
 
 class Exchange(Protocol):
@@ -29,9 +31,13 @@ class Exchange(Protocol):
 
 
 def exchanges_of(
-    core: Core, tables: Tables, has_shards: bool, has_inseparable: bool = False
+    core: Core,
+    tables: Tables,
+    request: StepRequest,
+    has_shards: bool,
+    has_inseparable: bool = False,
 ) -> list[Exchange]:
-    """Those among the program's that these parameters need, in order."""
+    """The program's exchanges that these parameters need, and then any for statistics."""
     found: list[Exchange] = []
     has_owners = has_shards or has_inseparable or core.settings.replica_group is not None
     for number, kind in enumerate(core.spec.exchanges):
@@ -39,4 +45,8 @@ def exchanges_of(
             found.append(SumExchange(number, core.spec.schema, tables.params()))
         elif kind == _C.Exchange.MATRICES and has_owners:
             found.append(Delegation(number, core, tables))
+    if core.settings.statistics:
+        # A step in backward adds up those of all its buckets at its end.
+        is_shared = request.selection is None and has_parts(core, has_shards)
+        found.append(StatisticsExchange(core, tables, request, is_shared))
     return found

@@ -23,6 +23,15 @@ class Selection(NamedTuple):
     random_ids: RandomIds  # shared with the other selections of the same step
 
 
+class Unclipped(NamedTuple):
+    """The gradients as they were before a trainer clipped them."""
+
+    params: list[Tensor]
+    norms: Tensor  # of this rank's parts
+    total: Tensor
+    loss_scale: Tensor | None  # None: that of the step
+
+
 class StepRequest(NamedTuple):
     scaling: Scaling = Scaling()
     # A second scale that the gradients are divided by, such as a peer's step() is given.
@@ -34,11 +43,18 @@ class StepRequest(NamedTuple):
     clips: bool = True
     # The norm to which a trainer has left it to this step to clip. inf only measures the norm.
     trainers_limit: float | None = None
+    unclipped: Unclipped | None = None
 
     @property
     def loss_scale(self) -> Tensor | float:
         scale = self.scaling.loss_scale
         return scale if self.divisor is None else scale * self.divisor
+
+    def unscaled(self, norms: Tensor) -> Tensor:
+        """Takes norms of `unclipped` if that is given, and otherwise of the step's gradients."""
+        given = self.unclipped.loss_scale if self.unclipped else None
+        scale = self.loss_scale if given is None else given
+        return norms / (scale.to(norms.device).reshape(()) if isinstance(scale, Tensor) else scale)
 
     def gradient_of(self, param: Tensor) -> Tensor | None:
         return param.grad if self.gradients is None else self.gradients[id(param)]

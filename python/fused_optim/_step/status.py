@@ -14,6 +14,15 @@ class Outcome(NamedTuple):
     skipped: Tensor
     grad_norm: Tensor | None = None
     ratios: Sequence[Columns] = ()  # if the rule has trust ratios
+    squares: Sequence[Columns] | None = None  # if the step has collected statistics
+    spiked: Tensor | None = None  # if it has looked for a spike
+
+    @property
+    def overflowed(self) -> Tensor:
+        """Whether it was skipped for a reason that a smaller loss scale could remove."""
+        if self.spiked is None:
+            return self.skipped
+        return self.skipped & ~self.spiked.to(self.skipped.device)
 
 
 class StepStatus:
@@ -58,7 +67,7 @@ class StepStatus:
             raise RuntimeError(f"{caller} cannot be called inside {self._block}")
 
     def in_backward(self) -> contextlib.AbstractContextManager[None]:
-        self._outcome = self._outcome and self._outcome._replace(ratios=())
+        self._outcome = self._outcome and self._outcome._replace(ratios=(), squares=None)
         self.was_in_backward = True
         return self._inside("step_in_backward")
 
@@ -79,7 +88,8 @@ class StepStatus:
             if cuda_graphs.has_async_allocator():
                 self._kept_for_graphs += (self._outcome, outcome)
         if self._block and (earlier := self._outcome):  # of other buckets of a step in backward
-            outcome = outcome._replace(ratios=[*earlier.ratios, *outcome.ratios])
+            squares = outcome.squares and [*(earlier.squares or ()), *outcome.squares]
+            outcome = outcome._replace(ratios=[*earlier.ratios, *outcome.ratios], squares=squares)
         self._outcome = outcome
 
     def mark_unfinished(self, reason: str) -> None:

@@ -16,6 +16,8 @@ from .exchanges import Exchange, exchanges_of
 from .planning import plan_step, selected
 from .request import StepRequest
 from .resolver import Resolver
+from .skips import too_many_error
+from .statistics import StatisticsExchange
 from .status import Outcome
 
 
@@ -41,7 +43,11 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
                 core.status.mark_unfinished(f"{type(error).__name__} stopped the last step midway")
             raise
     outcome = core.status.outcome
-    core.counts.after_step(tables, outcome.skipped if outcome and step.may_skip else None)
+    skipped = outcome.skipped if outcome and step.may_skip else None
+    core.counts.after_step(tables, skipped)
+    core.skips.count(skipped)
+    if step.may_skip and core.skips.are_too_many():
+        raise too_many_error(tables, core.names(tables), request)
 
 
 class Step:
@@ -60,10 +66,12 @@ class Step:
 
         settings, scaling = core.settings, request.scaling  # planning may have changed the settings
         self._max_norm = _max_norm(core, request)
-        self._skip_nonfinite = bool(settings.skip_nonfinite or scaling.find_overflow)
+        self._skip_nonfinite = settings.looks_at_the_norm or scaling.find_overflow
         self._takes_norm = _takes_norm(core, request)
         core.check_partition(self._takes_norm)
         self.may_skip = self._skip_nonfinite or scaling.overflow is not None
+        if self.may_skip:
+            core.skips.prepare(tables, bool(settings.skip_spikes))
 
         routes = plan.routes() if core.placement.locations is not None else []
         self.offloads = any(route != _C.Route.RESIDENT for route in routes)
@@ -72,7 +80,7 @@ class Step:
         self._reports_on_host = self.offloads and routes[0] != _C.Route.RESIDENT
 
         has_shards = plan.has_shards()
-        self._exchanges = exchanges_of(core, tables, has_shards, bool(plan.inseparable()))
+        self._exchanges = exchanges_of(core, tables, request, has_shards, bool(plan.inseparable()))
         for exchange in self._exchanges:
             exchange.attach(plan)
         self._ranks = _ranks(core, tables, request, plan.params(), has_shards, self._exchanges)
@@ -92,6 +100,12 @@ class Step:
     def launch(self) -> None:
         """Takes the norm, advances the counts, and updates the parameters with resident state."""
         norm, overflow = self._norm_and_overflow()
+        settings, verdict = self._core.settings, None
+        if settings.skip_spikes and (self._devices or self._ranks):
+            before = self._request.unclipped
+            judged = self._request.unscaled(before.total if before else torch.as_tensor(norm))
+            verdict = self._core.skips.judge(judged, overflow, settings.skip_spikes)
+            overflow = verdict.overflow_or_spike
         if self._devices:
             device = results.CPU if self._reports_on_host else self._devices[0]
             skipped = torch.empty((), dtype=torch.bool, device=device)
@@ -100,13 +114,15 @@ class Step:
             )
             self._outcome = Outcome(skipped, grad_norm)
             scaling = norm, self._request.loss_scale, overflow, self._max_norm or math.inf
+            flags = self._skip_nonfinite, bool(settings.statistics)
             staging = self._core.placement.staging
-            self._plan.start(
-                _C.StepInputs(*scaling, self._skip_nonfinite, False, grad_norm, skipped, staging)
-            )
+            self._plan.start(_C.StepInputs(*scaling, *flags, grad_norm, skipped, staging))
             torch.autograd.graph.increment_version(self._plan.params())
         else:
             self._outcome = self._outcome_without_gradients(norm, overflow)
+        if verdict:
+            self._core.skips.remember(verdict)
+            self._outcome = self._outcome._replace(spiked=verdict.is_spike)
         if self.is_one_call:
             self._report()
 
@@ -128,6 +144,8 @@ class Step:
         outcome = self._outcome
         if (slot := self._core.spec.ratio_slot) is not None:
             outcome = outcome._replace(ratios=self._plan.tensor_sums(slot, 1))
+        if self._exchanges and isinstance(last := self._exchanges[-1], StatisticsExchange):
+            outcome = outcome._replace(squares=last.squares)
         self._core.status.report(outcome)
 
     def _norm_and_overflow(self) -> tuple[Tensor | float, Tensor | float]:
@@ -182,7 +200,7 @@ def _max_norm(core: Core, request: StepRequest) -> float | None:
 
 
 def _takes_norm(core: Core, request: StepRequest) -> bool:
-    looks_for_overflow = core.settings.skip_nonfinite or request.scaling.find_overflow
+    looks_for_overflow = core.settings.looks_at_the_norm or request.scaling.find_overflow
     return bool(_max_norm(core, request) or looks_for_overflow)
 
 
@@ -200,6 +218,7 @@ def _ranks(
     if has_shards or norm_group is not None:
         is_shared |= request.scaling.overflow is not None or _takes_norm(core, request)
         is_shared |= _C.Exchange.SUMS in core.spec.exchanges
+        is_shared |= bool(core.settings.statistics) and request.selection is None
     if not is_shared:
         return None
     replicas = [group for exchange in exchanges for group in exchange.replicas]
@@ -213,7 +232,7 @@ def _refuse_to_other_ranks(
     with contextlib.suppress(Exception):  # the error that brought us here is the one to report
         if has_shards := any(map(shards.is_sharded, tables.params())):
             resolver.join_remaining_collectives()
-        exchanges = exchanges_of(core, tables, has_shards)
+        exchanges = exchanges_of(core, tables, request, has_shards)
         if ranks := _ranks(core, tables, request, [], has_shards, exchanges):
             flag = torch.tensor([REFUSAL], dtype=torch.float64, device=results.CPU)
             ranks.agree(flag.new_empty(0) if _takes_norm(core, request) else None, flag)

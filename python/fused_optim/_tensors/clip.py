@@ -91,8 +91,11 @@ def _scale(grads: list[Tensor], factor: Tensor, describe: list_ops.Describe) -> 
         _scale_one_by_one(grads, factor, describe)
 
 
-def _norm_one_by_one(grads: list[Tensor], order: float, describe: list_ops.Describe) -> Tensor:
+def norm_of_each(grads: list[Tensor], order: float, describe: list_ops.Describe) -> Tensor:
     """Only one gradient at a time comes back from the host, and for the L2 norm none does."""
+    if HostGradient not in map(type, grads):
+        op = list_ops.for_norm(grads, order, describe)
+        return results.norm_of_each(op, results.devices_of(op), order, torch.float64)
 
     def norm_of(index: int, grad: Tensor) -> Tensor:
         if order == 2 and host_gradient.is_whole(grad):
@@ -100,8 +103,11 @@ def _norm_one_by_one(grads: list[Tensor], order: float, describe: list_ops.Descr
         plain = grad.clone() if isinstance(grad, HostGradient) else grad
         return _total_norm([plain], order, lambda _: describe(index))
 
-    norms = [norm_of(index, grad).to(grads[0].device) for index, grad in enumerate(grads)]
-    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
+    return torch.stack([norm_of(at, grad).to(grads[0].device) for at, grad in enumerate(grads)])
+
+
+def _norm_one_by_one(grads: list[Tensor], order: float, describe: list_ops.Describe) -> Tensor:
+    total: Tensor = torch.linalg.vector_norm(norm_of_each(grads, order, describe), order)
     return total
 
 

@@ -50,7 +50,8 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _is_installed(peer: str) -> bool:
     return (
-        peer in ("built-in", "unsharded") or importlib.util.find_spec(peer.split()[0]) is not None
+        peer in ("built-in", "unsharded", "unmeasured")
+        or importlib.util.find_spec(peer.split()[0]) is not None
     )
 
 

@@ -176,6 +176,21 @@ def _muon_on_cublas(params: list[Tensor]) -> Call:
     return step
 
 
+def _with_torchs_norms(params: list[Tensor]) -> Call:
+    """The same statistics, as people take them by hand around our step."""
+    optimizer = fused_optim.FusedAdamW(params, **_ADAMW, max_grad_norm=1.0)
+    grads, before = grads_of(params), [torch.empty_like(param) for param in params]
+
+    @torch.no_grad()
+    def step() -> list[Tensor]:
+        torch._foreach_copy_(before, params)
+        optimizer.step()
+        torch._foreach_sub_(before, params)
+        return [torch.stack(torch._foreach_norm(each)) for each in (grads, before, params)]
+
+    return step
+
+
 CASES = {
     "adamw": Case("AdamW", 28, _steps(_ADAMW_MAKERS), _adamw_result()),
     "clip-adamw": Case(
@@ -184,6 +199,20 @@ CASES = {
         {
             "torch fused": _torch_clip_adamw,
             OURS: lambda params: _our_adamw(params, params[0].is_cuda, max_grad_norm=1.0).step,
+        },
+        _adamw_result(limit=1.0),
+    ),
+    "statistics": Case(
+        "clip + AdamW + statistics",
+        32,
+        {
+            "torch foreach": _with_torchs_norms,
+            "unmeasured": lambda params: (
+                fused_optim.FusedAdamW(params, **_ADAMW, max_grad_norm=1.0).step
+            ),
+            OURS: lambda p: (
+                fused_optim.FusedAdamW(p, **_ADAMW, max_grad_norm=1.0, statistics=True).step
+            ),
         },
         _adamw_result(limit=1.0),
     ),

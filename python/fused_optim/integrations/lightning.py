@@ -12,6 +12,7 @@ from .._optimizers.base import FusedOptimizer, core_of
 from .._runtime import callers
 from .._runtime.overrides import definer_of
 from ._observers import step_is_observed
+from ._statistics import Logbook
 
 __all__ = ["FusedStep"]
 
@@ -34,12 +35,16 @@ _OF_THE_PLUGIN = (
 class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  # type: ignore[misc]
     """A callback that moves `gradient_clip_val` into the step of this package's optimizers.
 
-    It also keeps offloaded state on the host when the run resumes. Other optimizers, clipping by
-    value, and a module that clips in its own way are left to Lightning.
+    Other optimizers, clipping by value, and a module that clips in its own way are left to
+    Lightning. The callback also keeps offloaded state on the host when the run resumes.
+
+    An optimizer with `statistics=True` collects them on the logging steps only, and each layer's
+    norms are logged.
     """
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+        self._logbook = Logbook()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         strategy, plugin = trainer.strategy, trainer.precision_plugin
@@ -61,6 +66,21 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         """A GradScaler that has skipped the last step has left that step's limit behind."""
         _forget_limit(optimizer)
+        if ours := _ours(optimizer):
+            # Lightning's own LearningRateMonitor asks in this way.
+            is_logged = trainer._logger_connector.should_update_logs  # noqa: SLF001
+            self._logbook.before_step(ours, pl_module, is_logged)
+            algorithm = trainer.gradient_clip_algorithm or "norm"
+            is_clipped = trainer.gradient_clip_val or not _is_lightnings(pl_module, *_OF_THE_MODULE)
+            if is_clipped and not _can_wait(
+                trainer.precision_plugin, pl_module, optimizer, algorithm
+            ):
+                self._logbook.before_clipping(ours)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._logbook.after_steps()
+        if values := self._logbook.take():
+            pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -68,6 +88,7 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for optimizer in trainer.optimizers:
             _forget_limit(optimizer)
+        self._logbook.after_steps()
         while self._undo:
             self._undo.pop()()
 
@@ -93,6 +114,21 @@ def _is_lightnings(owner: Any, *methods: str) -> bool:
     return packages <= {"lightning", "pytorch_lightning", "lightning_fabric"}
 
 
+def _can_wait(plugin: Any, module: Any, optimizer: Any, algorithm: Any) -> bool:
+    """Whether nobody could tell if the step clipped in Lightning's place."""
+    return bool(
+        algorithm == "norm"
+        and isinstance(optimizer, FusedOptimizer)
+        and module.automatic_optimization
+        and "clip_gradients" in vars(plugin)
+        and _is_lightnings(module, *_OF_THE_MODULE)
+        and _is_lightnings(plugin, *_OF_THE_PLUGIN)
+        and _is_lightnings(module.trainer.strategy, "optimizer_step")
+        and all(_is_lightnings(each, "on_before_zero_grad") for each in module.trainer.callbacks)
+        and not step_is_observed(optimizer)
+    )
+
+
 def _clip(
     plugin: Any,
     module: Any,
@@ -100,19 +136,12 @@ def _clip(
     clip_val: float = 0.0,
     gradient_clip_algorithm: Any = "norm",
 ) -> None:
-    can_wait = (
+    is_lightnings_call = callers.instance_of(type(module), "configure_gradient_clipping") is module
+    if (
         clip_val > 0
-        and gradient_clip_algorithm == "norm"
-        and isinstance(optimizer, FusedOptimizer)
-        and module.automatic_optimization
-        and callers.instance_of(type(module), "configure_gradient_clipping") is module
-        and _is_lightnings(module, *_OF_THE_MODULE)
-        and _is_lightnings(plugin, *_OF_THE_PLUGIN)
-        and _is_lightnings(module.trainer.strategy, "optimizer_step")
-        and all(_is_lightnings(each, "on_before_zero_grad") for each in module.trainer.callbacks)
-        and not step_is_observed(optimizer)
-    )
-    if can_wait:
+        and is_lightnings_call
+        and _can_wait(plugin, module, optimizer, gradient_clip_algorithm)
+    ):
         core_of(optimizer).trainers_limit = float(clip_val)
     else:
         type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)

@@ -12,9 +12,11 @@ from .. import GradScaler
 from .._optimizers.base import FusedOptimizer, core_of
 from .._options.tables import Tables
 from ._names import optimizer_class
+from ._statistics import Logbook
 from ._trainer import checkpoints, making
 from ._trainer.batches import Batches
 from ._trainer.clipping import Clipping
+from ._trainer.logs import LoggingSteps
 from ._trainer.names import NAMES
 
 __all__ = ["attach", "ema_weights", "optimizer_of"]
@@ -37,7 +39,8 @@ def attach(trainer: Any, optimizer: type | str | None = None, **options: Any) ->
             the Trainer's `optim`.
         **options: keywords of our class, which overrule the training arguments. `offload` is
             "auto" by default. For FusedMuon, `betas` and `eps` belong to the AdamW groups, and
-            `adamw` is a mapping of their other options.
+            `adamw` is a mapping of their other options. With `statistics=True`, each layer's norms
+            are collected on the logging steps, and logged.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}")
@@ -105,6 +108,7 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         self.lacks_best_averages = False
         self._clipping: Clipping | None = None
         self._batches: Batches | None = None
+        self._logbook, self._logging_steps = Logbook(), LoggingSteps()
         for name in _WRAPPED:
             stock = getattr(trainer, name)
             wrapper = functools.partial(getattr(self, name.lstrip("_")), stock)
@@ -141,8 +145,16 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
 
     def training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = stock(*args, **kwargs)
+        trainer, optimizer = self._trainer, self._current()
         if self._clipping:
             self._clipping.after_backward(args[0] if args else kwargs["model"])
+        if self._clipping and optimizer and trainer.accelerator.sync_gradients:
+            is_logged = self._logging_steps.includes_next(
+                trainer.args, trainer.state, trainer.control
+            )
+            self._logbook.before_step(optimizer, trainer.model, is_logged)
+            if not self._clipping.is_left_to_the_step:
+                self._logbook.before_clipping(optimizer, trainer.accelerator.scaler)
         return loss
 
     def load_optimizer_and_scheduler(
@@ -154,11 +166,22 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         optimizer, self.lacks_best_averages = optimizer_of(self._trainer), False
         self._stop_clipping()  # the last run may have ended with an error
+        self._logbook.after_steps()
+        self._logging_steps = LoggingSteps()
         self._clipping = Clipping(
             self._trainer, self._current, "max_grad_norm" in self.wishes.options
         )
         if gradients := core_of(optimizer).gradients:  # FSDP2 has replaced the parameters
             gradients.follow(Tables.of(optimizer))
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._logbook.after_steps()
+
+    def on_log(self, args: Any, state: Any, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        """The loggers are later callbacks, and the Trainer has copied `logs` into its history."""
+        if "loss" in logs and (values := self._logbook.take()):
+            logs.update(values)
+            state.log_history[-1].update(values)
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._clipping:

@@ -53,6 +53,11 @@ class Clipping:
         optimizer = self._ours() if self._accelerator.sync_gradients else None
         self._may_wait = optimizer is not None and self._can_wait(optimizer, model)
 
+    @property
+    def is_left_to_the_step(self) -> bool:
+        """Whether the step is sure to find the gradients as backward has left them."""
+        return self._may_wait and definer_of(self._trainer, "_clip_grad_norm") == _TRAINER
+
     def __call__(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         method, loop = callers.modules_of_callers(2)
         if method == _TRAINER and (optimizer := self._ours()):
