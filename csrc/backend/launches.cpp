@@ -68,6 +68,8 @@ Launches plan_launches(const std::vector<Operands>& tensors, const LaunchLimits&
         launches.back().tiles + tiling.tiles > limits.tiles ||
         launches.back().partials >= kEnoughPartials) {
       launches.push_back({index});
+      if (!pass.sums.empty())
+        launches.back().folds.reserve(std::min(tensors.size() - index, limits.tensors));
     }
     Launch& launch = launches.back();
     launch.count += 1;

@@ -184,8 +184,11 @@ class CpuBackend final : public Backend {
         tiles.add(job, job.batch->tensors[launch.first + at], pass.outline.space, tiling);
       }
       run_tiles(tiles, &args, pass.outline.sums);
-      share_out(launch.folds.size(), 1, launch.partials,
-                [&](i64 at, i64) { fold_sums(launch.folds[at], partials_.data(), args.sides); });
+      const i64 claim = pass.outline.is_on_grid ? 1 : launch.folds.size();
+      share_out(launch.folds.size(), claim, launch.partials, [&](i64 first, i64 end) {
+        for (i64 at = first; at < end; ++at)
+          fold_sums(launch.folds[at], partials_.data(), args.sides);
+      });
     }
   }
 

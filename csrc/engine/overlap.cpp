@@ -49,10 +49,10 @@ std::atomic<u64> g_disjoint_fingerprints[kRemembered];
 
 }  // namespace
 
-std::optional<std::pair<u32, u32>> find_overlap(const std::deque<Worklist>& parts,
+std::optional<std::pair<u32, u32>> find_overlap(const std::deque<Worklist>& worklists,
                                                 bool with_inputs) {
   u64 fingerprint = 1;
-  for (const Worklist& work : parts) {
+  for (const Worklist& work : worklists) {
     for_each_region(work, with_inputs, [&](const Region& region) {
       fingerprint += mix(mix(0, region.begin), 2 * region.end + region.written);
     });
@@ -61,7 +61,7 @@ std::optional<std::pair<u32, u32>> find_overlap(const std::deque<Worklist>& part
   if (remembered.load(std::memory_order_relaxed) == fingerprint) return std::nullopt;
 
   std::vector<Region> regions;
-  for (const Worklist& work : parts) {
+  for (const Worklist& work : worklists) {
     for_each_region(work, with_inputs, [&](const Region& region) { regions.push_back(region); });
   }
   std::sort(regions.begin(), regions.end(),

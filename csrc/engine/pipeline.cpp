@@ -173,19 +173,19 @@ Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, con
   u32 position = first_piece;
   for (const Piece& piece : chunk) {
     const Operands& whole = *schedule.tensors[piece.tensor];
-    Operands part{{}, piece.size, position++, 0, nullptr, nullptr, nullptr, whole.whole_index};
-    if (whole.frame) part.frame = &frame_at(schedule.on_host, part.tensor_index);
+    Operands operands{{}, piece.size, position++, 0, nullptr, nullptr, nullptr, whole.whole_index};
+    if (whole.frame) operands.frame = &frame_at(schedule.on_host, operands.tensor_index);
     i64 offset = window.buffer * (ring_.bytes / kRingBuffers) + piece.offset;
     for (const Array& array : schedule.arrays) {
-      void* own = part.arrays[array.position] = array.in(whole, piece.begin);
+      void* own = operands.arrays[array.position] = array.in(whole, piece.begin);
       if (!own || !travels(array, schedule.route)) continue;
-      void* staged = part.arrays[array.position] = ring_.memory + offset;
+      void* staged = operands.arrays[array.position] = ring_.memory + offset;
       const std::size_t bytes = array.bytes_for(piece.size);
       if (array.role & task.reads()) arrivals.push_back({staged, own, bytes});
       if (array.role & written) window.returns.push_back({own, staged, bytes});
       offset += granules_in(piece.size) * array.bytes_for(kGranule);
     }
-    window.pieces.tensors.push_back(part);
+    window.pieces.tensors.push_back(operands);
   }
 
   // The pieces' records and the worklist's side spaces, which are small, go to the GPU with the

@@ -120,7 +120,7 @@ class GpuBackend final : public Backend {
   Launches plan(const Job& job, const PassShape& pass, const Sides& sides) override {
     Launches launches = plan_launches(
         job.batch->tensors, limits_of(job.kernel, pass.outline.is_on_grid), pass, sides.tensors);
-    scratch_of(most_partials(launches) * sizeof(double));
+    reserve(most_partials(launches) * sizeof(double));
     return launches;
   }
 
@@ -129,16 +129,16 @@ class GpuBackend final : public Backend {
     const vendor::OnDevice on_device(gpu_);
     TensorTable table;
     table.first_tile = 0;
-    table.partials = static_cast<double*>(scratch_);
+    table.partials = static_cast<double*>(partials_);
     table.spans = nullptr;
-    for (const Launch& part : launches) {
-      fill(table, job, part);
+    for (const Launch& each : launches) {
+      fill(table, job, each);
       if (pass.outline.space == Space::kTensor) {
-        launch(job.kernel, divide_up(part.count, kWarp), kWarp, &args, &table);
+        launch(job.kernel, divide_up(each.count, kWarp), kWarp, &args, &table);
       } else {
-        launch(job.kernel, part.tiles, kThreads, &args, &table);
+        launch(job.kernel, each.tiles, kThreads, &args, &table);
       }
-      fold(part.folds, args.sides, table.partials);
+      fold(each.folds, args.sides, table.partials);
     }
   }
 
@@ -148,28 +148,28 @@ class GpuBackend final : public Backend {
   }
 
   void reduce(const Jobs& jobs, const void* args, Scope scope) override {
-    const Scratch scratch = scratch_for(jobs);
+    const Partials room = room_for(jobs);
     const vendor::OnDevice on_device(gpu_);
-    run_tiles(jobs, args, scratch);
-    const Span* spans = scope == Scope::kEachTensor ? scratch.spans : nullptr;
-    launch({jobs.front().kernel.finish}, spans ? scratch.tensors : 1, kFoldThreads, args,
-           &scratch.partials, &spans, &scratch.tiles);
+    run_tiles(jobs, args, room);
+    const Span* spans = scope == Scope::kEachTensor ? room.spans : nullptr;
+    launch({jobs.front().kernel.finish}, spans ? room.tensors : 1, kFoldThreads, args,
+           &room.partials, &spans, &room.tiles);
   }
 
  private:
-  struct Scratch {
+  struct Partials {
     i64 tensors = 0;
     i64 tiles = 0;
     Span* spans = nullptr;
     double* partials = nullptr;
   };
 
-  void* scratch_of(std::size_t bytes) {
-    if (bytes > scratch_bytes_) {
-      scratch_ = workspace(bytes);
-      scratch_bytes_ = bytes;
+  void* reserve(std::size_t bytes) {
+    if (bytes > partials_bytes_) {
+      partials_ = workspace(bytes);
+      partials_bytes_ = bytes;
     }
-    return scratch_;
+    return partials_;
   }
 
   static LaunchLimits limits_of(const Kernel& kernel, bool is_on_grid) {
@@ -202,31 +202,30 @@ class GpuBackend final : public Backend {
     }
   }
 
-  Scratch scratch_for(const Jobs& jobs) {
-    Scratch scratch;
+  Partials room_for(const Jobs& jobs) {
+    Partials room;
     for (const Job& job : jobs) {
-      scratch.tensors += job.batch->tensors.size();
+      room.tensors += job.batch->tensors.size();
       const int tile = job.kernel.tile;
-      for (const Operands& tensor : job.batch->tensors)
-        scratch.tiles += tiles_in(tensor.size, tile);
+      for (const Operands& tensor : job.batch->tensors) room.tiles += tiles_in(tensor.size, tile);
     }
-    const std::size_t bytes = scratch.tensors * sizeof(Span) + scratch.tiles * sizeof(double);
-    scratch.spans = static_cast<Span*>(scratch_of(bytes));
-    scratch.partials = reinterpret_cast<double*>(scratch.spans + scratch.tensors);
-    return scratch;
+    const std::size_t bytes = room.tensors * sizeof(Span) + room.tiles * sizeof(double);
+    room.spans = static_cast<Span*>(reserve(bytes));
+    room.partials = reinterpret_cast<double*>(room.spans + room.tensors);
+    return room;
   }
 
-  void run_tiles(const Jobs& jobs, const void* args, const Scratch& scratch) {
+  void run_tiles(const Jobs& jobs, const void* args, const Partials& room) {
     TensorTable table;
     table.first_tile = 0;
-    table.partials = scratch.partials;
-    table.spans = scratch.spans;
+    table.partials = room.partials;
+    table.spans = room.spans;
     for (const Job& job : jobs) {
-      for (const Launch& part : plan_launches(job.batch->tensors, limits_of(job.kernel, false))) {
-        fill(table, job, part);
-        launch(job.kernel, part.tiles, kThreads, args, &table);
-        table.first_tile += part.tiles;
-        if (table.spans) table.spans += part.count;
+      for (const Launch& each : plan_launches(job.batch->tensors, limits_of(job.kernel, false))) {
+        fill(table, job, each);
+        launch(job.kernel, each.tiles, kThreads, args, &table);
+        table.first_tile += each.tiles;
+        if (table.spans) table.spans += each.count;
       }
     }
   }
@@ -266,8 +265,8 @@ class GpuBackend final : public Backend {
   int gpu_;
   vendor::Launcher launcher_;
   std::vector<std::shared_ptr<void>> workspaces_;
-  void* scratch_ = nullptr;
-  std::size_t scratch_bytes_ = 0;
+  void* partials_ = nullptr;
+  std::size_t partials_bytes_ = 0;
 };
 
 }  // namespace

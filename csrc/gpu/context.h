@@ -11,7 +11,7 @@ namespace fo::gpu {
 
 // The streams and events of one route on one GPU. Steps use them in turn, and so share a ring.
 struct Channel {
-  std::mutex turn;
+  std::mutex lock;
   // They are urgent, because a chunk's short kernel must get in between those of a backward pass.
   void* inward = vendor::make_urgent_stream();
   void* kernels = vendor::make_urgent_stream();

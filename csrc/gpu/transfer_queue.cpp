@@ -33,7 +33,7 @@ class GpuTransferQueue final : public TransferQueue {
 
   void open() override {
     on_device_.emplace(gpu_);
-    channel_.turn.lock();
+    channel_.lock.lock();
     unreturned_ = 0;
   }
 
@@ -43,7 +43,7 @@ class GpuTransferQueue final : public TransferQueue {
       for (void* stream : {channel_.inward, channel_.kernels, channel_.outward})
         vendor::drain(stream);
     }
-    channel_.turn.unlock();
+    channel_.lock.unlock();
     on_device_.reset();
   }
 

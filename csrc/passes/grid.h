@@ -26,12 +26,12 @@ struct Unit {
 
   FO_INLINE Unit(const Tiling& tiling, i64 index) {
     // The bands that take turns come first, so that neighbouring units read neighbouring rows.
-    const i64 turn = index & (tiling.interleave - 1);
+    const i64 place = index & (tiling.interleave - 1);
     index >>= bit_length(tiling.interleave) - 1;
     strip = tiling.strips.take_from(index);
-    matrix = index * tiling.interleave + turn;
+    matrix = index * tiling.interleave + place;
     band = tiling.bands.take_from(matrix);
-    first_row = (band - turn) * tiling.band + turn;
+    first_row = (band - place) * tiling.band + place;
     first_column = strip * tiling.strip;
   }
 };

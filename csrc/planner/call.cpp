@@ -11,16 +11,16 @@ namespace fo {
 
 std::vector<int> Call::devices() const {
   std::vector<int> gpus;
-  for (const Worklist& work : parts_) gpus.push_back(work.device.gpu);
+  for (const Worklist& work : worklists_) gpus.push_back(work.device.gpu);
   return gpus;
 }
 
 std::optional<std::pair<u32, u32>> Call::overlap(bool with_inputs) const {
-  return find_overlap(parts_, with_inputs);
+  return find_overlap(worklists_, with_inputs);
 }
 
-void Call::norm(std::size_t part, double order, bool per_tensor, py::handle out) {
-  Worklist& work = parts_.at(part);
+void Call::norm(std::size_t at, double order, bool per_tensor, py::handle out) {
+  Worklist& work = worklists_.at(at);
   View view;
   const bool as_double = try_view(out, view) && view.dtype == DType::kFloat64;
   const i64 count = per_tensor ? work.origins.size() : 1;
@@ -46,14 +46,14 @@ Number Call::number(py::handle value, Device device) {
 }
 
 Worklist& Call::work_on(Device device, Route route, bool has_host_gradients) {
-  for (Worklist& work : parts_) {
+  for (Worklist& work : worklists_) {
     if (work.device == device && work.route == route &&
         work.has_host_gradients == has_host_gradients) {
       return work;
     }
   }
   if (!device.is_cpu()) admit(device.gpu);
-  Worklist& work = parts_.emplace_back(
+  Worklist& work = worklists_.emplace_back(
       device, route,
       device.is_cpu() ? cpu::make_backend(threads_)
                       : gpu::make_backend(device.gpu, current_stream(device.gpu)));

@@ -1,5 +1,5 @@
 // What a step and an op on lists have in common: worklists, and the Python objects whose memory
-// those point to. A part is the worklist of one device and route.
+// those point to.
 #pragma once
 
 #include <deque>
@@ -15,19 +15,19 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  // The device of each part: a GPU's ordinal, or -1 for the CPU.
+  // The device of each worklist: a GPU's ordinal, or -1 for the CPU.
   std::vector<int> devices() const;
 
-  std::size_t count(std::size_t part) const { return origins(part).size(); }
+  std::size_t count(std::size_t at) const { return origins(at).size(); }
 
-  // The position of each of a part's tensors in the caller's order.
-  const std::vector<u32>& origins(std::size_t part) const { return parts_.at(part).origins; }
+  // The position of each of a worklist's tensors in the caller's order.
+  const std::vector<u32>& origins(std::size_t at) const { return worklists_.at(at).origins; }
 
   // The positions of two tensors that share memory which is written. See engine/overlap.h.
   std::optional<std::pair<u32, u32>> overlap(bool with_inputs) const;
 
-  // Writes the norm of all a part's inputs, or of each, into a float32 or float64 tensor.
-  void norm(std::size_t part, double order, bool per_tensor, py::handle out);
+  // Writes the norm of all a worklist's inputs, or of each, into a float32 or float64 tensor.
+  void norm(std::size_t at, double order, bool per_tensor, py::handle out);
 
   // A float or a one-element tensor, in a form that `device` can read.
   Number number(py::handle value, Device device);
@@ -38,23 +38,23 @@ class Call {
     held_.reserve(expected);
   }
 
-  // Finds that part, or adds it.
+  // Finds that worklist, or adds it.
   Worklist& work_on(Device device, Route route = Route::kResident, bool has_host_gradients = false);
   // Keeps an object alive for as long as kernels may use its memory.
   void hold(py::handle object) { held_.push_back(py::reinterpret_borrow<py::object>(object)); }
 
-  // Calls `run` on each part with the GIL released, the CPU's last so that GPUs work beside it.
+  // Calls `run` on each worklist with the GIL released, the CPU's last so that GPUs work beside it.
   template <class Run>
-  void run_parts(Run run) {
+  void for_each_worklist(Run run) {
     const py::gil_scoped_release release;
     for (const bool on_cpu : {false, true}) {
-      for (std::size_t part = 0; part < parts_.size(); ++part) {
-        if (parts_[part].device.is_cpu() == on_cpu) run(part);
+      for (std::size_t at = 0; at < worklists_.size(); ++at) {
+        if (worklists_[at].device.is_cpu() == on_cpu) run(at);
       }
     }
   }
 
-  std::deque<Worklist> parts_;
+  std::deque<Worklist> worklists_;
   int threads_;
 
  private:

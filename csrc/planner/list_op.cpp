@@ -46,21 +46,21 @@ bool ListOp::try_add(py::handle input, py::handle output, u32 index) {
 
 void ListOp::scale(py::handle factor, const py::list& flags) {
   std::vector<Scale::Args> args;
-  for (const Worklist& work : parts_) {
+  for (const Worklist& work : worklists_) {
     void* flag =
         flags.empty() ? nullptr : result_memory(flags[args.size()], work.device, sizeof(bool));
     args.push_back({number(factor, work.device), static_cast<bool*>(flag)});
   }
-  run_parts([&](std::size_t part) { fo::scale(parts_[part], args[part]); });
+  for_each_worklist([&](std::size_t at) { fo::scale(worklists_[at], args[at]); });
 }
 
 void ListOp::add_noise(py::handle deviation, const std::vector<u64>& seeds) {
   std::vector<NoiseAdder> adders;
-  for (Worklist& work : parts_) {
+  for (Worklist& work : worklists_) {
     adders.emplace_back(work, number(deviation, work.device),
                         normal_source_for(work.device, seeds.at(adders.size())));
   }
-  run_parts([&](std::size_t part) { adders[part].run(); });
+  for_each_worklist([&](std::size_t at) { adders[at].run(); });
 }
 
 }  // namespace fo

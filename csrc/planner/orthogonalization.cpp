@@ -32,13 +32,13 @@ void Orthogonalization::run() {
   GradientScaling scaling{};
   scaling.loss_scale = Number::of(1);
   std::deque<Executor> executors;
-  for (Worklist& work : parts_) {
+  for (Worklist& work : worklists_) {
     executors.emplace_back(work, std::make_unique<OneWindow>(*work.backend), scaling,
                            multiplier_for(work.device), Executor::Wishes{});
   }
-  run_parts([&](std::size_t part) {
-    executors[part].prepare();
-    executors[part].update({});
+  for_each_worklist([&](std::size_t at) {
+    executors[at].prepare();
+    executors[at].update({});
   });
 }
 

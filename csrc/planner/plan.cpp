@@ -185,7 +185,7 @@ void Plan::add_shape(const Group& group, const Origin& origin, const View& weigh
 
 std::vector<py::list> Plan::host_gradients() const {
   std::vector<py::list> gradients;
-  for (const Worklist& work : parts_) {
+  for (const Worklist& work : worklists_) {
     gradients.push_back(work.has_host_gradients ? host_gradients_.at(&work) : py::list());
   }
   return gradients;
@@ -193,7 +193,7 @@ std::vector<py::list> Plan::host_gradients() const {
 
 std::vector<Route> Plan::routes() const {
   std::vector<Route> routes;
-  for (const Worklist& work : parts_) routes.push_back(work.route);
+  for (const Worklist& work : worklists_) routes.push_back(work.route);
   return routes;
 }
 

@@ -17,8 +17,8 @@ class Plan : public Call {
   // One for each of devices().
   std::vector<Route> routes() const;
 
-  // For each of devices(), what stands in .grad for each of the part's gradients if those are on
-  // the host. norm() cannot measure such a part.
+  // For each of devices(), what stands in .grad for each of the worklist's gradients if those are
+  // on the host. norm() cannot measure such a worklist.
   std::vector<py::list> host_gradients() const;
 
   // Whether any parameter is a DTensor, with a gradient or without.

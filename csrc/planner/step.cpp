@@ -12,13 +12,13 @@
 namespace fo {
 
 bool Step::calls_back() const {
-  return std::any_of(parts_.begin(), parts_.end(), [](const Worklist& work) {
+  return std::any_of(worklists_.begin(), worklists_.end(), [](const Worklist& work) {
     return (work.device.is_cpu() || vendor::kPlatform.is_portable) && !work.matrices.empty();
   });
 }
 
 void Step::delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations) {
-  for (Worklist& work : parts_) {
+  for (Worklist& work : worklists_) {
     for (const auto& [program, batch] : work.entries) {
       for (const Operands& tensor : batch.tensors) {
         const auto found = delegations.find(work.origins[tensor.tensor_index]);
@@ -33,20 +33,20 @@ void Step::delegate(const std::unordered_map<u32, std::pair<int, py::object>>& d
 }
 
 void Step::start(const StepInputs& inputs) {
-  for (Worklist& work : parts_) add_executor(work, inputs);
+  for (Worklist& work : worklists_) add_executor(work, inputs);
   has_started_ = true;
-  run_parts([&](std::size_t part) {
-    executors_[part].prepare();
-    if (parts_[part].route == Route::kResident) executors_[part].update({});
+  for_each_worklist([&](std::size_t at) {
+    executors_[at].prepare();
+    if (worklists_[at].route == Route::kResident) executors_[at].update({});
   });
 }
 
 void Step::add_executor(Worklist& work, const StepInputs& inputs) {
-  const std::size_t part = executors_.size();
+  const std::size_t at = executors_.size();
   const Device device = device_of_state(work.device, work.route);
   const auto result = [&](py::handle tensor, std::size_t bytes) {
     hold(tensor);
-    return part > 0 || tensor.is_none() ? nullptr : result_memory(tensor, device, bytes);
+    return at > 0 || tensor.is_none() ? nullptr : result_memory(tensor, device, bytes);
   };
   const GradientScaling scaling{number(inputs.norm, device),
                                 number(inputs.loss_scale, device),
@@ -60,7 +60,7 @@ void Step::add_executor(Worklist& work, const StepInputs& inputs) {
     const py::object sums = empty_doubles(count, device);
     // A tensor that Muon takes as sections leaves its own statistics unwritten.
     if (inputs.takes_statistics && !work.matrices.empty()) sums.attr("zero_")();
-    sums_[part] = sums;
+    sums_[at] = sums;
     return static_cast<double*>(result_memory(sums, device, count * sizeof(double)));
   };
   executors_.emplace_back(work, windows_for(work, inputs.staging), scaling,
@@ -89,8 +89,8 @@ std::unique_ptr<Windows> Step::windows_for(const Worklist& work, py::handle stag
 
 void Step::resume(int exchange, int wave, bool is_after) {
   const Turn turn{exchange + is_after, wave};
-  run_parts([&](std::size_t part) {
-    if (parts_[part].route == Route::kResident) executors_.at(part).update(turn);
+  for_each_worklist([&](std::size_t at) {
+    if (worklists_[at].route == Route::kResident) executors_.at(at).update(turn);
   });
   const py::gil_scoped_release release;
   update_offloaded(turn);
@@ -99,8 +99,8 @@ void Step::resume(int exchange, int wave, bool is_after) {
 void Step::update_offloaded(Turn turn) {
   // The GPU's route only queues an element-wise update, which then goes on beside the CPU's.
   for (const Route route : {Route::kHostStateGpuUpdate, Route::kHostStateCpuUpdate}) {
-    for (std::size_t part = 0; part < executors_.size(); ++part) {
-      if (parts_[part].route == route) executors_[part].update(turn);
+    for (std::size_t at = 0; at < executors_.size(); ++at) {
+      if (worklists_[at].route == route) executors_[at].update(turn);
     }
   }
 }
@@ -111,15 +111,15 @@ void Step::wait() {
 
 py::dict Step::places(int exchange) const {
   py::dict places;
-  for (std::size_t part = 0; part < parts_.size(); ++part) {
-    const Worklist& work = parts_[part];
+  for (std::size_t at = 0; at < worklists_.size(); ++at) {
+    const Worklist& work = worklists_[at];
     for (const auto& [program, batch] : work.entries) {
       const std::vector<std::pair<Space, Slot>> sums = program->sums_before(exchange);
       for (const Operands& tensor : batch.tensors) {
         std::vector<std::pair<i64, i64>> ranges;
         for (const auto& [space, sum] : sums) ranges.push_back(work.range_of(sum, tensor));
         const u64 id = bit_cast<u64>(params()[work.origins[tensor.tensor_index]].ptr());
-        places[py::int_(id)] = py::make_tuple(part, ranges);
+        places[py::int_(id)] = py::make_tuple(at, ranges);
       }
     }
   }
@@ -128,16 +128,16 @@ py::dict Step::places(int exchange) const {
 
 py::list Step::tensor_sums(int first, int count) const {
   py::list results;
-  for (std::size_t part = 0; part < executors_.size(); ++part) {
-    const Worklist& work = parts_[part];
+  for (std::size_t at = 0; at < executors_.size(); ++at) {
+    const Worklist& work = worklists_[at];
     py::list columns;
     for (const auto* origins : {&work.origins, &work.section_origins}) {
       for (const u32 origin : *origins) columns.append(params()[origin]);
     }
-    const i64 row = first < 0 ? executors_[part].tensor_slots() + first : first,
+    const i64 row = first < 0 ? executors_[at].tensor_slots() + first : first,
               length = work.records();
-    const py::object rows = sums_[part].attr("as_strided")(py::make_tuple(count, length),
-                                                           py::make_tuple(length, 1), row * length);
+    const py::object rows = sums_[at].attr("as_strided")(py::make_tuple(count, length),
+                                                         py::make_tuple(length, 1), row * length);
     results.append(py::make_tuple(columns, rows.attr("clone")()));
   }
   return results;

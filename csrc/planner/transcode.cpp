@@ -41,7 +41,7 @@ class Conversion : Call {
  private:
   void run(Formats formats, Transcode::Args args) {
     work_on(plain_.device).add(nullptr, formats, 0, operands_);
-    run_parts([&](std::size_t part) { transcode(parts_[part], args); });
+    for_each_worklist([&](std::size_t at) { transcode(worklists_[at], args); });
   }
 
   View plain_;

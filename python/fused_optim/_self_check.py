@@ -23,6 +23,7 @@ from ._optimizers.muon import FusedMuon
 from ._optimizers.rule import rule
 from ._optimizers.sgd import FusedSGD
 from ._runtime import admission
+from ._step import statistics
 from ._tensors.clip import clip_grad_norm_
 
 _Results = dict[str, Tensor]
@@ -124,6 +125,8 @@ def _cases(device: torch.device) -> Iterator[_Case]:
         for_sums = 1e-12 if dtype == torch.float64 else 0.0
         run = functools.partial(_train, FusedAdamW, dtype, {**_MASTER, "max_grad_norm": 1.0})
         yield _Case(f"a step with clipping on {dtype}", run, for_sums)
+        run = functools.partial(_train, FusedAdamW, dtype, {"statistics": True})
+        yield _Case(f"a step with statistics on {dtype}", run)
         yield _Case(f"norms and scaling of {dtype}", functools.partial(_measure, dtype), for_sums)
         yield _Case(f"noise on {dtype}", functools.partial(_add_noise, dtype))
     yield _Case("converting state", _convert)
@@ -162,7 +165,11 @@ def _train(
         groups[1]["use_muon"] = False
     optimizer = make(groups, lr=0.02, weight_decay=0.1, num_threads=1, **options)
     _take_steps(optimizer, params)
-    return _state_of(optimizer, params)
+    results = _state_of(optimizer, params)
+    if optimizer.collects_statistics:
+        table = optimizer.statistics()
+        results |= {key: table[key] for key in statistics.KEYS}
+    return results
 
 
 def _state_of(optimizer: FusedOptimizer, params: list[Tensor]) -> _Results:

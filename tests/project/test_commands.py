@@ -161,6 +161,15 @@ def test_the_offload_example_learns(device):
     assert "in device memory" not in report
 
 
+@pytest.mark.parametrize("layer", [0, 3])
+def test_the_diverging_example_finds_the_layer_and_skips_its_spikes(layer):
+    report = python(ROOT / "examples/diverge.py", "--layer", layer).stdout
+    assert f"at steps [100, 130], and the jump starts in blocks.{layer}" in report
+    assert "2 steps are skipped" in report
+    unguarded, guarded = map(float, re.search(r"(\S+) without, and (\S+) with", report).groups())
+    assert unguarded > 2 * guarded
+
+
 def test_the_finetuning_example_learns_a_file_as_the_stock_trainer_does(tmp_path):
     pytest.importorskip("transformers")
     (file := tmp_path / "text").write_text("The naïve café opens.\r\n" * 60, encoding="utf-16")

@@ -178,8 +178,8 @@ class Step:
     def _norm_of_each(self) -> Tensor:
         """Each gradient that is on the host was measured on its way there."""
         known = {
-            part: torch.stack([host_gradient.sum_of(each).settle()[1] for each in gradients])
-            for part, gradients in enumerate(self._plan.host_gradients())
+            worklist: torch.stack([host_gradient.sum_of(each).settle()[1] for each in gradients])
+            for worklist, gradients in enumerate(self._plan.host_gradients())
             if gradients
         }
         return results.norm_of_each(self._plan, self._devices, 2.0, torch.float64, known)

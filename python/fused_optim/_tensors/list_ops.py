@@ -82,7 +82,7 @@ class Rewrite:
 
     def add_noise(self, std: Tensor | float, seed: int) -> None:
         """Each device after the first has a seed of its own."""
-        seeds = [(seed + part * 0x9E3779B97F4A7C15) % 2**64 for part in range(len(self.devices))]
+        seeds = [(seed + at * 0x9E3779B97F4A7C15) % 2**64 for at in range(len(self.devices))]
         with interrupts.deferred():
             self._op.add_noise(std, seeds)
             self._finish()

@@ -39,8 +39,8 @@ def total_norm(
         call.norm(0, order, False, norm)
         return norm
     norms = [torch.empty((), dtype=torch.float64, device=device) for device in devices]
-    for part, norm in enumerate(norms):
-        call.norm(part, order, False, norm)
+    for worklist, norm in enumerate(norms):
+        call.norm(worklist, order, False, norm)
     total: Tensor = torch.linalg.vector_norm(torch.stack([n.to(devices[0]) for n in norms]), order)
     return total.to(dtype)
 
@@ -54,33 +54,33 @@ def norm_of_each(
 ) -> Tensor:
     """The norm of each of the call's inputs, in their order, on the first device.
 
-    `known` has the norms of any parts that need no measuring.
+    `known` has the norms of any worklists that need no measuring.
     """
-    parts = []
-    for part, device in enumerate(devices):
-        if known and part in known:
-            parts.append(known[part])
+    norms = []
+    for worklist, device in enumerate(devices):
+        if known and worklist in known:
+            norms.append(known[worklist])
             continue
-        parts.append(torch.empty(call.count(part), dtype=dtype, device=device))
-        call.norm(part, order, True, parts[-1])
-    return _in_callers_order(call, parts) if parts else torch.empty(0, dtype=dtype, device=CPU)
+        norms.append(torch.empty(call.count(worklist), dtype=dtype, device=device))
+        call.norm(worklist, order, True, norms[-1])
+    return _in_callers_order(call, norms) if norms else torch.empty(0, dtype=dtype, device=CPU)
 
 
-def _in_callers_order(call: _C.Call, parts: list[Tensor]) -> Tensor:
-    """Joins the parts' rows, one for each tensor, in the order in which the caller gave them."""
-    if len(parts) == 1:
-        return parts[0]
-    origins = [origin for part in range(len(parts)) for origin in call.origins(part)]
-    order = torch.tensor(origins, device=CPU).argsort().to(parts[0].device)
-    return torch.cat([part.to(parts[0].device) for part in parts])[order]
+def _in_callers_order(call: _C.Call, norms: list[Tensor]) -> Tensor:
+    """Joins the worklists' norms, one for each tensor, in the order in which the caller gave them."""
+    if len(norms) == 1:
+        return norms[0]
+    origins = [origin for worklist in range(len(norms)) for origin in call.origins(worklist)]
+    order = torch.tensor(origins, device=CPU).argsort().to(norms[0].device)
+    return torch.cat([each.to(norms[0].device) for each in norms])[order]
 
 
-def table_of(parts: Sequence[Columns], params: list[Tensor]) -> Tensor:
-    """A column for each of `params`: the sum of its columns in `parts`, which is not empty."""
+def table_of(sources: Sequence[Columns], params: list[Tensor]) -> Tensor:
+    """A column for each of `params`: the sum of its columns in `sources`, which is not empty."""
     places = {id(param): at for at, param in enumerate(params)}
-    first = next((values for _, values in parts if not values.is_cpu), parts[0][1])
+    first = next((values for _, values in sources if not values.is_cpu), sources[0][1])
     table = first.new_zeros(len(first), len(params) + 1)  # the last is for any other parameter
-    for owners, values in parts:
+    for owners, values in sources:
         index = index_of([places.get(id(each), len(params)) for each in owners], table.device)
         values = values.to(table.device, non_blocking=True)
         if isinstance(index, slice):
