@@ -52,7 +52,7 @@ def train(faulty: int, skip_spikes: float | None) -> tuple[Norms, int]:
 
 
 def culprit(grad_norms: dict[str, Tensor]) -> tuple[str, list[int]]:
-    """A bad gradient flows towards the input, so it has started in the last layer that it reached."""
+    """A bad gradient flows towards the input, so it started in the last layer that has it."""
     jumps = {
         layer: (norms > 30 * norms.median()).nonzero()[:, 0] for layer, norms in grad_norms.items()
     }

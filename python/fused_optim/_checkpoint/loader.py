@@ -85,7 +85,8 @@ class Loader:
         for new, old in zip(tables.groups, self._old_groups if in_place else (), strict=False):
             captured.keep_memory(new, old)
         core.counts.restore(tables)
-        core.skips.restore(tables, self._skips, bool(core.settings.skip_spikes))
+        core.skips.restore(tables, self._skips)
+        core.prepare_for_capture(tables)
         entries = [*(entry for *_, entry in self._entries), *self._others.values()]
         random_ids = RandomIds(entries, tables.params())
         for param, group, entry in self._entries:

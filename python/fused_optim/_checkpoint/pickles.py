@@ -62,7 +62,8 @@ def take_core(state: dict[str, Any], name: str, counts: Callable[[], StepCounts]
         _upgrade(core, tables)
     core.lacks_norm_group = saved.get("lacks_norm_group", False)
     core.counts.restore(tables, saved["counts"])
-    core.skips.restore(tables, saved.get("skips"), bool(core.settings.skip_spikes))
+    core.skips.restore(tables, saved.get("skips"))
+    core.prepare_for_capture(tables)
     return core
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._options.groups import Group, describe
 from .._options.tables import Tables
-from .._runtime import cuda_graphs, interrupts
+from .._runtime import interrupts
 from .._state import checks, formats, gpu_room, masters
 from .._state.builder import Builder
 from .._state.location import Location
@@ -88,8 +88,7 @@ def _make_state(core: Core, tables: Tables, caller: str, wanted: Callable[[Tenso
     for param, group, what in chosen:
         core.spec.check_param(param, group, tables.defaults, what)
         layouts.check_writable(shards.local_part(param), what, core.placement.takes_any_device)
-    if not cuda_graphs.is_running():  # the first step may be captured
-        core.skips.prepare(tables, bool(core.settings.skip_spikes))
+    core.prepare_for_capture(tables)
     random_ids = RandomIds.of_tables(tables)
     for param, group, what in chosen:
         _make_entry(core, tables, param, group, random_ids, what)

@@ -118,14 +118,20 @@ class Core:
         if not self._has_stepped:
             self.partition = self.partition or partitions.at_first_step(tables.params())
             self._has_stepped = True
-            if not cuda_graphs.is_running():  # a later step may be captured, and skipped
-                self.skips.prepare(tables, bool(self.settings.skip_spikes))
+            self.prepare_for_capture(tables)
         if self.gradients:
             self.gradients.follow(tables)
         if self.placement.is_unsettled and has_seen_backward and not self._is_in_a_graph():
             self.placement.settle(tables, self.move_state)
         for group, count in self.counts.overridden(tables):
             self.store.set_counts(group, tables, count)
+
+    def prepare_for_capture(self, tables: Tables) -> None:
+        """Makes what a captured step needs beside the state. Host state cannot be captured."""
+        offload = self.placement.offload
+        may_be_captured = offload is None or offload.gpu_state_bytes != 0
+        if may_be_captured and not cuda_graphs.is_running():
+            self.skips.prepare(tables, bool(self.settings.skip_spikes))
 
     def move_state(self, params: list[Tensor], tables: Tables) -> None:
         """Puts their state where the placement now wants it, for one parameter at a time."""

@@ -121,9 +121,11 @@ class Skips:
         norms = [] if self._norms is None else self._norms[self._norms.isfinite()].tolist()
         return {"total": total, "in_a_row": in_a_row, "norms": norms} if total or norms else None
 
-    def restore(self, tables: Tables, saved: dict[str, Any] | None, has_history: bool) -> None:
+    def restore(self, tables: Tables, saved: dict[str, Any] | None) -> None:
+        if saved is None and self._counts is None:
+            return
         saved = saved or {"total": 0, "in_a_row": 0, "norms": []}
-        self.prepare(tables, has_history or bool(saved["norms"]))
+        self.prepare(tables, bool(saved["norms"]))
         assert self._counts is not None
         self._counts.copy_(torch.tensor([saved["total"], saved["in_a_row"]], device=results.CPU))
         if self._norms is not None:

@@ -67,7 +67,7 @@ def norm_of_each(
 
 
 def _in_callers_order(call: _C.Call, norms: list[Tensor]) -> Tensor:
-    """Joins the worklists' norms, one for each tensor, in the order in which the caller gave them."""
+    """Joins the worklists' norms, in the order in which the caller gave the tensors."""
     if len(norms) == 1:
         return norms[0]
     origins = [origin for worklist in range(len(norms)) for origin in call.origins(worklist)]
