@@ -33,9 +33,10 @@ class Call {
   Number number(py::handle value, Device device);
 
  protected:
-  // `expected` is a guess at the number of tensors.
-  explicit Call(int threads, std::size_t expected = 0) : threads_(threads), expected_(expected) {
-    held_.reserve(expected);
+  // `expected` is a guess at the number of tensors, and `held_each` at the objects that each holds.
+  explicit Call(int threads, std::size_t expected = 0, int held_each = 1)
+      : threads_(threads), expected_(expected) {
+    held_.reserve(expected * held_each);
   }
 
   // Finds that worklist, or adds it.

@@ -44,7 +44,7 @@ Frame frame_of_shard(py::handle param, const View& weights) {
 }  // namespace
 
 Plan::Plan(const PlanInputs& inputs)
-    : Call(inputs.threads, count_params(inputs.groups)),
+    : Call(inputs.threads, count_params(inputs.groups), 6),
       locations_(inputs.locations),
       host_memory_of_(inputs.host_memory_of) {
   const Shards shards(inputs.sharded_type);
@@ -143,7 +143,7 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
       group.work->add(program, formats, static_cast<u32>(params_.size()), operands, &arrays);
   added.options = group.options_index;
   add_shape(group, origin, weights, *program, formats, added);
-  hold(param);
+  if (!param.is(origin.param)) hold(param);  // params_ holds the others
   hold(host_memory ? host_memory : grad);
   if (is_on_host) host_gradients_[group.work].append(grad);
   state.for_each([&](py::handle tensor) { hold(tensor); });

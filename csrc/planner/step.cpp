@@ -130,15 +130,18 @@ py::list Step::tensor_sums(int first, int count) const {
   py::list results;
   for (std::size_t at = 0; at < executors_.size(); ++at) {
     const Worklist& work = worklists_[at];
-    py::list columns;
+    const bool has_all = worklists_.size() == 1 && work.section_origins.empty();
+    py::list columns = has_all ? params() : py::list();
     for (const auto* origins : {&work.origins, &work.section_origins}) {
-      for (const u32 origin : *origins) columns.append(params()[origin]);
+      for (std::size_t next = 0; !has_all && next < origins->size(); ++next) {
+        columns.append(params()[(*origins)[next]]);
+      }
     }
     const i64 row = first < 0 ? executors_[at].tensor_slots() + first : first,
               length = work.records();
     const py::object rows = sums_[at].attr("as_strided")(py::make_tuple(count, length),
                                                          py::make_tuple(length, 1), row * length);
-    results.append(py::make_tuple(columns, rows.attr("clone")()));
+    results.append(py::make_tuple(columns, work.frames.empty() ? rows : rows.attr("clone")()));
   }
   return results;
 }

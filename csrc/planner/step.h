@@ -53,8 +53,9 @@ class Step : public Plan {
   // summed before that exchange and after the last.
   py::dict places(int exchange) const;
 
-  // For each worklist, a copy of some slots of the sums over whole tensors, with a row for each
-  // slot, and the parameter of each column. A negative `first` counts from the end.
+  // For each worklist, the parameter of each column, and a tensor with a row for each of some slots
+  // of the sums over whole tensors. That tensor keeps no other sums alive. A negative `first`
+  // counts from the end.
   py::list tensor_sums(int first, int count) const;
 
  private:

@@ -99,9 +99,23 @@ def test_the_norms_are_unclipped_whoever_clips(offloading, tmp_path, options, is
         assert math.hypot(*norms) > 1
 
 
-def test_a_run_that_skips_every_step_ends_with_the_cause(tmp_path):
+def test_a_parameter_whose_gradient_a_callback_drops_keeps_its_weight_norm(tmp_path):
+    class Drops(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            model.lm_head.weight.grad = None
+
+    ours = trained(trainer_of(tmp_path, given={"callbacks": [Drops()]}), statistics=True)
+    expected = ours.model.lm_head.weight.norm().item()
+    assert logged(ours, "weight_norm/lm_head") == pytest.approx([expected] * 4)
+
+
+@pytest.mark.parametrize("option", [{"skip_nonfinite": True}, {"skip_spikes": 6}], ids=str)
+@pytest.mark.parametrize("callbacks", [[], [Logger]], ids=["the step clips", "the Trainer clips"])
+def test_a_run_that_skips_every_step_ends_with_the_cause(tmp_path, option, callbacks):
     trainer = trainer_of(tmp_path, max_steps=120, save_strategy="no", gradient_accumulation_steps=1)
     trainer.model.lm_head.weight.register_hook(lambda grad: torch.full_like(grad, NAN))
-    attach(trainer, skip_nonfinite=True)
-    with pytest.raises(RuntimeError, match=r"100 steps.*'lm_head.weight'"):
+    for each in callbacks:
+        trainer.add_callback(each)
+    attach(trainer, **option)
+    with pytest.raises(RuntimeError, match=r"100 steps.*: 'lm_head.weight' of shape \(67, 64\)$"):
         trainer.train()

@@ -133,6 +133,58 @@ def test_statistics_and_spikes_are_of_the_gradients_before_any_clipping(algorith
     )
 
 
+def logs_of(module, make, tmp_path, **arguments):
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    loud = {"enable_checkpointing": False, "enable_progress_bar": False, "barebones": False}
+    arguments = {"accumulate_grad_batches": 1, "log_every_n_steps": 2, **loud, **arguments}
+    with mock.patch.object(logger, "log_metrics") as log:
+        fit(make, module=module, logger=logger, **arguments)
+    return [call.kwargs["metrics"] for call in log.call_args_list]
+
+
+def test_two_optimizers_that_clip_by_hand_give_each_layers_whole_unclipped_norm(tmp_path):
+    class ByHand(Module):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward(self.network(batch))
+            grads = [param.grad for param in self.parameters() if param.grad is not None]
+            self.seen = torch.nn.utils.get_total_norm(grads)
+            for optimizer in self.optimizers():
+                self.clip_gradients(optimizer, 1e-3, "norm")
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [
+                self.make([p for p in self.parameters() if (p.ndim == 2) == each])
+                for each in (True, False)
+            ]
+
+    last = logs_of(
+        ByHand, functools.partial(OURS, statistics=True), tmp_path, gradient_clip_val=None
+    )[-1]
+    norms = torch.tensor([value for key, value in last.items() if key.startswith("grad_norm/")])
+    torch.testing.assert_close(norms.norm(), Module.newest.seen)
+
+
+@pytest.mark.parametrize("is_scaled", [False, True], ids=["clipped by value", "torch's scaler"])
+def test_an_infinite_gradient_is_skipped_counted_and_logged(tmp_path, is_scaled):
+    class Overflowing(Module):
+        def on_after_backward(self):
+            if self.global_step in (2, 7):
+                next(p for p in self.parameters() if p.grad is not None).grad.fill_(torch.inf)
+
+    scaled = lightning.pytorch.plugins.MixedPrecision(
+        "16-mixed", "cpu", torch.amp.GradScaler("cpu", 4.0)
+    )
+    options = {"statistics": True} if is_scaled else {"statistics": True, "skip_spikes": 6}
+    arguments = {"plugins": [scaled]} if is_scaled else {"gradient_clip_algorithm": "value"}
+    logs = logs_of(Overflowing, functools.partial(OURS, **options), tmp_path, **arguments)
+    assert [each["skipped_steps"] for each in logs] == [0, 1, 1, 2]
+    assert not any(value for key, value in logs[-1].items() if key.startswith("update_norm/"))
+
+
 def test_no_optimizer_of_ours_is_refused():
     with pytest.raises(TypeError, match=r"a fused_optim optimizer.*convert"):
         fit(torch.optim.AdamW)

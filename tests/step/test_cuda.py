@@ -1,7 +1,5 @@
 """Streams, graphs and the absence of synchronisation."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -14,6 +12,7 @@ from harness import (
     each_kind,
     every_kernel,
     give_grads,
+    no_waiting,
     parameters,
     params_of,
     python,
@@ -23,15 +22,6 @@ from harness import (
 )
 
 pytestmark = pytest.mark.cuda
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 class Loop:
@@ -145,7 +135,6 @@ def test_those_captures_with_the_async_allocator():
 
 
 @each_scaler
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @every_kernel
 def test_nothing_waits_for_the_gpu_even_on_the_first_step(kind, scaler_class):
     loop = Loop(kind, parameters("cuda"), scaler_class)

@@ -19,6 +19,7 @@ from harness import (
     assert_same,
     clones,
     every_optimizer,
+    no_waiting,
     parameters,
     params_of,
     snapshot,
@@ -96,7 +97,7 @@ def test_a_constant_norm_is_no_spike_and_a_new_level_is_soon_accepted():
 @pytest.mark.parametrize("scaler", [fused_optim.GradScaler, torch.amp.GradScaler])
 def test_a_spike_is_judged_unscaled_and_leaves_the_loss_scale_alone(device, scaler):
     [weight] = parameters(device, shapes=[(1,)])
-    ours = FusedSGD([weight], skip_spikes=6.0, fuse_grad_scaler=True)
+    ours = FusedSGD([weight], skip_spikes=6.0)
     scaler = scaler(device, init_scale=1.0, growth_interval=33)
     for slope in [1.0] * 70 + [50.0, INF]:
         ours.zero_grad()
@@ -168,7 +169,7 @@ def test_a_hundred_in_a_row_raise_and_name_the_gradient(offloading, options, off
     before, lateness = snapshot(ours), offloading == "cuda"
     for _ in range(2):  # it may be caught, and the count in a row then starts again
         steps(ours, [NAN] * (99 + lateness))
-        with pytest.raises(RuntimeError, match=r"100 steps.*not finite: 'bad'$"):
+        with pytest.raises(RuntimeError, match=r"100 steps.*not finite: 'bad' of shape \(5, 7\)$"):
             steps(ours, [INF])
     assert ours.skipped_steps == 99 + 2 * (100 + lateness)
     assert_same(ours, before)
@@ -186,6 +187,11 @@ def test_the_run_goes_on_over_a_checkpoint_and_ends_with_any_step_that_is_taken(
     steps(first, [1.0])
     first.skip_nonfinite = True
     assert all(steps(first, [NAN] * 99))
+
+
+def test_a_norm_that_keeps_growing_is_named_as_the_cause():
+    with pytest.raises(RuntimeError, match="may keep growing, which skip_spikes"):
+        steps(FusedSGD(parameters(), skip_spikes=2), [1.1**step for step in range(170)])
 
 
 @pytest.mark.parametrize("value", [True, -1, NAN, "often", [6]], ids=repr)
@@ -215,9 +221,6 @@ def test_a_graph_skips_and_counts_and_no_step_waits():
     assert ours.skipped_steps == sum(skipped)
 
     steps(eager, [1.0])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         for _ in range(210):
             eager.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -20,6 +20,7 @@ from harness import (
     every_optimizer,
     give_grads,
     in_mode,
+    no_waiting,
     parameters,
     params_of,
     snapshot,
@@ -172,6 +173,8 @@ def test_they_can_be_turned_on_and_off_and_a_table_stays_as_it_is():
     assert_same(table, kept)
     with pytest.raises(TypeError, match="statistics must be True or False, not 'often'"):
         ours.collects_statistics = "often"
+    with pytest.raises(AttributeError, match="Set collects_statistics"):
+        ours.statistics = True
 
 
 def test_they_take_no_pass_of_their_own(kind):
@@ -200,12 +203,9 @@ def test_a_rules_hyperparameters_win_over_the_keywords():
 def test_a_graph_collects_them_and_nothing_waits(make):
     ours = make(parameters("cuda", shapes=SHAPES), statistics=True, max_grad_norm=1.0)
     step_together(ours)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         ours.step()
         ours.statistics()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         ours.step()
     for _ in range(2):

@@ -1,11 +1,13 @@
 """The table of optimizers that the tests run over, and what they share."""
 
+import contextlib
 import copy
 import dataclasses
 import io
 import os
 import subprocess
 import sys
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -325,6 +327,18 @@ def in_mode(kind, mode, device="cpu", shapes=((65, 67), (5, 7)), **options):
 
 def twin_of(optimizer, kind, mode, device=None, **options):
     return kind(clones(params_of(optimizer), device), **MODES[mode][1], **options)
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Inside the block, torch raises if the host waits for the GPU."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def through_a_file(state_dict, map_location=None):

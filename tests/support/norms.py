@@ -5,11 +5,11 @@ import contextlib
 import torch
 
 from harness import params_of
+from meshes import whole
 
 
 def _wide(tensor):
-    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole.detach().to("cpu", torch.promote_types(whole.dtype, torch.float64), copy=True)
+    return whole(tensor).to(torch.promote_types(tensor.dtype, torch.float64), copy=True)
 
 
 def weights_of(optimizer):

@@ -7,7 +7,7 @@ import functools
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -337,6 +337,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         takes_norm = bool(chosen.max_grad_norm or chosen.looks_at_the_norm)
         return traffic.cost_report(self._core.store, Tables.of(self), takes_norm, chosen.statistics)
 
+    if not TYPE_CHECKING:  # which would then allow any attribute
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name == "statistics" and isinstance(value, bool):
+                raise AttributeError("statistics is a method. Set collects_statistics instead")
+            super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         self._core.check_access("pickle or copy")
         return {**super().__getstate__(), **pickles.pickled(self._core, Tables.of(self))}
@@ -370,6 +377,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         # Without the step's help, a scaler would keep a rank that overflows out of the collectives,
         # and would not say why it finds no gradients after step_in_backward.
         needs_help = chosen.norm_group is not None or _has_no_gradients_left(self)
+        if chosen.fuse_grad_scaler is None:  # nor would it let us count or measure a step it skips
+            needs_help |= bool(
+                chosen.skip_spikes or chosen.statistics or self._core.has_paused_statistics
+            )
         if needs_help and torch_scalers.calling_scaler():
             return True
         if chosen.fuse_grad_scaler is not None:

@@ -60,6 +60,8 @@ class Core:
         self.trainers_limit: float | None = None
         #: For the next step too, if the trainer is going to clip by itself.
         self.unclipped: Unclipped | None = None
+        #: Whether a trainer has turned the statistics off for a step that it will not log.
+        self.has_paused_statistics = False
         #: Whether accelerate's wrapper has the last step's outcome, which the next must replace.
         self.has_told_a_wrapper = False
 

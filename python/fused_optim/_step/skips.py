@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     norm: Tensor
     is_sound: Tensor  # whether the norm belongs in the history
     is_spike: Tensor
-    overflow_or_spike: Tensor
+    skip: Tensor  # not zero if the step is to be skipped, for any cause
 
 
 class Skips:
@@ -72,9 +72,10 @@ class Skips:
         )
         count, mean = known.isfinite().sum(), known.nanmean()
         deviation = ((known - mean).square().nansum() / (count - 1)).sqrt()
-        is_sound = norm.isfinite() & (overflow == 0)
+        is_finite = norm.isfinite()
+        is_sound = is_finite & (overflow == 0)
         is_spike = is_sound & (count >= WARM_UP) & (norm > mean.add(deviation, alpha=deviations))
-        return Verdict(norm, is_sound, is_spike, is_spike.double() + overflow)
+        return Verdict(norm, is_sound, is_spike, (is_spike | ~is_finite).double() + overflow)
 
     def remember(self, verdict: Verdict) -> None:
         assert self._norms is not None
@@ -136,15 +137,24 @@ class Skips:
         self._steps_to_go, self._on_its_way = max(MOST_IN_A_ROW - saved["in_a_row"], 0), None
 
 
-def too_many_error(tables: Tables, names: list[str], request: StepRequest) -> RuntimeError:
+def too_many_error(
+    tables: Tables, names: list[str], request: StepRequest, skips_spikes: bool
+) -> RuntimeError:
+    # A trainer's clipping spreads one NaN to all the gradients.
+    before = request.unclipped
+    norms = dict(zip(map(id, before.params), before.norms, strict=True)) if before else {}
     faulty = [
-        repr(name)
+        f"{name!r} of shape {tuple(param.shape)}"
         for name, param in zip(names, tables.params(), strict=True)
-        if (grad := request.gradient_of(param)) is not None
+        if (grad := norms.get(id(param), request.gradient_of(param))) is not None
         and not shards.local_part(grad).isfinite().all()
     ]
     if not faulty:
-        cause = "This process's gradients are finite, so look at other ranks and at the loss scale"
+        cause = "This process's gradients are finite, so "
+        cause += (
+            "their norm may keep growing, which skip_spikes takes for spikes. Or " * skips_spikes
+        )
+        cause += "another rank's gradients are not, or the loss scale overflows"
     else:
         more = f" and {len(faulty) - _MOST_NAMED} more" if len(faulty) > _MOST_NAMED else ""
         cause = (

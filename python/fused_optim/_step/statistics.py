@@ -45,6 +45,7 @@ class StatisticsExchange:
             for _, values in self.squares:
                 values[0] = 0
             norms = self._request.unscaled(before.norms)
+            self.squares = _with_those_at_rest(self._tables, self.squares)
             self.squares = [*self.squares, _in_row("grad_norm", before.params, norms)]
         if self.is_shared:
             self.squares = of_whole_tensors(self._core, self._tables, self.squares)
@@ -90,11 +91,13 @@ def _flat_group(core: Core) -> Any:
 
 
 def _table_of(tables: Tables, squares: Sequence[Columns]) -> Tensor:
-    params = list(tables.params())
+    return results.table_of(_with_those_at_rest(tables, squares), list(tables.params()))
+
+
+def _with_those_at_rest(tables: Tables, squares: Sequence[Columns]) -> Sequence[Columns]:
     updated = {id(param) for owners, _ in squares for param in owners}
-    resting = [param for param in params if id(param) not in updated]
-    more = [_at_rest(tables, resting)] if resting or not squares else []
-    return results.table_of([*squares, *more], params)
+    resting = [param for param in tables.params() if id(param) not in updated]
+    return [*squares, _at_rest(tables, resting)] if resting or not squares else squares
 
 
 def _at_rest(tables: Tables, params: list[Tensor]) -> Columns:

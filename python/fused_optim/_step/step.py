@@ -20,6 +20,8 @@ from .skips import too_many_error
 from .statistics import StatisticsExchange
 from .status import Outcome
 
+_NO_SHIELD = contextlib.nullcontext()
+
 
 def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
     """Takes a whole step, or else notes in the status that only some of it was taken."""
@@ -31,7 +33,7 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
         resolver.discard()
         _refuse_to_other_ranks(core, tables, request, resolver)
         raise
-    with contextlib.nullcontext() if step.is_one_call else interrupts.deferred():
+    with _NO_SHIELD if step.is_one_call else interrupts.deferred():
         try:
             step.launch()
             if not step.is_one_call:
@@ -47,7 +49,7 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
     core.counts.after_step(tables, skipped)
     core.skips.count(skipped)
     if step.may_skip and core.skips.are_too_many():
-        raise too_many_error(tables, core.names(tables), request)
+        raise too_many_error(tables, core.names(tables), request, bool(core.settings.skip_spikes))
 
 
 class Step:
@@ -67,23 +69,26 @@ class Step:
         settings, scaling = core.settings, request.scaling  # planning may have changed the settings
         self._max_norm = _max_norm(core, request)
         self._skip_nonfinite = settings.looks_at_the_norm or scaling.find_overflow
-        self._takes_norm = _takes_norm(core, request)
+        self._takes_norm = bool(self._max_norm or self._skip_nonfinite)
         core.check_partition(self._takes_norm)
         self.may_skip = self._skip_nonfinite or scaling.overflow is not None
         if self.may_skip:
             core.skips.prepare(tables, bool(settings.skip_spikes))
 
-        routes = plan.routes() if core.placement.locations is not None else []
-        self.offloads = any(route != _C.Route.RESIDENT for route in routes)
+        self.offloads = self._reports_on_host = False
+        if core.placement.locations is not None:
+            is_offloaded = [route != _C.Route.RESIDENT for route in plan.routes()]
+            self.offloads, self._reports_on_host = any(is_offloaded), any(is_offloaded[:1])
         if self.offloads:
             cuda_graphs.refuse("an update whose state is on the host")
-        self._reports_on_host = self.offloads and routes[0] != _C.Route.RESIDENT
 
         has_shards = plan.has_shards()
         self._exchanges = exchanges_of(core, tables, request, has_shards, bool(plan.inseparable()))
         for exchange in self._exchanges:
             exchange.attach(plan)
-        self._ranks = _ranks(core, tables, request, plan.params(), has_shards, self._exchanges)
+        self._ranks = None
+        if self._exchanges or has_shards or core.norm_group is not None:
+            self._ranks = _ranks(core, tables, request, plan.params(), has_shards, self._exchanges)
 
         #: Whether `launch` does it all, with no Python in between for Ctrl-C to land in.
         self.is_one_call = not (
@@ -105,7 +110,7 @@ class Step:
             before = self._request.unclipped
             judged = self._request.unscaled(before.total if before else torch.as_tensor(norm))
             verdict = self._core.skips.judge(judged, overflow, settings.skip_spikes)
-            overflow = verdict.overflow_or_spike
+            overflow = verdict.skip
         if self._devices:
             device = results.CPU if self._reports_on_host else self._devices[0]
             skipped = torch.empty((), dtype=torch.bool, device=device)

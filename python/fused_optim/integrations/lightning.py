@@ -64,23 +64,25 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
             self._replace(strategy, "load_optimizer_state_dict", functools.partial(_load, strategy))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        """A GradScaler that has skipped the last step has left that step's limit behind."""
-        _forget_limit(optimizer)
         if ours := _ours(optimizer):
             # Lightning's own LearningRateMonitor asks in this way.
             is_logged = trainer._logger_connector.should_update_logs  # noqa: SLF001
             self._logbook.before_step(ours, pl_module, is_logged)
             algorithm = trainer.gradient_clip_algorithm or "norm"
             is_clipped = trainer.gradient_clip_val or not _is_lightnings(pl_module, *_OF_THE_MODULE)
-            if is_clipped and not _can_wait(
-                trainer.precision_plugin, pl_module, optimizer, algorithm
+            if (
+                is_clipped
+                and pl_module.automatic_optimization
+                and not _can_wait(trainer.precision_plugin, pl_module, optimizer, algorithm)
             ):
                 self._logbook.before_clipping(ours)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._logbook.after_steps()
-        if values := self._logbook.take():
-            pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
+        for optimizer in trainer.optimizers:
+            _forget_limit(optimizer)
+        # The module's own `log` would repeat these values at later steps that have none.
+        trainer._logger_connector.log_metrics(self._logbook.take(pl_module))  # noqa: SLF001
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -103,8 +105,9 @@ def _ours(optimizer: Any) -> FusedOptimizer | None:
 
 
 def _forget_limit(optimizer: Any) -> None:
+    """A GradScaler that skips a step leaves behind what that step was to be told."""
     if ours := _ours(optimizer):
-        core_of(ours).trainers_limit = None
+        core_of(ours).trainers_limit = core_of(ours).unclipped = None
 
 
 def _is_lightnings(owner: Any, *methods: str) -> bool:
@@ -143,8 +146,14 @@ def _clip(
         and _can_wait(plugin, module, optimizer, gradient_clip_algorithm)
     ):
         core_of(optimizer).trainers_limit = float(clip_val)
-    else:
-        type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
+        return
+    if (
+        not module.automatic_optimization
+        and (ours := _ours(optimizer))
+        and not core_of(ours).unclipped
+    ):
+        Logbook.before_clipping(ours, getattr(plugin, "scaler", None))
+    type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
 
 
 def _load(strategy: Any, checkpoint: Mapping[str, Any]) -> None:

@@ -153,6 +153,9 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
                 trainer.args, trainer.state, trainer.control
             )
             self._logbook.before_step(optimizer, trainer.model, is_logged)
+            core_of(
+                optimizer
+            ).unclipped = None  # a scaler may have kept the last step from taking it
             if not self._clipping.is_left_to_the_step:
                 self._logbook.before_clipping(optimizer, trainer.accelerator.scaler)
         return loss
@@ -179,7 +182,7 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         """The loggers are later callbacks, and the Trainer has copied `logs` into its history."""
-        if "loss" in logs and (values := self._logbook.take()):
+        if "loss" in logs and (values := self._logbook.take(self._trainer.model)):
             logs.update(values)
             state.log_history[-1].update(values)
 
