@@ -13,7 +13,7 @@ struct StepInputs {
   bool skip_nonfinite, takes_statistics;
   // Tensors to write, on the device of the first worklist's state. grad_norm may be None.
   py::object grad_norm, skipped;
-  // Gives offloaded worklists their rings and queues: see _offload/staging.py.
+  // Gives offloaded worklists their rings and queues: see _state/staging.py.
   py::object staging;
 };
 
