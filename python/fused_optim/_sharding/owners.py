@@ -18,7 +18,7 @@ from .._tensors import shards
 # A wave ends once each rank has this many bytes to orthogonalise, if they are shared out evenly.
 WAVE_BYTES = 128 << 20
 # The iteration's limit on its workspace, unless one matrix needs more, and cuBLAS's workspace.
-_WAVE_BYTES, _LIBRARY_BYTES = 384 << 20, 32 << 20
+_WORKSPACE_BYTES, _LIBRARY_BYTES = 384 << 20, 32 << 20
 
 
 class Spread(NamedTuple):
@@ -119,7 +119,7 @@ def workspace_bytes(spreads: Iterable[Spread]) -> int:
         for spread in spreads
         for count, short, long in _matrices_of(spread)
     ]
-    most = max([_WAVE_BYTES, *(each for _, each in stacks)])
+    most = max([_WORKSPACE_BYTES, *(each for _, each in stacks)])
     return min(sum(count * each for count, each in stacks), most) + _LIBRARY_BYTES
 
 

@@ -131,7 +131,7 @@ class Ranks:
         return flag.masked_fill(differs & (flag != REFUSAL), _DISAGREEMENT)
 
     def _table_of(self, sums: Tensor) -> Tensor:
-        table = sums.new_zeros(len(self._params), *sums.shape[1:])
+        table = sums.new_zeros(len(self._params))
         table[index_of(self._updated, sums.device)] = sums
         return table
 

@@ -10,7 +10,7 @@ from .. import _C
 from .._options.tables import Tables
 from .._sharding import ranks
 from .._state import formats, masters
-from .._tensors import layouts, list_ops, results, shards
+from .._tensors import clip, layouts, results, shards
 from .._tensors.results import Columns
 from .core import Core
 from .request import StepRequest
@@ -103,8 +103,7 @@ def _with_those_at_rest(tables: Tables, squares: Sequence[Columns]) -> Sequence[
 def _at_rest(tables: Tables, params: list[Tensor]) -> Columns:
     """Of parameters that had no gradient, and that the step has therefore not read."""
     weights = [_weights_of(tables, param) for param in params]
-    op = list_ops.for_norm(weights, 2.0, lambda _: "a parameter without a gradient")
-    norms = results.norm_of_each(op, results.devices_of(op), 2.0, torch.float64)
+    norms = clip.norm_of_each(weights, 2.0, lambda _: "a parameter without a gradient")
     return _in_row("weight_norm", params, norms)
 
 

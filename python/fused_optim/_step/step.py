@@ -69,7 +69,7 @@ class Step:
         settings, scaling = core.settings, request.scaling  # planning may have changed the settings
         self._max_norm = _max_norm(core, request)
         self._skip_nonfinite = settings.looks_at_the_norm or scaling.find_overflow
-        self._takes_norm = bool(self._max_norm or self._skip_nonfinite)
+        self._takes_norm = _takes_norm(core, request)
         core.check_partition(self._takes_norm)
         self.may_skip = self._skip_nonfinite or scaling.overflow is not None
         if self.may_skip:

@@ -80,7 +80,7 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._logbook.after_steps()
         for optimizer in trainer.optimizers:
-            _forget_limit(optimizer)
+            _forget_request(optimizer)
         # The module's own `log` would repeat these values at later steps that have none.
         trainer._logger_connector.log_metrics(self._logbook.take(pl_module))  # noqa: SLF001
 
@@ -89,7 +89,7 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for optimizer in trainer.optimizers:
-            _forget_limit(optimizer)
+            _forget_request(optimizer)
         self._logbook.after_steps()
         while self._undo:
             self._undo.pop()()
@@ -104,7 +104,7 @@ def _ours(optimizer: Any) -> FusedOptimizer | None:
     return inner if isinstance(inner, FusedOptimizer) else None
 
 
-def _forget_limit(optimizer: Any) -> None:
+def _forget_request(optimizer: Any) -> None:
     """A GradScaler that skips a step leaves behind what that step was to be told."""
     if ours := _ours(optimizer):
         core_of(ours).trainers_limit = core_of(ours).unclipped = None

@@ -153,9 +153,8 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
                 trainer.args, trainer.state, trainer.control
             )
             self._logbook.before_step(optimizer, trainer.model, is_logged)
-            core_of(
-                optimizer
-            ).unclipped = None  # a scaler may have kept the last step from taking it
+            # A GradScaler that skipped the last step has left that step's norms behind.
+            core_of(optimizer).unclipped = None
             if not self._clipping.is_left_to_the_step:
                 self._logbook.before_clipping(optimizer, trainer.accelerator.scaler)
         return loss
