@@ -15,8 +15,8 @@
 //   read_scales(array), write_scales(array, scales)   one u16 for each block
 //   kRuns, first_of_run(run), length_of_run(run)      the elements, as equal runs of consecutive
 //                             ones; a run's length leaves out what is past the tensor's end
-//   kHasWholeRuns             promises that each run is whole, and lies in one row if the pass
-//   cares kRunAlignment             to how many elements a run of another array must be aligned
+//   kHasWholeRuns             promises that each run is whole, and in one row if the pass cares
+//   kRunAlignment             to how many elements a run of another array must be aligned
 //   raise(flag)               sets a flag that other threads may be setting too
 #pragma once
 

@@ -3,8 +3,8 @@
 //   Args                              plain data, the same for all tensors
 //   Variants                          see formats/variants.h
 //   outline()                         what its kernels are shaped by
-//   begin<Real>(args, tensor_index)   a tensor's constants; nothing is written if their `idle` is
-//   set run<Variant>(lanes, constants, formats, arrays, tallies)   see formats/storage.h for lanes
+//   begin<Real>(args, tensor_index)   a tensor's constants; with `idle` set, nothing is written
+//   run<Variant>(lanes, constants, formats, arrays, tallies)   see formats/storage.h for lanes
 //
 // If it has sums, identity(args, k) and combine(args, k, a, b) say what "sum" means for number k.
 // passes/rule_pass.h makes all this of a rule's arithmetic. Any other pass with sums gives them to
