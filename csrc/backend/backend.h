@@ -9,7 +9,7 @@
 #include "backend/arrays.h"
 #include "backend/launches.h"
 #include "core/device.h"
-#include "passes/prepare.h"
+#include "passes/judge.h"
 
 namespace fo {
 
@@ -60,6 +60,8 @@ class Backend {
 
   // Device memory that lives as long as the backend.
   virtual void* workspace(std::size_t bytes) = 0;
+
+  virtual void judge(const JudgeArgs& args) = 0;
 
   // Advances each tensor's step count and derives its scalars.
   virtual void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) = 0;

@@ -54,11 +54,17 @@ void define_step(py::module_& module) {
            "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "host_memory_of"_a,
            "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a, "keys_to_adopt"_a,
            "adopt"_a, "threads"_a);
+  py::class_<JudgeInputs>(module, "JudgeInputs", py::module_local())
+      .def(py::init<int, py::object, py::object, double, py::object, py::object, py::object>(),
+           "gpu"_a, "skipped_steps"_a, "history"_a, "deviations"_a, "norm"_a, "loss_scale"_a,
+           "verdict"_a);
+  module.attr("NORMS_REMEMBERED") = kNormsRemembered;
+  module.attr("SPIKE") = kSpike;
   py::class_<StepInputs>(module, "StepInputs", py::module_local())
       .def(py::init<py::object, py::object, py::object, double, bool, bool, py::object, py::object,
-                    py::object>(),
+                    py::object, std::optional<JudgeInputs>>(),
            "norm"_a, "loss_scale"_a, "overflow"_a, "max_norm"_a, "skip_nonfinite"_a,
-           "takes_statistics"_a, "grad_norm"_a, "skipped"_a, "staging"_a);
+           "takes_statistics"_a, "grad_norm"_a, "skipped"_a, "staging"_a, "judged"_a);
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const PlanInputs&>())
       .def("params", &Step::params)

@@ -9,6 +9,7 @@
 #include "torch/libraries.h"
 #include "torch/tensor_impl_probe.h"
 #include "torch/tensor_impl_reader.h"
+#include "torch/versions.h"
 #include "vendor/platform.h"
 #include "vendor/shared_library.h"
 
@@ -47,7 +48,7 @@ void define_cutting(py::module_& module) {
   module.def("plan_launches",
              [](const std::vector<i64>& sizes, i64 tile, std::size_t max_tensors, i64 max_tiles) {
                std::vector<Operands> tensors;
-               for (const i64 size : sizes) tensors.push_back({{}, size, 0, 0, nullptr, nullptr});
+               for (const i64 size : sizes) tensors.push_back({size});
                py::list launches;
                for (const Launch& launch : plan_launches(tensors, {tile, max_tensors, max_tiles})) {
                  launches.append(py::make_tuple(launch.first, launch.count, launch.tiles));
@@ -63,9 +64,11 @@ PYBIND11_MODULE(_C, module) {
   fo::connect_to_torch();
   fo::probe_torch();
   fo::check_field_reader();
+  fo::probe_versions();
   fo::gpu::set_allocator(fo::allocate_on_gpu);
   fo::vendor::g_locate = fo::locate_library;
   module.def("connect", fo::connect_to_python);
+  module.def("increment_versions", fo::increment_versions);
   fo::define_schemas(module);
   fo::define_jit(module);
   fo::define_calls(module);

@@ -53,16 +53,17 @@ FO_INLINE constexpr u16 buffer_role(int k) { return 64 << k; }
 // The bits of the first `count` buffers.
 FO_INLINE constexpr u16 buffer_roles(int count) { return buffer_role(count) - buffer_role(0); }
 
-// One tensor's dense arrays, which hold their elements in the same order.
+// One tensor's dense arrays, which hold their elements in the same order. All that an op on lists
+// needs is in the first cache line.
 struct Operands {
-  void* arrays[kMaxArrays];  // null where it has none
-  i64 size;
-  u32 tensor_index;  // where this tensor's scalars and results stand, among those of its device
-  u32 options;       // index of its group's Options
-  float* step;
-  u32* id;                 // of its stream of random numbers; null if it needs none
+  i64 size = 0;
+  u32 tensor_index = 0;  // where its scalars and results stand, among those of its device
+  u32 whole_index = 0;   // the same, or for a piece that of the tensor which it is cut from
+  void* arrays[kMaxArrays] = {};  // null where it has none
+  float* step = nullptr;
+  u32* id = nullptr;       // of its stream of random numbers; null if it needs none
   Frame* frame = nullptr;  // in host memory; only if its program needs one
-  u32 whole_index = 0;  // its tensor_index, or for a piece that of the tensor which it is cut from
+  u32 options = 0;         // index of its group's Options
 };
 
 // How a pass with sums combines them: one result for each tensor, or one for all.

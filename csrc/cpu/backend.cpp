@@ -149,6 +149,11 @@ class CpuBackend final : public Backend {
         .get();
   }
 
+  void judge(const JudgeArgs& args) override {
+    const FloatMode mode;
+    fo::judge(args);
+  }
+
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const FloatMode mode;
     for (const auto& [kernel, batch] : jobs) {

@@ -6,10 +6,9 @@
 
 namespace fo {
 
-Executor::Executor(Worklist& work, std::unique_ptr<Windows> windows, const GradientScaling& scaling,
+Executor::Executor(Worklist& work, std::unique_ptr<Windows> windows,
                    std::unique_ptr<Multiplier> multiplier, const Wishes& wishes)
     : work_(work), multiplier_(std::move(multiplier)), windows_(std::move(windows)) {
-  args_.scaling = scaling;
   if (multiplier_) waves_ = make_waves(work, *multiplier_, windows_->cuts_tensors());
   make_records();
   make_sides(wishes);
@@ -111,7 +110,8 @@ void Executor::add_waves() {
   }
 }
 
-void Executor::prepare() {
+void Executor::prepare(const GradientScaling& scaling) {
+  args_.scaling = scaling;
   Backend& of_state = windows_->backend_of_state();
   of_state.prepare(prepares_, &args_, work_.options);
   if (!work_.shards.empty()) of_state.place_shards(args_, work_.shards);

@@ -17,14 +17,14 @@ class Executor {
     std::function<double*(i64 count)> make_sums = {};
   };
 
-  // `scaling` points to the device of the state. `multiplier` is for the parameters' device, and is
-  // given if the worklist has matrices.
-  Executor(Worklist& work, std::unique_ptr<Windows> windows, const GradientScaling& scaling,
-           std::unique_ptr<Multiplier> multiplier, const Wishes& wishes);
+  // `multiplier` is for the parameters' device, and is given if the worklist has matrices.
+  Executor(Worklist& work, std::unique_ptr<Windows> windows, std::unique_ptr<Multiplier> multiplier,
+           const Wishes& wishes);
   Executor(const Executor&) = delete;
 
   // Decides whether the step is skipped, advances the counts and derives each tensor's scalars.
-  void prepare();
+  // `scaling` points to the device of the state.
+  void prepare(const GradientScaling& scaling);
 
   // Runs the tasks of one turn. May be called on any thread.
   void update(Turn turn);

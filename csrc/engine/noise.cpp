@@ -36,8 +36,7 @@ void NoiseAdder::run() {
       const auto [formats, values] = tensors_[piece.tensor];
       if (batches.empty() || !(batches.back().formats == formats)) batches.push_back({formats, {}});
       void* part = static_cast<u8*>(values) + size_of(formats.output) * piece.begin;
-      batches.back().tensors.push_back(
-          {{noise_ + piece.offset, part}, piece.size, 0, 0, nullptr, nullptr});
+      batches.back().tensors.push_back({piece.size, 0, 0, {noise_ + piece.offset, part}});
     }
     Jobs jobs;
     for (const Batch& batch : batches) {

@@ -100,7 +100,7 @@ void Pipeline::cut(const Task& task, Schedule& schedule) {
     for (const Piece& piece : chunk) {
       Frame* frame = schedule.tensors[piece.tensor]->frame;
       if (frame) frame = &frames.emplace_back(piece_of(*frame, piece.begin, piece.size));
-      sized.tensors.push_back({{}, piece.size, 0, 0, nullptr, nullptr, frame});
+      sized.tensors.emplace_back(Operands{piece.size}).frame = frame;
     }
     computing.plan({task.job.kernel, &sized}, task.pass, args_->sides);
   }
@@ -173,7 +173,7 @@ Pipeline::Window Pipeline::fetch(const Task& task, const Schedule& schedule, con
   u32 position = first_piece;
   for (const Piece& piece : chunk) {
     const Operands& whole = *schedule.tensors[piece.tensor];
-    Operands operands{{}, piece.size, position++, 0, nullptr, nullptr, nullptr, whole.whole_index};
+    Operands operands{piece.size, position++, whole.whole_index};
     if (whole.frame) operands.frame = &frame_at(schedule.on_host, operands.tensor_index);
     i64 offset = window.buffer * (ring_.bytes / kRingBuffers) + piece.offset;
     for (const Array& array : schedule.arrays) {

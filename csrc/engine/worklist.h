@@ -56,8 +56,8 @@ struct Worklist {
 
   // Returns the copy, which has its tensor_index. The reference lasts until the next is added.
   // Without `arrays`, the tensor has only an input and an output.
-  Operands& add(const Program* program, Formats formats, u32 origin, const Operands& given = {},
-                const Arrays* arrays = nullptr) {
+  FO_INLINE Operands& add(const Program* program, Formats formats, u32 origin,
+                          const Operands& given = {}, const Arrays* arrays = nullptr) {
     Operands& tensor = batch_for(program, formats, arrays).tensors.emplace_back(given);
     tensor.tensor_index = tensor.whole_index = static_cast<u32>(origins.size());
     origins.push_back(origin);
@@ -93,10 +93,14 @@ struct Worklist {
   }
 
  private:
-  Batch& batch_for(const Program* program, Formats formats, const Arrays* arrays) {
+  FO_INLINE Batch& batch_for(const Program* program, Formats formats, const Arrays* arrays) {
     for (Entry& entry : entries) {
       if (entry.program == program && entry.batch.formats == formats) return entry.batch;
     }
+    return add_batch(program, formats, arrays);
+  }
+
+  Batch& add_batch(const Program* program, Formats formats, const Arrays* arrays) {
     entries.push_back({program, {formats, {}, arrays ? *arrays : input_and_output(formats)}});
     if (entries.size() == 1) entries.back().batch.tensors.reserve(origins.capacity());
     return entries.back().batch;

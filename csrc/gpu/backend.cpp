@@ -84,6 +84,11 @@ class GpuBackend final : public Backend {
     return workspaces_.emplace_back(Context::instance().workspace(gpu_, bytes)).get();
   }
 
+  void judge(const JudgeArgs& args) override {
+    const vendor::OnDevice on_device(gpu_);
+    launch({judge_step_kernel()}, 1, 1, &args);
+  }
+
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const vendor::OnDevice on_device(gpu_);
     PrepareTable table;

@@ -28,6 +28,13 @@ const void* find_rule(int index, List<Rule...>) {
   return table[index];
 }
 
+// One thread.
+__global__ void judge_kernel(const FO_KERNEL_ARGUMENT JudgeArgs args) {
+  vendor::admit_next_kernel();
+  vendor::await_previous_kernel();
+  judge(args);
+}
+
 // One thread per item.
 template <class Item>
 __global__ void place_kernel(const FO_KERNEL_ARGUMENT StepArgs args,
@@ -81,6 +88,7 @@ __global__ void __launch_bounds__(kThreads)
 
 const PassKernels& pass_kernels(int pass) { return find_pass(pass, Passes{}); }
 const void* rule_prepare_kernel(int rule) { return find_rule(rule, Rules{}); }
+const void* judge_step_kernel() { return reinterpret_cast<const void*>(judge_kernel); }
 const void* place_shards_kernel() {
   return reinterpret_cast<const void*>(place_kernel<ShardPlace>);
 }

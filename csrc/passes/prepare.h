@@ -17,6 +17,12 @@ struct GradientScaling {
   bool skip_nonfinite;
   float* norm_out;    // may be null
   bool* skipped_out;  // may be null
+
+  FO_INLINE double unscale() const { return 1 / read(loss_scale); }
+  FO_INLINE double unscaled_norm() const { return read(norm) * unscale(); }
+  FO_INLINE bool skips() const {
+    return read(overflow) != 0 || (skip_nonfinite && any_nonfinite(unscaled_norm()));
+  }
 };
 
 // The Args of every pass of a step.
@@ -97,9 +103,8 @@ template <class Rule, class Real>
 FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters) {
   const auto [step, id, index] = counters;
   const GradientScaling& scaling = args.scaling;
-  const double unscale = 1 / read(scaling.loss_scale);
-  const double norm = read(scaling.norm) * unscale;
-  const bool skip = read(scaling.overflow) != 0 || (scaling.skip_nonfinite && any_nonfinite(norm));
+  const double unscale = scaling.unscale(), norm = scaling.unscaled_norm();
+  const bool skip = scaling.skips();
   const double clip =
       scaling.max_norm < infinity() ? minimum(scaling.max_norm / (norm + 1e-6), 1.0) : 1;
   if (index == 0 && scaling.norm_out) *scaling.norm_out = static_cast<float>(norm);

@@ -45,6 +45,12 @@ Number Call::number(py::handle value, Device device) {
   return number;
 }
 
+std::unique_ptr<Backend> Call::backend_on(Device device) const {
+  if (device.is_cpu()) return cpu::make_backend(threads_);
+  admit(device.gpu);
+  return gpu::make_backend(device.gpu, current_stream(device.gpu));
+}
+
 Worklist& Call::work_on(Device device, Route route, bool has_host_gradients) {
   for (Worklist& work : worklists_) {
     if (work.device == device && work.route == route &&
@@ -52,11 +58,7 @@ Worklist& Call::work_on(Device device, Route route, bool has_host_gradients) {
       return work;
     }
   }
-  if (!device.is_cpu()) admit(device.gpu);
-  Worklist& work = worklists_.emplace_back(
-      device, route,
-      device.is_cpu() ? cpu::make_backend(threads_)
-                      : gpu::make_backend(device.gpu, current_stream(device.gpu)));
+  Worklist& work = worklists_.emplace_back(device, route, backend_on(device));
   work.has_host_gradients = has_host_gradients;
   work.origins.reserve(expected_);
   return work;

@@ -39,10 +39,12 @@ class Call {
     held_.reserve(expected * held_each);
   }
 
+  std::unique_ptr<Backend> backend_on(Device device) const;
   // Finds that worklist, or adds it.
   Worklist& work_on(Device device, Route route = Route::kResident, bool has_host_gradients = false);
   // Keeps an object alive for as long as kernels may use its memory.
-  void hold(py::handle object) { held_.push_back(py::reinterpret_borrow<py::object>(object)); }
+  FO_INLINE void hold(py::object&& object) { held_.push_back(std::move(object)); }
+  FO_INLINE void hold(py::handle object) { hold(py::reinterpret_borrow<py::object>(object)); }
 
   // Calls `run` on each worklist with the GIL released, the CPU's last so that GPUs work beside it.
   template <class Run>

@@ -8,17 +8,23 @@
 namespace fo {
 
 ListOp::ListOp(const py::list& inputs, const py::list& outputs, py::handle resolve, int threads)
-    : Call(threads, inputs.size()) {
+    : Call(threads, inputs.size(), 0) {
+  // Copies, which hold the tensors and which no Python code can change.
+  const py::tuple sources(inputs), targets = outputs.is(inputs) ? sources : py::tuple(outputs);
+  hold(sources);
+  hold(targets);
+  const std::size_t count = sources.size();
+  if (targets.size() != count) throw py::value_error("each input needs an output");
+  PyObject** items = PySequence_Fast_ITEMS(sources.ptr());
   std::vector<py::handle> ahead;
-  for (u32 index = 0; index < inputs.size(); ++index) {
+  for (u32 index = 0; index < count; ++index) {
     if (index % kPrefetchBatch == 0) {
-      PyObject** items = PySequence_Fast_ITEMS(inputs.ptr());
-      ahead.assign(items + index, items + std::min(index + kPrefetchBatch, inputs.size()));
+      ahead.assign(items + index, items + std::min(index + kPrefetchBatch, count));
       prefetch_tensors(ahead);
     }
-    const py::object input = inputs[index], output = outputs[index];
-    if (try_add(input, output, index)) continue;
+    if (try_add(items[index], PyTuple_GET_ITEM(targets.ptr(), index), index)) continue;
     const py::tuple resolved = resolve(index);
+    hold(resolved);
     if (!try_add(resolved[0], resolved[1], index)) {
       throw py::type_error("the kernels cannot take tensor " + std::to_string(index));
     }
@@ -39,8 +45,6 @@ bool ListOp::try_add(py::handle input, py::handle output, u32 index) {
   operands.arrays[kInput] = from.data;
   operands.arrays[kOutput] = to.data;
   operands.size = from.size;
-  hold(input);
-  if (!in_place) hold(output);
   return true;
 }
 

@@ -33,11 +33,11 @@ void Orthogonalization::run() {
   scaling.loss_scale = Number::of(1);
   std::deque<Executor> executors;
   for (Worklist& work : worklists_) {
-    executors.emplace_back(work, std::make_unique<OneWindow>(*work.backend), scaling,
+    executors.emplace_back(work, std::make_unique<OneWindow>(*work.backend),
                            multiplier_for(work.device), Executor::Wishes{});
   }
   for_each_worklist([&](std::size_t at) {
-    executors[at].prepare();
+    executors[at].prepare(scaling);
     executors[at].update({});
   });
 }

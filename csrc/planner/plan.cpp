@@ -17,8 +17,8 @@ u64 sum_of_state_addresses(const Operands& tensor, const Arrays& arrays) {
   return sum;
 }
 
-Geometry geometry_of(py::handle param, const View& weights, const StateTensors& state,
-                     Encoding wanted) {
+FO_INLINE Geometry geometry_of(py::handle param, const View& weights, const StateTensors& state,
+                               Encoding wanted) {
   if (wanted != Encoding::kInt8) return {weights.dtype, weights.size, BlockOrder::kNone};
   // Python gives FSDP1's parameters bfloat16 state, so one that has any other need not be asked.
   const bool has_bfloat16 = state.blocks == BlockOrder::kNone && !state.under_plain_keys;
@@ -49,8 +49,8 @@ Plan::Plan(const PlanInputs& inputs)
       host_memory_of_(inputs.host_memory_of) {
   const Shards shards(inputs.sharded_type);
   Walk walk(inputs);
-  for (const auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
-    for (const Parameter& next : *batch) {
+  for (auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
+    for (Parameter& next : *batch) {
       Origin origin{next.param, shards.is_sharded(next.param), next.group->precision, {}};
       has_shards_ |= origin.is_sharded;
       if (next.grad.is_none()) continue;
@@ -85,10 +85,10 @@ void Plan::add_resolved(const Parameter& parameter, Origin origin, py::handle re
   }
 }
 
-bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
+bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   Group& group = *parameter.group;
   const py::handle param = parameter.param, grad = parameter.grad;
-  const StateTensors& state = parameter.state;
+  StateTensors& state = parameter.state;
   if (!state.step || is_negated(param) || is_negated(grad)) return false;
   View weights, gradient;
   if (!try_view_floats(param, weights) || !is_dense(weights)) return false;
@@ -127,8 +127,8 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
     return on_host ? Location::kHost : Location::kBesideWeights;
   };
   const Arrays& arrays =
-      arrays_for({program, formats, where(is_offloaded), where(is_on_host), {}}, form);
-  Operands operands{{gradient.data, weights.data}, weights.size, 0, 0, nullptr, nullptr};
+      arrays_for({program, formats, where(is_offloaded), where(is_on_host)}, form);
+  Operands operands{weights.size, 0, 0, {gradient.data, weights.data}};
   if (!state.try_bind(model, formats, geometry.blocks, arrays, operands)) return false;
   if (location->addresses && location->addresses != sum_of_state_addresses(operands, arrays)) {
     return false;
@@ -146,28 +146,25 @@ bool Plan::try_add(const Parameter& parameter, const Origin& origin) {
   if (!param.is(origin.param)) hold(param);  // params_ holds the others
   hold(host_memory ? host_memory : grad);
   if (is_on_host) host_gradients_[group.work].append(grad);
-  state.for_each([&](py::handle tensor) { hold(tensor); });
+  state.for_each([&](py::object& tensor) { hold(std::move(tensor)); });
   return true;
 }
 
-const Arrays& Plan::arrays_for(Described wanted, const Form& form) {
-  for (const auto& [program, formats, of_state, of_gradient, arrays] : described_) {
-    if (program == wanted.program && formats == wanted.formats && of_state == wanted.of_state &&
-        of_gradient == wanted.of_gradient) {
-      return arrays;
-    }
+FO_INLINE const Arrays& Plan::arrays_for(const Kind& wanted, const Form& form) {
+  for (const auto& [kind, arrays] : described_) {
+    if (kind == wanted) return arrays;
   }
-  wanted.arrays = arrays_of(wanted.formats, form.buffers, wanted.program->buffers, wanted.of_state,
-                            wanted.of_gradient);
-  for (Array& array : wanted.arrays) {
-    const bool is_of_numbers = wanted.program == form.for_numbers.get();
+  const auto [program, formats, of_state, of_gradient] = wanted;
+  Arrays arrays = arrays_of(formats, form.buffers, program->buffers, of_state, of_gradient);
+  for (Array& array : arrays) {
+    const bool is_of_numbers = program == form.for_numbers.get();
     if (is_of_numbers && array.extent == Extent::kSide) array.extent = Extent::kEachElement;
   }
-  return described_.emplace_back(std::move(wanted)).arrays;
+  return described_.emplace_back(wanted, std::move(arrays)).second;
 }
 
-void Plan::add_shape(const Group& group, const Origin& origin, const View& weights,
-                     const Program& program, Formats formats, Operands& tensor) {
+FO_INLINE void Plan::add_shape(const Group& group, const Origin& origin, const View& weights,
+                               const Program& program, Formats formats, Operands& tensor) {
   Worklist& work = *group.work;
   if (program.needs_frames) {
     tensor.frame = &work.frames.emplace_back(

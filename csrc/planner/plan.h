@@ -38,18 +38,23 @@ class Plan : public Call {
     const ShardGeometry* shard = nullptr;  // of a DTensor whose precision may be random
   };
 
-  // The description that all parameters share which have the same first four members.
-  struct Described {
+  // The parameters of one kind share the description of their arrays.
+  struct Kind {
     const Program* program;
     Formats formats;
     Location of_state, of_gradient;
-    Arrays arrays;
+
+    bool operator==(const Kind& other) const {
+      return program == other.program && formats == other.formats && of_state == other.of_state &&
+             of_gradient == other.of_gradient;
+    }
   };
 
   // False unless the kernels can take the parameter, its gradient and its state as they stand.
-  bool try_add(const Parameter& parameter, const Origin& origin);
+  // If they can, this takes over the parameter's references to its state.
+  bool try_add(Parameter& parameter, const Origin& origin);
   void add_resolved(const Parameter& parameter, Origin origin, py::handle resolve);
-  const Arrays& arrays_for(Described wanted, const Form& form);
+  const Arrays& arrays_for(const Kind& wanted, const Form& form);
   // Gives a tensor that has just been added what its program and its sharding call for.
   void add_shape(const Group& group, const Origin& origin, const View& weights,
                  const Program& program, Formats formats, Operands& tensor);
@@ -58,7 +63,7 @@ class Plan : public Call {
   const StateLocations* locations_;
   py::handle host_memory_of_;
   std::unordered_map<const Worklist*, py::list> host_gradients_;
-  std::vector<Described> described_;
+  std::vector<std::pair<Kind, Arrays>> described_;
   py::list params_;
   bool has_shards_ = false;
   std::vector<std::size_t> inseparable_;

@@ -24,15 +24,15 @@ struct StateTensors {
                 Operands& operands) const;
 
   // The tensor for that position in Operands::arrays, which is not the input's or the output's.
-  py::handle at(int position) const {
+  FO_INLINE py::handle at(int position) const {
     if (position < kFirstState) return position == kMaster ? master : average;
     return position < kFirstScales ? buffers[position - kFirstState]
                                    : scales[position - kFirstScales];
   }
 
   template <class Visit>
-  void for_each(Visit visit) const {
-    for (const py::object* tensor : {&step, &id, &master, &average}) {
+  FO_INLINE void for_each(Visit visit) {
+    for (py::object* tensor : {&step, &id, &master, &average}) {
       if (*tensor) visit(*tensor);
     }
     for (int k = 0; k < buffer_count; ++k) {

@@ -32,38 +32,64 @@ void Step::delegate(const std::unordered_map<u32, std::pair<int, py::object>>& d
   }
 }
 
+template <class T>
+T* Step::output(py::handle tensor, Device device, i64 count) {
+  if (tensor.is_none()) return nullptr;
+  hold(tensor);
+  return static_cast<T*>(result_memory(tensor, device, count * sizeof(T)));
+}
+
 void Step::start(const StepInputs& inputs) {
   for (Worklist& work : worklists_) add_executor(work, inputs);
-  has_started_ = true;
+  if (inputs.judged) judge(inputs);
+  const bool has_verdict = inputs.judged && !inputs.judged->history.is_none();
+  std::vector<GradientScaling> scalings;
+  for (const Worklist& work : worklists_) {
+    const Device device = device_of_state(work.device, work.route);
+    GradientScaling& scaling = scalings.emplace_back(
+        scaling_on(device, inputs, has_verdict ? inputs.judged->verdict : inputs.overflow));
+    if (scalings.size() > 1) continue;
+    scaling.norm_out = output<float>(inputs.grad_norm, device);
+    scaling.skipped_out = output<bool>(inputs.skipped, device);
+  }
+  has_started_ = !worklists_.empty();
   for_each_worklist([&](std::size_t at) {
-    executors_[at].prepare();
+    executors_[at].prepare(scalings[at]);
     if (worklists_[at].route == Route::kResident) executors_[at].update({});
   });
+}
+
+GradientScaling Step::scaling_on(Device device, const StepInputs& inputs, py::handle overflow) {
+  return {number(inputs.norm, device),
+          number(inputs.loss_scale, device),
+          number(overflow, device),
+          inputs.max_norm,
+          inputs.skip_nonfinite,
+          nullptr,
+          nullptr};
+}
+
+void Step::judge(const StepInputs& inputs) {
+  const auto& [gpu, skipped_steps, history, deviations, norm, loss_scale, verdict] = *inputs.judged;
+  const Device device{gpu};
+  backend_on(device)->judge(
+      {scaling_on(device, inputs, inputs.overflow), output<i64>(skipped_steps, device, 2),
+       output<float>(history, device, kNormsRemembered), deviations, number(norm, device),
+       number(loss_scale, device), output<float>(verdict, device)});
 }
 
 void Step::add_executor(Worklist& work, const StepInputs& inputs) {
   const std::size_t at = executors_.size();
   const Device device = device_of_state(work.device, work.route);
-  const auto result = [&](py::handle tensor, std::size_t bytes) {
-    hold(tensor);
-    return at > 0 || tensor.is_none() ? nullptr : result_memory(tensor, device, bytes);
-  };
-  const GradientScaling scaling{number(inputs.norm, device),
-                                number(inputs.loss_scale, device),
-                                number(inputs.overflow, device),
-                                inputs.max_norm,
-                                inputs.skip_nonfinite,
-                                static_cast<float*>(result(inputs.grad_norm, sizeof(float))),
-                                static_cast<bool*>(result(inputs.skipped, sizeof(bool)))};
   sums_.append(py::none());
   const auto make_sums = [&](i64 count) {
     const py::object sums = empty_doubles(count, device);
     // A tensor that Muon takes as sections leaves its own statistics unwritten.
     if (inputs.takes_statistics && !work.matrices.empty()) sums.attr("zero_")();
     sums_[at] = sums;
-    return static_cast<double*>(result_memory(sums, device, count * sizeof(double)));
+    return output<double>(sums, device, count);
   };
-  executors_.emplace_back(work, windows_for(work, inputs.staging), scaling,
+  executors_.emplace_back(work, windows_for(work, inputs.staging),
                           work.matrices.empty() ? nullptr : multiplier_for(work.device),
                           Executor::Wishes{exchanges_sums_, inputs.takes_statistics, make_sums});
 }

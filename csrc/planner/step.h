@@ -6,6 +6,14 @@
 
 namespace fo {
 
+// JudgeArgs as Python gives them. The tensors to write are on that GPU, or for -1 on the CPU.
+struct JudgeInputs {
+  int gpu;
+  py::object skipped_steps, history;  // the second may be None
+  double deviations;
+  py::object norm, loss_scale, verdict;
+};
+
 struct StepInputs {
   // GradientScaling as Python gives it. The first three are floats or one-element tensors.
   py::object norm, loss_scale, overflow;
@@ -15,6 +23,8 @@ struct StepInputs {
   py::object grad_norm, skipped;
   // Gives offloaded worklists their rings and queues: see _state/staging.py.
   py::object staging;
+  // Given if the step may be skipped.
+  std::optional<JudgeInputs> judged;
 };
 
 // In order: Call::norm if one is needed, start(), start_offloaded(), any resume(), and wait().
@@ -31,9 +41,9 @@ class Step : public Plan {
   void exchange_sums() { exchanges_sums_ = true; }
   void delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations);
 
-  // Allocates all that the step needs. Only then it advances the counts, and runs on resident state
-  // the stages that wait for nothing. It lets go of the GIL once, since getting that back can take
-  // milliseconds.
+  // Allocates all that the step needs. Only then it judges the step, advances the counts, and runs
+  // on resident state the stages that wait for nothing. It lets go of the GIL once, since getting
+  // that back can take milliseconds.
   void start(const StepInputs& inputs);
 
   // Whether anything may have been written.
@@ -60,6 +70,11 @@ class Step : public Plan {
 
  private:
   void add_executor(Worklist& work, const StepInputs& inputs);
+  void judge(const StepInputs& inputs);
+  GradientScaling scaling_on(Device device, const StepInputs& inputs, py::handle overflow);
+  // The memory of a tensor that the kernels write, or null for None.
+  template <class T>
+  T* output(py::handle tensor, Device device, i64 count = 1);
   std::unique_ptr<Windows> windows_for(const Worklist& work, py::handle staging);
   void update_offloaded(Turn turn);
 

@@ -12,12 +12,14 @@ struct Names {
              isdisjoint = intern("isdisjoint");
 };
 
-const Names& names() {
+FO_INLINE const Names& names() {
   static const Names instance;
   return instance;
 }
 
-py::object borrow(py::handle object) { return py::reinterpret_borrow<py::object>(object); }
+FO_INLINE py::object borrow(py::handle object) {
+  return py::reinterpret_borrow<py::object>(object);
+}
 
 // Calls change(key, value) for each option whose value is a different object in `next`. Returns
 // true only if the two groups have the same keys in the same order, and every call returned true.
@@ -51,17 +53,23 @@ std::size_t count_params(const py::list& groups) {
 
 Walk::Walk(const PlanInputs& inputs)
     : inputs_(inputs),
-      state_(PyDict_Check(inputs.state.ptr()) ? py::handle(inputs.state) : nullptr) {}
+      state_(PyDict_Check(inputs.state.ptr()) ? py::handle(inputs.state) : nullptr) {
+  batch_.reserve(kPrefetchBatch);
+  wanted_.reserve(8 * kPrefetchBatch);
+}
 
-const std::vector<Parameter>& Walk::next() {
+std::vector<Parameter>& Walk::next() {
   batch_.clear();
   while (groups_.size() > 1) groups_.pop_front();
 
   wanted_.clear();
   while (batch_.size() < kPrefetchBatch && advance_group()) {
-    wanted_.push_back(PyTuple_GET_ITEM(params_.ptr(), next_param_));
-    batch_.push_back(
-        {&groups_.back(), next_group_ - 1, next_param_++, borrow(wanted_.back()), {}, {}, {}});
+    Parameter& added = batch_.emplace_back();
+    added.group = &groups_.back();
+    added.group_index = next_group_ - 1;
+    added.index = next_param_++;
+    added.param = borrow(PyTuple_GET_ITEM(params_.ptr(), added.index));
+    wanted_.push_back(added.param);
   }
   prefetch_tensors(wanted_);
 
@@ -78,20 +86,20 @@ const std::vector<Parameter>& Walk::next() {
     if (!entry || !PyDict_Check(entry.ptr())) continue;
     state.read(entry, group->options.form().buffers, group->precision);
     wanted_.push_back(grad);
-    state.for_each([&](py::handle tensor) { wanted_.push_back(tensor); });
+    state.for_each([&](const py::handle& tensor) { wanted_.push_back(tensor); });
   }
   prefetch_tensors(wanted_);
   return batch_;
 }
 
-py::object Walk::gradient_of(py::handle param) const {
-  if (inputs_.gradients.is_none()) return param.attr(names().grad);
+FO_INLINE py::object Walk::gradient_of(py::handle param) const {
+  if (inputs_.gradients.is_none()) return py::getattr(param, names().grad);
   return inputs_.gradients[py::int_(reinterpret_cast<std::uintptr_t>(param.ptr()))];
 }
 
 // Moves to the next group that has a parameter left. False if there is no such group.
-bool Walk::advance_group() {
-  while (next_param_ == params_.size()) {
+FO_INLINE bool Walk::advance_group() {
+  while (next_param_ == static_cast<std::size_t>(PyTuple_GET_SIZE(params_.ptr()))) {
     if (next_group_ >= inputs_.groups.size()) return false;
     const py::object dict = inputs_.groups[next_group_];
     read_options(dict);

@@ -36,7 +36,7 @@ class Walk {
 
   // Returns the next few parameters, with their tensors prefetched, or none at the end. For a
   // parameter that has no gradient, `grad` is None and the state is not read.
-  const std::vector<Parameter>& next();
+  std::vector<Parameter>& next();
 
  private:
   bool advance_group();

@@ -9,10 +9,8 @@ namespace {
 constexpr int kLinkWords = 4, kStorageWords = 8;
 constexpr int kLineBytes = 64;
 
-// More positions in words: of a storage's address and size, and of the flags with the negative bit.
+// More positions in words: of a storage's address and size.
 int g_data_word = kUnknown, g_bytes_word = kUnknown;
-int g_flags_word = kUnknown;
-u64 g_negative_bit = 0;
 
 u64 address_of(py::handle object) { return reinterpret_cast<u64>(object.ptr()); }
 
@@ -76,9 +74,7 @@ u64 end_of_storage(py::handle tensor) {
   return storage.attr("data_ptr")().cast<u64>() + storage.attr("nbytes")().cast<u64>();
 }
 
-bool is_negated(py::handle tensor) {
-  const u64 impl = g_flags_word == kUnknown ? 0 : impl_of(tensor);
-  if (impl && !(word_of(impl, g_flags_word) & g_negative_bit)) return false;
+bool ask_if_negated(py::handle tensor) {
   return is_tensor(tensor) && tensor.attr("is_neg")().cast<bool>();
 }
 

@@ -69,7 +69,7 @@ FO_INLINE u64 everyday_impl(py::handle object) {
 }
 
 // Its place in the table, or the free one that it would take.
-Kind& kind_of(const TensorFields& tensor) {
+FO_INLINE Kind& kind_of(const TensorFields& tensor) {
   const u64 hash = (tensor.traits + 3 * tensor.dispatch_keys) * 0x9e3779b97f4a7c15;
   for (u64 place = hash >> (64 - kKindBits);; ++place) {
     Kind& kind = g_kinds[place % kPlaces];
@@ -80,7 +80,7 @@ Kind& kind_of(const TensorFields& tensor) {
   }
 }
 
-View read_view(u64 impl, DType dtype, Device device) {
+FO_INLINE View read_view(u64 impl, DType dtype, Device device) {
   const TensorFields& tensor = *fields_of(impl);
   return {storage_fields_of(impl)->data + tensor.offset * size_of(dtype),
           tensor.shape,

@@ -17,7 +17,7 @@ void connect_to_torch();
 py::handle intern(const char* text);
 
 // dict[key], or null.
-inline py::object find_in(py::handle dict, py::handle key) {
+FO_INLINE py::object find_in(py::handle dict, py::handle key) {
   PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (!value && PyErr_Occurred()) throw py::error_already_set();
   return py::reinterpret_borrow<py::object>(value);
@@ -30,7 +30,7 @@ inline PyTypeObject *g_tensor_type, *g_parameter_type;
 inline bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), g_tensor_type); }
 
 // Whether it is a torch.Tensor or a Parameter, and no other subclass.
-inline bool is_ordinary_tensor(py::handle object) {
+FO_INLINE bool is_ordinary_tensor(py::handle object) {
   return Py_TYPE(object.ptr()) == g_tensor_type || Py_TYPE(object.ptr()) == g_parameter_type;
 }
 
@@ -39,7 +39,7 @@ inline bool is_ordinary_tensor(py::handle object) {
 // until Python code next runs.
 bool try_view(py::handle object, View& view);
 
-inline bool try_view_floats(py::handle object, View& view) {
+FO_INLINE bool try_view_floats(py::handle object, View& view) {
   return try_view(object, view) && is_float(view.dtype);
 }
 

@@ -276,6 +276,21 @@ class PlanInputs(_Bound):
         threads: int,
     ) -> None: ...
 
+NORMS_REMEMBERED: int
+SPIKE: float
+
+class JudgeInputs(_Bound):
+    def __init__(
+        self,
+        gpu: int,
+        skipped_steps: Tensor,
+        history: Tensor | None,
+        deviations: float,
+        norm: Tensor | float,
+        loss_scale: Tensor | float,
+        verdict: Tensor | None,
+    ) -> None: ...
+
 class StepInputs(_Bound):
     def __init__(
         self,
@@ -286,8 +301,9 @@ class StepInputs(_Bound):
         skip_nonfinite: bool,
         takes_statistics: bool,
         grad_norm: Tensor | None,
-        skipped: Tensor,
+        skipped: Tensor | None,
         staging: object,
+        judged: JudgeInputs | None,
     ) -> None: ...
 
 class Step(Call):
@@ -319,6 +335,7 @@ class SymmetricKernelUse(_Bound):
     WHERE_IT_GAINS: ClassVar[SymmetricKernelUse]
     ALWAYS: ClassVar[SymmetricKernelUse]
 
+def increment_versions(tensors: list[Tensor], /) -> None: ...
 def use_symmetric_kernel(use: SymmetricKernelUse, /) -> None: ...
 
 class ListOp(Call):

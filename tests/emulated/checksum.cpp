@@ -34,7 +34,7 @@ void train(const Program& rule, Formats formats) {
   std::vector<u8> arrays[kMaxArrays];
   float step = 0;
   u32 id = 7;
-  Operands tensor{{}, kSize, 0, 0, &step, &id};
+  Operands tensor{kSize, 0, 0, {}, &step, &id};
   for (int k = 0; k < kMaxArrays; ++k) {
     if (k == kAverage && formats.state == Encoding::kBFloat16) continue;  // some have no average
     arrays[k].resize(kSize * sizeof(double));
@@ -58,8 +58,8 @@ void train(const Program& rule, Formats formats) {
     take_norm(work, {2, &norm, true}, Scope::kAllTensors);
     const GradientScaling scaling{Number::of(norm), Number::of(1), Number::of(0), 100, true,
                                   nullptr,          nullptr};
-    Executor executor(work, std::make_unique<OneWindow>(*work.backend), scaling, nullptr, {});
-    executor.prepare();
+    Executor executor(work, std::make_unique<OneWindow>(*work.backend), nullptr, {});
+    executor.prepare(scaling);
     executor.update({});
   }
   for (const std::vector<u8>& array : arrays) {

@@ -53,7 +53,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer, core: Core) -> Iterator[N
     if core.settings.statistics:
         _complete_statistics(core, tables)
     core.counts.after_step(tables, None)
-    core.skips.count(None)
+    core.skips.end_the_row()
     step_hooks.note_step_for_schedulers(optimizer)
     step_hooks.call_after_step(optimizer)
 

@@ -50,11 +50,11 @@ class StepRequest(NamedTuple):
         scale = self.scaling.loss_scale
         return scale if self.divisor is None else scale * self.divisor
 
-    def unscaled(self, norms: Tensor) -> Tensor:
-        """Takes norms of `unclipped` if that is given, and otherwise of the step's gradients."""
+    @property
+    def scale_of_unclipped(self) -> Tensor | float:
+        """The loss scale that the gradients had before any clipping."""
         given = self.unclipped.loss_scale if self.unclipped else None
-        scale = self.loss_scale if given is None else given
-        return norms / (scale.to(norms.device).reshape(()) if isinstance(scale, Tensor) else scale)
+        return self.loss_scale if given is None else given
 
     def gradient_of(self, param: Tensor) -> Tensor | None:
         return param.grad if self.gradients is None else self.gradients[id(param)]

@@ -1,26 +1,18 @@
-"""Skipped steps: which gradient norms are spikes, and how many steps have been skipped."""
+"""The counts of skipped steps and the history of norms, which `csrc/passes/judge.h` updates."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._options.tables import Tables
 from .._runtime import cuda_graphs
 from .._tensors import layouts, results, shards
 from .request import StepRequest
 
-# How many finite norms are remembered, and how many of them it takes to judge another.
-HISTORY, WARM_UP = 128, 64
 MOST_IN_A_ROW = 100
 _MOST_NAMED = 10
-
-
-class Verdict(NamedTuple):
-    norm: Tensor
-    is_sound: Tensor  # whether the norm belongs in the history
-    is_spike: Tensor
-    skip: Tensor  # not zero if the step is to be skipped, for any cause
 
 
 class Skips:
@@ -56,41 +48,29 @@ class Skips:
             if counts is None:
                 counts = torch.zeros(2, dtype=torch.int64, device=device)
             if norms is None and has_history:
-                norms = torch.full((HISTORY,), torch.nan, dtype=torch.float32, device=device)
+                norms = torch.full(
+                    (_C.NORMS_REMEMBERED,), torch.nan, dtype=torch.float32, device=device
+                )
             self._counts = counts.to(device)
             self._norms = None if norms is None else norms.to(device)
             self._in_a_row = self._counts[1]
 
-    def judge(self, norm: Tensor, overflow: Tensor | float, deviations: float) -> Verdict:
-        """It changes nothing. `overflow` is not zero if the step is skipped for another cause."""
-        assert self._norms is not None
-        known = self._norms.double()
-        # In float32, as the history is. Then no norm exceeds the mean of its equals.
-        norm = norm.to(known.device, torch.float32)
-        overflow = (
-            overflow.to(known.device).reshape(()) if isinstance(overflow, Tensor) else overflow
-        )
-        count, mean = known.isfinite().sum(), known.nanmean()
-        deviation = ((known - mean).square().nansum() / (count - 1)).sqrt()
-        is_finite = norm.isfinite()
-        is_sound = is_finite & (overflow == 0)
-        is_spike = is_sound & (count >= WARM_UP) & (norm > mean.add(deviation, alpha=deviations))
-        return Verdict(norm, is_sound, is_spike, (is_spike | ~is_finite).double() + overflow)
+    def to_judge(
+        self, request: StepRequest, norm: Tensor | float, deviations: float | None
+    ) -> tuple[_C.JudgeInputs, Tensor | None]:
+        """For a step that may be skipped. With `deviations`, the tensor will hold the verdict."""
+        assert self._counts is not None
+        self._may_have_skipped = self._may_be_in_a_row = True
+        gpu = self._counts.get_device()
+        if not deviations:
+            return _C.JudgeInputs(gpu, self._counts, None, 0.0, 0.0, 1.0, None), None
+        verdict = torch.empty((), dtype=torch.float32, device=self._counts.device)
+        judged = request.unclipped.total if request.unclipped else norm, request.scale_of_unclipped
+        return _C.JudgeInputs(gpu, self._counts, self._norms, deviations, *judged, verdict), verdict
 
-    def remember(self, verdict: Verdict) -> None:
-        assert self._norms is not None
-        longer = torch.cat([self._norms[1:], verdict.norm[None]])
-        torch.where(verdict.is_sound, longer, self._norms, out=self._norms)
-
-    def count(self, skipped: Tensor | None) -> None:
-        """`skipped` is None for a step that could not have been skipped."""
-        if skipped is not None:
-            assert self._counts is not None
-            skipped = skipped if skipped.is_cpu else skipped.to(self._counts.device)
-            self._counts.add_(skipped)
-            self._in_a_row.mul_(skipped)
-            self._may_have_skipped = self._may_be_in_a_row = True
-        elif self._may_be_in_a_row:
+    def end_the_row(self) -> None:
+        """After a step that could not have been skipped."""
+        if self._may_be_in_a_row:
             self._in_a_row.zero_()
             self._may_be_in_a_row = False
 
@@ -130,7 +110,7 @@ class Skips:
         assert self._counts is not None
         self._counts.copy_(torch.tensor([saved["total"], saved["in_a_row"]], device=results.CPU))
         if self._norms is not None:
-            norms = ([torch.nan] * HISTORY + saved["norms"])[-HISTORY:]
+            norms = [torch.nan] * (len(self._norms) - len(saved["norms"])) + saved["norms"]
             self._norms.copy_(torch.tensor(norms, dtype=torch.float32, device=results.CPU))
         self._may_have_skipped |= saved["total"] > 0
         self._may_be_in_a_row = saved["in_a_row"] > 0

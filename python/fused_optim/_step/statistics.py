@@ -44,7 +44,10 @@ class StatisticsExchange:
         if before := self._request.unclipped:
             for _, values in self.squares:
                 values[0] = 0
-            norms = self._request.unscaled(before.norms)
+            scale = self._request.scale_of_unclipped
+            norms = before.norms / (
+                scale.to(before.norms.device) if isinstance(scale, Tensor) else scale
+            )
             self.squares = _with_those_at_rest(self._tables, self.squares)
             self.squares = [*self.squares, _in_row("grad_norm", before.params, norms)]
         if self.is_shared:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .. import _C
 from .._runtime import cuda_graphs
 from .._tensors.results import Columns
 
@@ -15,14 +16,14 @@ class Outcome(NamedTuple):
     grad_norm: Tensor | None = None
     ratios: Sequence[Columns] = ()  # if the rule has trust ratios
     squares: Sequence[Columns] | None = None  # if the step has collected statistics
-    spiked: Tensor | None = None  # if it has looked for a spike
+    verdict: Tensor | None = None  # if it has looked for a spike
 
     @property
     def overflowed(self) -> Tensor:
         """Whether it was skipped for a reason that a smaller loss scale could remove."""
-        if self.spiked is None:
+        if self.verdict is None:
             return self.skipped
-        return self.skipped & ~self.spiked.to(self.skipped.device)
+        return self.skipped & (self.verdict.to(self.skipped.device) != _C.SPIKE)
 
 
 class StepStatus:

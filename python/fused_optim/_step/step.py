@@ -47,8 +47,9 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
     outcome = core.status.outcome
     skipped = outcome.skipped if outcome and step.may_skip else None
     core.counts.after_step(tables, skipped)
-    core.skips.count(skipped)
-    if step.may_skip and core.skips.are_too_many():
+    if not step.may_skip:
+        core.skips.end_the_row()
+    elif core.skips.are_too_many():
         raise too_many_error(tables, core.names(tables), request, bool(core.settings.skip_spikes))
 
 
@@ -105,29 +106,26 @@ class Step:
     def launch(self) -> None:
         """Takes the norm, advances the counts, and updates the parameters with resident state."""
         norm, overflow = self._norm_and_overflow()
-        settings, verdict = self._core.settings, None
-        if settings.skip_spikes and (self._devices or self._ranks):
-            before = self._request.unclipped
-            judged = self._request.unscaled(before.total if before else torch.as_tensor(norm))
-            verdict = self._core.skips.judge(judged, overflow, settings.skip_spikes)
-            overflow = verdict.skip
+        core, request = self._core, self._request
+        judged = verdict = skipped = grad_norm = None
+        if self.may_skip:
+            deviations = core.settings.skip_spikes if self._devices or self._ranks else None
+            judged, verdict = core.skips.to_judge(request, norm, deviations)
         if self._devices:
             device = results.CPU if self._reports_on_host else self._devices[0]
             skipped = torch.empty((), dtype=torch.bool, device=device)
-            grad_norm = (
-                torch.empty((), dtype=torch.float32, device=device) if self._takes_norm else None
+            if self._takes_norm:
+                grad_norm = torch.empty((), dtype=torch.float32, device=device)
+        scaling = norm, request.loss_scale, overflow, self._max_norm or math.inf
+        flags = self._skip_nonfinite, bool(core.settings.statistics)
+        staging = core.placement.staging
+        self._plan.start(_C.StepInputs(*scaling, *flags, grad_norm, skipped, staging, judged))
+        if skipped is None:
+            skipped, grad_norm = self._without_gradients(
+                norm, overflow if verdict is None else verdict
             )
-            self._outcome = Outcome(skipped, grad_norm)
-            scaling = norm, self._request.loss_scale, overflow, self._max_norm or math.inf
-            flags = self._skip_nonfinite, bool(settings.statistics)
-            staging = self._core.placement.staging
-            self._plan.start(_C.StepInputs(*scaling, *flags, grad_norm, skipped, staging))
-            torch.autograd.graph.increment_version(self._plan.params())
-        else:
-            self._outcome = self._outcome_without_gradients(norm, overflow)
-        if verdict:
-            self._core.skips.remember(verdict)
-            self._outcome = self._outcome._replace(spiked=verdict.is_spike)
+        _C.increment_versions(self._plan.params())
+        self._outcome = Outcome(skipped, grad_norm, verdict=verdict)
         if self.is_one_call:
             self._report()
 
@@ -189,14 +187,16 @@ class Step:
         }
         return results.norm_of_each(self._plan, self._devices, 2.0, torch.float64, known)
 
-    def _outcome_without_gradients(self, norm: Tensor | float, overflow: Tensor | float) -> Outcome:
-        """Other ranks may have had some."""
+    def _without_gradients(
+        self, norm: Tensor | float, overflow: Tensor | float
+    ) -> tuple[Tensor, Tensor | None]:
+        """Whether the step is skipped, and the norm. Other ranks may have had gradients."""
         skipped = torch.as_tensor(overflow) != 0
         if not isinstance(norm, Tensor):
-            return Outcome(skipped)
+            return skipped, None
         scale = torch.as_tensor(self._request.loss_scale).to(skipped.device)
         norm = norm.to(skipped.device) / scale
-        return Outcome(skipped | (~norm.isfinite() & self._skip_nonfinite), norm.float())
+        return skipped | (~norm.isfinite() & self._skip_nonfinite), norm.float()
 
 
 def _max_norm(core: Core, request: StepRequest) -> float | None:

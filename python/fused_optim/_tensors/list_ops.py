@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import Tensor
 
 from .. import _C
@@ -89,7 +88,7 @@ class Rewrite:
 
     def _finish(self) -> None:
         self._stand_ins.write_back()
-        torch.autograd.graph.increment_version(self._outputs)
+        _C.increment_versions(self._outputs)
 
 
 def _kind(tensor: Tensor) -> str:
