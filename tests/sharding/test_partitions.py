@@ -1,5 +1,6 @@
 """Ranks that hold different plain tensors: the result of the whole model, or an error."""
 
+import copy
 import pickle
 import warnings
 
@@ -54,6 +55,28 @@ def zero_skips_on_every_rank():
     zero.step()
     assert zero.optim.step_skipped
     assert_same(params, before)
+
+
+def zero_checkpoints_the_history_of_norms():
+    def make():
+        return ZeroRedundancyOptimizer(params, FusedSGD, lr=0.0, skip_spikes=6.0)
+
+    def is_skipped(zero, value):
+        for param in params:
+            param.grad = torch.full_like(param, value)
+        zero.step()
+        return bool(zero.optim.step_skipped)
+
+    params = parameters(DEVICE)
+    zero, resumed = make(), make()
+    assert is_skipped(zero, NAN)
+    assert not any(is_skipped(zero, 1.0) for _ in range(64))
+    for rank in range(row()[2]):
+        zero.consolidate_state_dict(rank)
+        if rank == row()[1]:
+            resumed.load_state_dict(copy.deepcopy(zero.state_dict()))
+    assert is_skipped(resumed, 2.0)
+    assert resumed.optim.skipped_steps == 2
 
 
 def zero_refuses_what_needs_every_parameter():
@@ -147,6 +170,7 @@ def a_pickle_does_not_forget_the_norm_group():
     [
         zero_clips_by_the_whole_norm,
         zero_skips_on_every_rank,
+        zero_checkpoints_the_history_of_norms,
         zero_refuses_what_needs_every_parameter,
         zero_gives_muons_adamw_its_own_rate,
         fsdp1_needs_a_norm_group,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import required
 
 from .._backward import block, checks
-from .._checkpoint import export, pickles
+from .._checkpoint import export, pickles, zero
 from .._checkpoint.loader import Loader
 from .._options import common, offload, settings
 from .._options.groups import normalize
@@ -100,6 +100,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._core.is_constructed = True
         self._core.adopt_group_keys(tables := Tables.of(self))
         self._core.welcome(tables.params(), tables)
+        if self._core.partition:
+            zero.keep_skips(self._core.partition.outer(), self, self._core.skips)
 
     @property
     def grad_norm(self) -> Tensor | None:
