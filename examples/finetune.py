@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add_text_options(parser)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--optimizer", default="FusedAdam", help="such as CPUAdam or FusedMuon")
+    parser.add_argument("--offload-weights", action="store_true", help="keep them on the host")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--context", type=int, default=128)
@@ -63,8 +64,11 @@ class StopHalfway(TrainerCallback):
 
 def make_trainer(arguments: argparse.Namespace, folder: str, is_stock: bool = False) -> Trainer:
     held_out = min(16, -(-len(arguments.examples) // 10))
+    model = AutoModelForCausalLM.from_pretrained(arguments.model)
+    if arguments.offload_weights and not is_stock:
+        fused_optim.offload_weights(model, DEVICE)
     trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(arguments.model),
+        model,
         TrainingArguments(
             folder,
             max_steps=arguments.steps,

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import host_offload
+import late_steps
 from fused_optim import _C
 from fused_optim._backward import buckets
 from fused_optim._runtime import admission
@@ -116,6 +117,13 @@ def set_default_dtype():
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds back the hidden steps of weights on the host."""
+    yield (made := late_steps.Gate(monkeypatch))
+    made.open()
 
 
 @pytest.fixture

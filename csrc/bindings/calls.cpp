@@ -50,10 +50,10 @@ void define_step(py::module_& module) {
   py::class_<PlanInputs>(module, "PlanInputs", py::module_local())
       .def(py::init<const Schema*, py::list, py::dict, py::object, py::object, py::object,
                     const StateLocations*, py::object, ShardGeometries*, py::object, py::frozenset,
-                    py::object, int>(),
+                    py::object, int, std::unordered_map<u64, int>>(),
            "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "host_memory_of"_a,
            "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a, "keys_to_adopt"_a,
-           "adopt"_a, "threads"_a);
+           "adopt"_a, "threads"_a, "blocks"_a);
   py::class_<JudgeInputs>(module, "JudgeInputs", py::module_local())
       .def(py::init<int, py::object, py::object, double, py::object, py::object, py::object>(),
            "gpu"_a, "skipped_steps"_a, "history"_a, "deviations"_a, "norm"_a, "loss_scale"_a,
@@ -61,14 +61,16 @@ void define_step(py::module_& module) {
   module.attr("NORMS_REMEMBERED") = kNormsRemembered;
   module.attr("SPIKE") = kSpike;
   py::class_<StepInputs>(module, "StepInputs", py::module_local())
-      .def(py::init<py::object, py::object, py::object, double, bool, bool, py::object, py::object,
-                    py::object, std::optional<JudgeInputs>>(),
+      .def(py::init<py::object, py::object, py::object, double, bool, bool, bool, py::object,
+                    py::object, py::object, std::optional<JudgeInputs>>(),
            "norm"_a, "loss_scale"_a, "overflow"_a, "max_norm"_a, "skip_nonfinite"_a,
-           "takes_statistics"_a, "grad_norm"_a, "skipped"_a, "staging"_a, "judged"_a);
+           "takes_statistics"_a, "leaves_blocks"_a, "grad_norm"_a, "skipped"_a, "staging"_a,
+           "judged"_a);
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const PlanInputs&>())
       .def("params", &Step::params)
       .def("routes", &Step::routes)
+      .def("blocks", &Step::blocks)
       .def("host_gradients", &Step::host_gradients)
       .def("has_shards", &Step::has_shards)
       .def("inseparable", &Step::inseparable)
@@ -77,6 +79,7 @@ void define_step(py::module_& module) {
       .def("has_started", &Step::has_started)
       .def("exchange_sums", &Step::exchange_sums)
       .def("start", &Step::start)
+      .def("update_block", &Step::update_block, WithoutGil())
       .def("start_offloaded", &Step::start_offloaded, WithoutGil())
       .def("resume", &Step::resume, "exchange"_a, "wave"_a = -1, "is_after"_a = true)
       .def("wait", &Step::wait, WithoutGil())

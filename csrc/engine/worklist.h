@@ -1,5 +1,5 @@
-// The tensors of one call that share a device, a route and the place of their gradients, sorted by
-// the kernels that serve them.
+// The tensors of one call that share a device, a route, the place of their gradients and any block,
+// sorted by the kernels that serve them.
 #pragma once
 
 #include <deque>
@@ -28,6 +28,8 @@ struct Worklist {
   Device device;
   Route route;
   bool has_host_gradients = false;  // then all its gradients are on the host, beside the state
+  // Of weights on the host: the place of their block in a forward pass.
+  std::optional<int> block;
   std::unique_ptr<Backend> backend;
   std::vector<Entry> entries;
   std::vector<Entry> sections;  // the matrices of tensors that have several: see engine/waves.h
@@ -44,6 +46,10 @@ struct Worklist {
 
   Worklist(Device device, Route route, std::unique_ptr<Backend> backend)
       : device(device), route(route), backend(std::move(backend)) {}
+
+  bool is_for(Device other, Route way, bool on_host, std::optional<int> of_block) const {
+    return device == other && route == way && has_host_gradients == on_host && block == of_block;
+  }
 
   // Returns an index for Operands::options. Equal sets that follow each other share one.
   u32 add_options(const Options& set) {

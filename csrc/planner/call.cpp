@@ -51,16 +51,15 @@ std::unique_ptr<Backend> Call::backend_on(Device device) const {
   return gpu::make_backend(device.gpu, current_stream(device.gpu));
 }
 
-Worklist& Call::work_on(Device device, Route route, bool has_host_gradients) {
+Worklist& Call::work_on(Device device, Route route, bool has_host_gradients,
+                        std::optional<int> block) {
   for (Worklist& work : worklists_) {
-    if (work.device == device && work.route == route &&
-        work.has_host_gradients == has_host_gradients) {
-      return work;
-    }
+    if (work.is_for(device, route, has_host_gradients, block)) return work;
   }
   Worklist& work = worklists_.emplace_back(device, route, backend_on(device));
   work.has_host_gradients = has_host_gradients;
-  work.origins.reserve(expected_);
+  work.block = block;
+  if (!block) work.origins.reserve(expected_);
   return work;
 }
 

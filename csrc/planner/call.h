@@ -41,7 +41,8 @@ class Call {
 
   std::unique_ptr<Backend> backend_on(Device device) const;
   // Finds that worklist, or adds it.
-  Worklist& work_on(Device device, Route route = Route::kResident, bool has_host_gradients = false);
+  Worklist& work_on(Device device, Route route = Route::kResident, bool has_host_gradients = false,
+                    std::optional<int> block = {});
   // Keeps an object alive for as long as kernels may use its memory.
   FO_INLINE void hold(py::object&& object) { held_.push_back(std::move(object)); }
   FO_INLINE void hold(py::handle object) { hold(py::reinterpret_borrow<py::object>(object)); }

@@ -54,6 +54,10 @@ Plan::Plan(const PlanInputs& inputs)
       Origin origin{next.param, shards.is_sharded(next.param), next.group->precision, {}};
       has_shards_ |= origin.is_sharded;
       if (next.grad.is_none()) continue;
+      if (const auto found = inputs.blocks.find(bit_cast<u64>(next.param.ptr()));
+          found != inputs.blocks.end()) {
+        origin.block = found->second;
+      }
       if (origin.is_sharded && origin.precision.may_be_random()) {
         origin.shard = &inputs.geometries->of(next.param);
       }
@@ -134,9 +138,9 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
     return false;
   }
 
-  if (!group.work || group.work->device != weights.device || group.work->route != location->route ||
-      group.work->has_host_gradients != is_on_host) {
-    group.work = &work_on(weights.device, location->route, is_on_host);
+  if (!group.work ||
+      !group.work->is_for(weights.device, location->route, is_on_host, origin.block)) {
+    group.work = &work_on(weights.device, location->route, is_on_host, origin.block);
     group.options_index = group.work->add_options(group.options.for_device(model.device, *this));
   }
   Operands& added =
@@ -186,6 +190,12 @@ std::vector<py::list> Plan::host_gradients() const {
     gradients.push_back(work.has_host_gradients ? host_gradients_.at(&work) : py::list());
   }
   return gradients;
+}
+
+std::vector<std::optional<int>> Plan::blocks() const {
+  std::vector<std::optional<int>> blocks;
+  for (const Worklist& work : worklists_) blocks.push_back(work.block);
+  return blocks;
 }
 
 std::vector<Route> Plan::routes() const {

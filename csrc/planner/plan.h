@@ -16,6 +16,7 @@ class Plan : public Call {
 
   // One for each of devices().
   std::vector<Route> routes() const;
+  std::vector<std::optional<int>> blocks() const;
 
   // For each of devices(), what stands in .grad for each of the worklist's gradients if those are
   // on the host. norm() cannot measure such a worklist.
@@ -35,6 +36,7 @@ class Plan : public Call {
     bool is_sharded;
     Precision precision;
     std::optional<Route> route;  // given by the slow path; else it is where StateLocations has it
+    std::optional<int> block = {};
     const ShardGeometry* shard = nullptr;  // of a DTensor whose precision may be random
   };
 

@@ -28,6 +28,8 @@ struct PlanInputs {
   py::frozenset keys_to_adopt;
   py::object adopt;
   int threads;
+  // By id(parameter), the Worklist::block of those that have one.
+  std::unordered_map<u64, int> blocks;
 };
 
 }  // namespace fo

@@ -55,7 +55,8 @@ void Step::start(const StepInputs& inputs) {
   has_started_ = !worklists_.empty();
   for_each_worklist([&](std::size_t at) {
     executors_[at].prepare(scalings[at]);
-    if (worklists_[at].route == Route::kResident) executors_[at].update({});
+    const bool is_left = inputs.leaves_blocks && worklists_[at].block;
+    if (worklists_[at].route == Route::kResident && !is_left) executors_[at].update({});
   });
 }
 

@@ -19,6 +19,8 @@ struct StepInputs {
   py::object norm, loss_scale, overflow;
   double max_norm;
   bool skip_nonfinite, takes_statistics;
+  // Whether the worklists that have a block are left to Step::update_block.
+  bool leaves_blocks;
   // Tensors to write, on the device of the first worklist's state. grad_norm may be None.
   py::object grad_norm, skipped;
   // Gives offloaded worklists their rings and queues: see _state/staging.py.
@@ -49,7 +51,8 @@ class Step : public Plan {
   // Whether anything may have been written.
   bool has_started() const { return has_started_; }
 
-  // These two need no GIL, and may be called on any thread.
+  // These three need no GIL, and may be called on any thread.
+  void update_block(std::size_t worklist) { executors_.at(worklist).update({}); }
   void start_offloaded() { update_offloaded({}); }
   void wait();
 

@@ -24,6 +24,8 @@ from ._options.offload import Offload
 from ._runtime import admission as _admission
 from ._runtime import libraries as _libraries
 from ._tensors.clip import clip_grad_norm_
+from ._weights.offload import offload_weights
+from .estimate import estimate
 
 __version__ = "0.3.0"
 
@@ -46,7 +48,9 @@ __all__ = [
     "convert",
     "device",
     "distributed",
+    "estimate",
     "muon_groups",
+    "offload_weights",
     "ops",
     "rule",
 ]

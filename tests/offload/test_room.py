@@ -168,11 +168,14 @@ def test_offload_has_only_the_room_that_every_control_group_leaves(offloading, m
         assert not optimizer.state
 
 
+BFLOAT16, INT8, RANDOM = "state_dtype='bfloat16'", "state_dtype='int8'", "stochastic_rounding=True"
+
+
 @pytest.mark.parametrize(
     ("room", "fitting"),
     [
-        (11, ["'bfloat16'", "'int8'", "offload='state'", "gpu_state_bytes"]),
-        (7, ["'int8'", "gpu_state_bytes"]),
+        (11, [BFLOAT16, INT8, RANDOM, f"{RANDOM}, {INT8}", "offload='state'", "gpu_state_bytes"]),
+        (7, [INT8, f"{RANDOM}, {INT8}", "gpu_state_bytes"]),
         (1, []),
     ],
 )
@@ -180,7 +183,7 @@ def test_the_error_names_the_bytes_and_what_would_fit(offloading, host, room, fi
     host(room)
     with pytest.raises(MemoryError, match=f"needs {12 * SIZE + 16} bytes.*state_dir") as caught:
         first_backward(offloading, offload="gradients")
-    options = r"'bfloat16'|'int8'|offload='state'|gpu_state_bytes"
+    options = r"(?<=[:;] )([^;:]+(?= needs)|gpu_state_bytes)"
     assert re.findall(options, str(caught.value)) == fitting
 
 

@@ -18,6 +18,7 @@ from .._tensors import layouts, shards
 from .._tensors.host_gradient import HostGradient
 from .._tensors.host_sum import HostSum
 from .._tensors.results import CPU
+from .._weights import weight
 from .arrivals import Arrivals, local_gradient
 from .placement import Offloaded
 
@@ -127,7 +128,8 @@ class GradientOffload:
 
 def _can_have_gradient(param: Tensor) -> bool:
     is_number = param.is_floating_point() or param.is_complex()
-    return is_number and param.is_leaf and not param.is_inference()
+    # The gradient of a weight on the host goes there by itself.
+    return is_number and param.is_leaf and not (param.is_inference() or weight.of(param))
 
 
 def _check(param: Tensor) -> None:

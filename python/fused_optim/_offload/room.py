@@ -12,7 +12,9 @@ from .._options.groups import Group, may_get_gradient
 from .._options.offload import Offload
 from .._options.tables import Tables
 from .._state.formats import in_gigabytes
+from .._state.smaller import COMMAND, SMALLER, as_typed
 from .._tensors import shards
+from .._weights import weight
 
 # The bytes of state that a parameter would have in a group.
 Measure = Callable[[Tensor, Group], int]
@@ -31,11 +33,12 @@ def check(offload: Offload, tables: Tables, measure: Measure, leaves: Leaves, ro
     if sum(need) <= room:
         return
     options = []
-    for name in ("bfloat16", "int8"):
-        narrow = _need(offload, tables, measure, leaves, {"state_dtype": name})
-        if narrow.state > 0:  # not every dtype can have such state
-            options.append((f"state_dtype={name!r}", sum(narrow)))
-    options.append(("offload='state'", need.state))
+    for changes in SMALLER:
+        narrow = _need(offload, tables, measure, leaves, changes)
+        if 0 < narrow.state < need.state:  # not every dtype can have such state
+            options.append((as_typed(changes), sum(narrow)))
+    if not weight.among(tables):
+        options.append(("offload='state'", need.state))
     fitting = [f"{option} needs {in_gigabytes(size)}" for option, size in options if size <= room]
     has_gpus = any(leaves(_device_of(param)) for param in tables.params())
     if need.gradients <= room and has_gpus and _on_each_gpu(offload) < math.inf:
@@ -45,7 +48,7 @@ def check(offload: Offload, tables: Tables, measure: Measure, leaves: Leaves, ro
     parts = f"{in_gigabytes(need.state)} of state and {in_gigabytes(need.gradients)} of gradients"
     raise MemoryError(
         f"Offload needs {sum(need)} bytes of host memory ({parts}), but there is room for only "
-        f"{in_gigabytes(room)}. What would fit: {'; '.join(fitting)}"
+        f"{in_gigabytes(room)}. What would fit: {'; '.join(fitting)}. {COMMAND}"
     )
 
 
@@ -60,7 +63,7 @@ def _need(
             if tables.state.get(param) or (device := _device_of(param)).type == "meta":
                 continue
             state[device] += measure(param, changed)
-            if offload.gradients and leaves(device):
+            if (offload.gradients and leaves(device)) or (weight.of(param) and param.grad is None):
                 width = (param.grad_dtype or param.dtype).itemsize
                 gradients += shards.local_part(param).numel() * width
     budget = _on_each_gpu(offload)

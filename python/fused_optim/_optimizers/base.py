@@ -212,6 +212,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             state_dict: a checkpoint of this optimizer in any precision, or of a peer's with the
                 same rule.
         """
+        self._core.finish_hidden()
         self._core.status.refuse_inside_block("load_state_dict")
         loader = Loader(self._core)
         with (

@@ -89,6 +89,7 @@ class FusedLAMB(FusedOptimizer, spec=SPEC):
 
     def trust_ratios(self) -> dict[Tensor, Tensor]:
         """norm(p) / norm(u) of each parameter in the last step, as 0-d tensors; 1 if skipped."""
+        core_of(self).finish_hidden()
         outcome = core_of(self).status.outcome
         if outcome is None or not outcome.ratios:
             return {}

@@ -13,10 +13,11 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def never_compiled(function: Callable[_P, _R], recursive: bool = True) -> Callable[_P, _R]:
+    """Without `recursive`, the functions that it calls may still be compiled."""
     # torch.optim's own decorator puts off importing dynamo, which takes a second, until a call.
     disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
-    hidden: Callable[_P, _R] = disable(function)
+    hidden: Callable[_P, _R] = disable(function, recursive=recursive)
     return hidden
 
 

@@ -25,9 +25,9 @@ _ALIGNMENT = 64
 _NO_ACCESS = 0  # PROT_NONE
 
 INHERITED = (
-    "this optimizer's state and gradients are in files or pinned memory of the process that this "
-    "one was forked from, which may be changing them. Take a copy.deepcopy of the optimizer or of "
-    "its state_dict() before the fork and use that copy here, or make a new optimizer here"
+    "this offloaded state, gradient or weight is in files or pinned memory of the process that "
+    "this one was forked from, which may be changing it. Take a copy.deepcopy of the optimizer or "
+    "of a state_dict() before the fork and use that copy here, or make a new optimizer here"
 )
 
 
@@ -65,6 +65,11 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+def note_alias(tensor: Tensor) -> None:
+    """For a tensor that has taken the place of one that an arena made, so that a fork closes it."""
+    _tensors[tensor.data_ptr()] = tensor
 
 
 def kind_of(tensor: Tensor) -> str:

@@ -79,6 +79,8 @@ class Link:
         self._buffers: collections.deque[tuple[Tensor, Mark]] = collections.deque()
         self._in_flight: collections.deque[tuple[int, Mark]] = collections.deque()
         self._bytes_in_flight = 0
+        #: What the sender gives the link at once. It must not wait for any of that to arrive.
+        self.burst_bytes = 0
         self._scalars: list[Tensor] = []
         self._kept: collections.deque[tuple[Tensor, Mark]] = collections.deque()
 
@@ -95,7 +97,7 @@ class Link:
             return self._scalars.pop()
 
     def make_room(self) -> None:
-        while self._bytes_in_flight > BYTES_IN_FLIGHT:
+        while self._bytes_in_flight > max(BYTES_IN_FLIGHT, self.burst_bytes):
             size, arrived = self._in_flight.popleft()
             self._bytes_in_flight -= size
             wait_for(arrived)
@@ -116,10 +118,17 @@ class Link:
             self._kept.popleft()
 
     def send(self, chunk: Tensor, host: Tensor, *after: Mark) -> None:
-        """Starts to copy a flat tensor from the device into its place on the host."""
+        """Starts to copy a tensor from the device into its place on the host."""
         arrived = self.outward.run(lambda: host.copy_(chunk, non_blocking=True), *after)
         self._in_flight.append((size := max(chunk.nbytes, _SMALLEST_BYTES), arrived))
         self._bytes_in_flight += size
+
+    def fetch(self, host: Tensor, *after: Mark) -> tuple[Tensor, Mark]:
+        """Starts to copy a tensor to the device. The copy must be kept until it has arrived."""
+        copy = torch.empty_like(host, device=self.device)
+        # The caller's queue may still have work that uses this memory.
+        free = callers_queue(self.device).run(None)
+        return copy, self.inward.run(lambda: copy.data.copy_(host, non_blocking=True), free, *after)
 
     def add_from_host(
         self, chunk: Tensor, chunk_ready: Mark, host: Tensor, host_ready: Mark

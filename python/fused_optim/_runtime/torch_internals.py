@@ -85,6 +85,10 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     return _pytree.tree_leaves([given.get(name) for name in written])
 
 
+def tensors_in(nested: object) -> list[Tensor]:
+    return [each for each in _pytree.tree_leaves(nested) if isinstance(each, Tensor)]
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
@@ -235,6 +239,83 @@ def have_same_storage(first: Tensor, second: Tensor) -> bool:
 def refuse_writes(tensor: Tensor) -> None:
     """Makes torch raise on a write to this tensor's storage, through whichever tensor."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def unreadable_alias(tensor: Tensor, reason: str) -> Tensor:
+    """A tensor of the same shape whose values raise. A torch without CUDA gives a plain alias."""
+    alias = tensor.detach()
+    if forbid := getattr(torch._C, "_set_storage_access_error_msg", None):
+        forbid(alias, reason)
+    return alias
+
+
+def with_own_storage(tensor: Tensor) -> Tensor:
+    """An alias that torch does not know to be one. It keeps the memory alive."""
+    return torch._C._from_dlpack(torch._C._to_dlpack(tensor))
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for all tensors that share a storage, for as long as that storage lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether backward is going to add to the .grad of that leaf, as autograd.grad is not."""
+    try:
+        return will_backward_run(node)
+    except RuntimeError:  # which is torch's answer for a leaf under autograd.grad
+        return False
+
+
+def count_gradient_hooks(param: Any) -> int:
+    return len(param._backward_hooks or ()) + len(param._post_accumulate_grad_hooks or ())
+
+
+def may_hook_saved_tensors() -> bool:
+    """False under somebody's own hooks, such as a checkpoint's, and where torch forbids any."""
+    autograd: Any = torch._C._autograd
+    is_taken = autograd._top_saved_tensors_default_hooks(False) is not None
+    return bool(autograd._saved_tensors_hooks_is_enabled() and not is_taken)
+
+
+def is_under_ddp() -> bool:
+    """Whether DistributedDataParallel's forward is running."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def set_own_parameters(module: torch.nn.Module, params: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = params
+
+
+def apply_of(cls: type[torch.nn.Module]) -> Callable[..., Any]:
+    """The method through which a module's `to` converts each of its tensors."""
+    return cls._apply
+
+
+def move_buffers(model: torch.nn.Module, device: torch.device) -> None:
+    """A buffer that several modules share stays shared."""
+    moved = {id(each): (each, each.to(device)) for each in model.buffers() if each.device != device}
+    for module in model.modules() if moved else ():
+        own = module._buffers
+        own.update({name: moved[id(each)][1] for name, each in own.items() if id(each) in moved})
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Of either version."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
+def as_class(tensor: Tensor, cls: Any) -> Any:
+    """An alias that shares the tensor's version, and has no history."""
+    return Tensor._make_subclass(cls, tensor)
 
 
 def compiled_members() -> dict[str, Any]:

@@ -11,16 +11,8 @@ from .._options.groups import Group, may_get_gradient
 from .._options.tables import Tables
 from .._tensors import shards
 from . import formats
+from .smaller import COMMAND, SMALLER, as_typed
 from .store import Staged, StateStore
-
-_STOCHASTIC = {"master_weights": None, "stochastic_rounding": True}
-# From the smallest change to the largest.
-_OPTIONS: dict[str, Group] = {
-    "state_dtype='bfloat16'": {"state_dtype": "bfloat16"},
-    "state_dtype='int8'": {"state_dtype": "int8"},
-    "stochastic_rounding=True": _STOCHASTIC,
-    "stochastic_rounding=True with state_dtype='int8'": {**_STOCHASTIC, "state_dtype": "int8"},
-}
 
 
 @contextlib.contextmanager
@@ -80,13 +72,14 @@ def _advice(store: StateStore, tables: Tables, device: torch.device, room: int) 
         )
 
     now, fitting = need({}), []
-    for option, changes in _OPTIONS.items():
+    for changes in SMALLER:
         with contextlib.suppress(ValueError):  # float16 cannot be rounded at random
             if (size := need(changes)) <= room and size < now:
-                fitting.append(f"{option} needs {formats.in_gigabytes(size)}")
+                fitting.append(f"{as_typed(changes)} needs {formats.in_gigabytes(size)}")
     fitting.append("offload='state' keeps all of it in host memory")
+    fitting.append("offload='gradients' the gradients too, and offload_weights(model) the weights")
     return (
         f"The optimizer's state needs {formats.in_gigabytes(now)} on {device}, and "
         f"{formats.in_gigabytes(room)} is free for the state and the next batch's activations. "
-        f"What would fit: {'; '.join(fitting)}."
+        f"What would fit: {'; '.join(fitting)}. {COMMAND}."
     )

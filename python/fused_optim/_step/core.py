@@ -22,6 +22,8 @@ from .._state.counts import StepCounts
 from .._state.placement import Placement, Resident
 from .._state.random_ids import RandomIds
 from .._state.store import StateStore
+from .._weights import weight
+from .hidden import HiddenUpdate
 from .request import Unclipped
 from .skips import Skips
 from .status import StepStatus
@@ -40,6 +42,8 @@ class Core:
         self.name, self.spec, self.counts, self.settings = name, counts.spec, counts, chosen
         self.place(where)
         self.status, self.skips = StepStatus(), Skips()
+        #: The part of the last step that may still be running.
+        self.hidden: HiddenUpdate | None = None
         self.index = ParamIndex()
         self.geometries = _C.ShardGeometries(geometry.describe_shard)
         #: The constructor's groups may agree on a setting. Later ones must repeat it.
@@ -106,9 +110,13 @@ class Core:
         if self.gradients:
             self.gradients.hook(list(params), tables)
         self.placement.expect_more()
+        if weight.among(tables):  # their gradients take host memory before any step could check
+            where = self.placement.offload or offload.Offload(gpu_state_bytes=None)
+            Offloaded(where, self.spec, self.settings.num_threads).check_room(tables)
 
     def begin_step(self, tables: Tables, is_after_backward: bool = True) -> None:
         """Raises unless a step may be taken now."""
+        self.finish_hidden()
         self.status.begin_step()
         self.placement.check_process()
         if self.lacks_norm_group:
@@ -149,8 +157,14 @@ class Core:
 
     def check_access(self, caller: str) -> None:
         """Raises unless the state is this process's, and belongs with the weights as they are."""
+        self.finish_hidden()
         self.status.refuse_inside_block(caller)
         self.placement.check_process()
+
+    def finish_hidden(self) -> None:
+        if self.hidden:
+            self.hidden.finish()
+            self.hidden = None
 
     def check_partition(self, takes_norm: bool) -> None:
         """Raises if a step on this rank's part of the model would not be that of the whole."""

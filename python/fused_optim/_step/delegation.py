@@ -1,8 +1,9 @@
 """The exchange with the owners of Muon's matrices. csrc/rules/muon.h shows the whole step.
 
-A parameter is delegated if other ranks share in its matrices, or if those cannot be taken apart
-where they lie. The module writes the directions of a wave of such parameters into tensors that are
-made here, and later moves the weights along what it then finds in them.
+A parameter is delegated if other ranks share in its matrices, if those cannot be taken apart
+where they lie, or if its weights are on the host. The module writes the directions of a wave of
+such parameters into tensors that are made here, and later moves the weights along what it then
+finds in them.
 """
 
 import collections
@@ -23,6 +24,7 @@ from .._sharding.families import Family, Member, families_of
 from .._sharding.owners import Wave
 from .._state import geometry
 from .._tensors import layouts, shards
+from .._weights import weight
 from .core import Core
 
 
@@ -51,7 +53,8 @@ class Delegation:
         for family in self._families:
             for member in family.members:
                 self._check(member)
-        self._lay_out({id(params[at]) for at in plan.inseparable()})
+        on_host = {id(param) for param in params if weight.of(param)}
+        self._lay_out(on_host | {id(params[at]) for at in plan.inseparable()})
         self._reserve = self._allocate_reserve()
         plan.delegate(
             {
@@ -77,14 +80,14 @@ class Delegation:
         what = describe(member.group, *member.place)
         self._core.spec.check_param(member.param, member.group, self._tables.defaults, what)
 
-    def _lay_out(self, inseparable: set[int]) -> None:
+    def _lay_out(self, delegated: set[int]) -> None:
         """The directions of all waves share one tensor on each device."""
         self._trips, numbers = [], itertools.count()
         needs: dict[torch.device, int] = collections.Counter()
         places: list[tuple[_Trip, int, Member, int]] = []
         for family in self._families:
             if not family.axes:
-                family = Family((), [m for m in family.members if id(m.param) in inseparable])
+                family = Family((), [m for m in family.members if id(m.param) in delegated])
             self._trips.append((family, trips := []))
             for wave in family.waves():
                 trips.append(trip := _Trip(wave, next(numbers), {}))
@@ -117,7 +120,7 @@ class Delegation:
             for trip in trips:
                 sent = sum(each.nbytes for each in trip.directions.values()) * bool(family.axes)
                 need = copies * (sent + trip.wave.owned_bytes) + trip.wave.workspace_bytes
-                for device in {each.device for each in trip.directions.values()}:
+                for device in {_multiplying_device(family.members[at]) for at in trip.directions}:
                     needs[device] = max(needs[device], need)
         return [torch.empty(size, dtype=torch.uint8, device=d) for d, size in needs.items()]
 
@@ -137,7 +140,12 @@ class Delegation:
         threads = thread_count(self._core.settings.num_threads)
         call = _C.Orthogonalization(self._core.spec.schema, self._tables.defaults, threads)
         for parcel, block in held.items():
-            held[parcel] = block.to(layouts.kernel_device(block)).contiguous()
+            held[parcel] = block.to(_multiplying_device(members[parcel.param])).contiguous()
             call.add(held[parcel], members[parcel.param].group)
         call.run()
         return held
+
+
+def _multiplying_device(member: Member) -> torch.device:
+    on_host = weight.of(member.param)
+    return on_host.device if on_host else layouts.kernel_device(shards.local_part(member.param))

@@ -35,11 +35,14 @@ def exchanges_of(
     tables: Tables,
     request: StepRequest,
     has_shards: bool,
-    has_inseparable: bool = False,
+    delegates: bool = False,
 ) -> list[Exchange]:
-    """The program's exchanges that these parameters need, and then any for statistics."""
+    """The program's exchanges that these parameters need, and then any for statistics.
+
+    `delegates` says that some of this rank's own matrices cannot be multiplied where they lie.
+    """
     found: list[Exchange] = []
-    has_owners = has_shards or has_inseparable or core.settings.replica_group is not None
+    has_owners = has_shards or delegates or core.settings.replica_group is not None
     for number, kind in enumerate(core.spec.exchanges):
         if kind == _C.Exchange.SUMS and has_shards:
             found.append(SumExchange(number, core.spec.schema, tables.params()))

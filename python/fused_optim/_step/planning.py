@@ -7,6 +7,7 @@ from .._options.groups import shared_memory_error
 from .._options.tables import Tables
 from .._runtime.threads import thread_count
 from .._tensors import host_gradient, overlap, shards
+from .._weights.weight import Weight
 from .core import Core
 from .request import StepRequest
 from .resolver import Resolved, Resolver
@@ -28,7 +29,9 @@ def selected(tables: Tables, request: StepRequest) -> Tables:
     return Tables(groups, state, tables.defaults)
 
 
-def plan_step(core: Core, tables: Tables, request: StepRequest, resolver: Resolver) -> _C.Step:
+def plan_step(
+    core: Core, tables: Tables, request: StepRequest, resolver: Resolver, on_host: list[Weight]
+) -> _C.Step:
     """`tables` are the selected ones, and the resolver's are whole."""
     places = list(request.selection.places.items()) if request.selection else []
 
@@ -51,6 +54,7 @@ def plan_step(core: Core, tables: Tables, request: StepRequest, resolver: Resolv
             core.keys_to_adopt,
             functools.partial(core.adopt_group_keys, resolver.tables),
             thread_count(core.settings.num_threads),
+            {id(each.param): each.place for each in on_host} if on_host else {},
         )
     )
     params, pair = plan.params(), plan.overlap(with_inputs=False)

@@ -11,8 +11,10 @@ from .._options.tables import Tables
 from .._runtime import cuda_graphs, interrupts
 from .._sharding.ranks import REFUSAL, REFUSALS, Ranks
 from .._tensors import host_gradient, results, shards
+from .._weights import weight
 from .core import Core
 from .exchanges import Exchange, exchanges_of
+from .hidden import HiddenUpdate
 from .planning import plan_step, selected
 from .request import StepRequest
 from .resolver import Resolver
@@ -33,7 +35,7 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
         resolver.discard()
         _refuse_to_other_ranks(core, tables, request, resolver)
         raise
-    with _NO_SHIELD if step.is_one_call else interrupts.deferred():
+    with _NO_SHIELD if step.is_one_call and not step.hides else interrupts.deferred():
         try:
             step.launch()
             if not step.is_one_call:
@@ -64,7 +66,9 @@ class Step:
     ) -> None:
         self._core, self._request, self._resolver = core, request, resolver
         tables = selected(tables, request)
-        self._plan = plan = plan_step(core, tables, request, resolver)
+        self._tables, on_host = tables, weight.among(tables)
+        self._known_norm = weight.settle(on_host, tables) if on_host else None
+        self._plan = plan = plan_step(core, tables, request, resolver, on_host)
         self._devices = results.devices_of(plan)
 
         settings, scaling = core.settings, request.scaling  # planning may have changed the settings
@@ -84,7 +88,9 @@ class Step:
             cuda_graphs.refuse("an update whose state is on the host")
 
         has_shards = plan.has_shards()
-        self._exchanges = exchanges_of(core, tables, request, has_shards, bool(plan.inseparable()))
+        self._exchanges = exchanges_of(
+            core, tables, request, has_shards, bool(on_host or plan.inseparable())
+        )
         for exchange in self._exchanges:
             exchange.attach(plan)
         self._ranks = None
@@ -95,6 +101,8 @@ class Step:
         self.is_one_call = not (
             self.offloads or self._exchanges or self._resolver.has_changes or plan.calls_back()
         )
+        #: Whether the weights on the host are updated after `launch` has returned.
+        self.hides = bool(on_host) and self.is_one_call and request.selection is None
 
     @property
     def has_collectives(self) -> bool:
@@ -117,7 +125,7 @@ class Step:
             if self._takes_norm:
                 grad_norm = torch.empty((), dtype=torch.float32, device=device)
         scaling = norm, request.loss_scale, overflow, self._max_norm or math.inf
-        flags = self._skip_nonfinite, bool(core.settings.statistics)
+        flags = self._skip_nonfinite, bool(core.settings.statistics), self.hides
         staging = core.placement.staging
         self._plan.start(_C.StepInputs(*scaling, *flags, grad_norm, skipped, staging, judged))
         if skipped is None:
@@ -128,6 +136,8 @@ class Step:
         self._outcome = Outcome(skipped, grad_norm, verdict=verdict)
         if self.is_one_call:
             self._report()
+        if self.hides:
+            core.hidden = HiddenUpdate(self._plan, self._tables, core.status)
 
     def offload(self) -> None:
         """Takes the other parameters through the pipeline."""
@@ -173,6 +183,8 @@ class Step:
         return 0.0 if norm is None else norm, overflow
 
     def _total_norm(self) -> Tensor:
+        if self._known_norm is not None and self._request.gradients is None:
+            return self._known_norm
         if not (self.offloads and any(self._plan.host_gradients())):
             return results.total_norm(self._plan, self._devices, 2.0, torch.float64)
         total: Tensor = torch.linalg.vector_norm(self._norm_of_each())

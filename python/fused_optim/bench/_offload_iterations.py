@@ -1,4 +1,4 @@
-"""The tables of whole training iterations, with state on the host."""
+"""The tables of whole training iterations, with state or weights on the host."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import FusedAdamW, FusedMuon, muon_groups
+from .. import FusedAdamW, FusedMuon, muon_groups, offload_weights
 from .._runtime import meminfo
 from . import _models, _offload_peers
 from ._offload_peers import Loop, is_installed, usual_loop
@@ -24,12 +24,24 @@ from ._rules import AdamWRule
 
 _GPU = torch.device("cuda", 0)
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
-_MICRO_BATCH = (4, 2048)
 _WARM_UPS = 3  # state is made, and ZeRO-3 learns the order of the layers
 _COLUMNS = ["range", "forward and backward", "GPU GiB", "host bytes a parameter", "last loss"]
-_PEERS = ("DeepSpeed", "torchao")  # how the names of the other libraries' rows begin
+_PEERS = (
+    "DeepSpeed",
+    "FSDP2",
+    "torchao",
+    "TrainStream",
+)  # how the names of the other libraries' rows begin
 
 Contenders = dict[str, Callable[[Module], Loop]]
+
+
+class _Job(NamedTuple):
+    micro_batches: int
+    sequences: int = 4  # in each micro-batch
+    context: int = 2048
+    sizes: dict[str, int] = _models.LLAMA_1B
+    is_checkpointed: bool = False
 
 
 class _Result(NamedTuple):
@@ -53,12 +65,54 @@ def standard_recipe(repeats: int, rows: re.Pattern[str]) -> Iterator[list[str]]:
         'ours, "gradients", int8 moments': ours(
             FusedAdamW, offload="gradients", state_dtype="int8"
         ),
+        "ours, hidden step": _streaming(None),
+        "ours, hidden step, bfloat16 moments": _streaming(None, state_dtype="bfloat16"),
         'ours, "gradients", AdamW as a rule': ours(AdamWRule, offload="gradients"),
         'ours, "gradients", Muon': lambda model: usual_loop(
             FusedMuon(muon_groups(model, **_ADAMW), offload="gradients", **recipe)
         ),
     }
-    return _table("standard recipe", contenders | _deepspeed(4, 1.0), rows, 4, repeats)
+    return _table("standard recipe", contenders | _deepspeed(4, 1.0), rows, _Job(4), repeats)
+
+
+def weights_on_the_host(
+    micro_batches: int, repeats: int, rows: re.Pattern[str]
+) -> Iterator[list[str]]:
+    """A checkpointed model of 3 billion parameters, and 32,768 tokens for each step."""
+
+    def resident(**options: Any) -> Callable[[Module], Loop]:
+        return functools.partial(_clipped_adamw, **options)
+
+    def with_fsdp2(model: Module) -> Loop:
+        _offload_peers.shard_to_the_host(model)
+        return _clipped_adamw(model)
+
+    contenders: Contenders = {
+        "no offload: ours": resident(),
+        'weights on the GPU: ours, "gradients"': resident(offload="gradients"),
+        "ours": _streaming(0),
+        "ours, bfloat16 moments": _streaming(0, state_dtype="bfloat16"),
+        "FSDP2 offload, with our optimizer": with_fsdp2,
+        **_deepspeed(micro_batches, 1.0, _offload_peers.STREAMING_MODES),
+    }
+    if is_installed("trainstream"):
+        contenders["TrainStream"] = functools.partial(
+            _offload_peers.trainstream, micro_batches=micro_batches, limit=1.0, **_ADAMW
+        )
+    job = _Job(micro_batches, 16 // micro_batches, sizes=_models.LLAMA_3B, is_checkpointed=True)
+    return _table(f"3 B, {micro_batches} micro-batches", contenders, rows, job, repeats)
+
+
+def _clipped_adamw(model: Module, **options: Any) -> Loop:
+    return usual_loop(FusedAdamW(model.parameters(), max_grad_norm=1.0, **_ADAMW, **options))
+
+
+def _streaming(gpu_bytes: int | None, **options: Any) -> Callable[[Module], Loop]:
+    def make(model: Module) -> Loop:
+        offload_weights(model, gpu_bytes=gpu_bytes, activations=gpu_bytes is not None)
+        return _clipped_adamw(model, **options)
+
+    return make
 
 
 def one_batch(repeats: int, rows: re.Pattern[str]) -> Iterator[list[str]]:
@@ -73,7 +127,7 @@ def one_batch(repeats: int, rows: re.Pattern[str]) -> Iterator[list[str]]:
         contenders["torchao, all bfloat16"] = lambda model: usual_loop(
             _offload_peers.torchao(model, **_ADAMW)
         )
-    return _table("one batch", contenders | _deepspeed(1, 0.0), rows, 1, repeats)
+    return _table("one batch", contenders | _deepspeed(1, 0.0), rows, _Job(1), repeats)
 
 
 def _torch(model: Module, clips: bool) -> Loop:
@@ -92,16 +146,20 @@ def _in_backward(model: Module, **options: Any) -> Loop:
     return Loop(backward, lambda: None)
 
 
-def _deepspeed(micro_batches: int, limit: float) -> Contenders:
+def _deepspeed(
+    micro_batches: int,
+    limit: float,
+    modes: dict[str, dict[str, Any]] = _offload_peers.DEEPSPEED_MODES,
+) -> Contenders:
     make = functools.partial(
         _offload_peers.deepspeed_engine, micro_batches=micro_batches, limit=limit, **_ADAMW
     )
-    modes = _offload_peers.DEEPSPEED_MODES if is_installed("deepspeed") else {}
+    modes = modes if is_installed("deepspeed") else {}
     return {name: functools.partial(make, mode=mode) for name, mode in modes.items()}
 
 
 def _table(
-    title: str, contenders: Contenders, rows: re.Pattern[str], micro_batches: int, repeats: int
+    title: str, contenders: Contenders, rows: re.Pattern[str], job: _Job, repeats: int
 ) -> Iterator[list[str]]:
     """Times the contenders whose names match `rows`, and raises at the end if any has failed."""
     yield [title, "ms", "speed-up over the fastest peer", *_COLUMNS]
@@ -109,7 +167,7 @@ def _table(
     failed = []
     for name in filter(rows.search, contenders):
         try:
-            results[name] = result = _iterate(contenders[name], micro_batches, repeats)
+            results[name] = result = _iterate(contenders[name], job, repeats)
         except Exception:
             traceback.print_exc()
             failed.append(name)
@@ -123,7 +181,7 @@ def _table(
         raise RuntimeError(f"These rows failed, with the errors above: {'; '.join(failed)}")
 
 
-def _iterate(make: Callable[[Module], Loop], micro_batches: int, repeats: int) -> _Result:
+def _iterate(make: Callable[[Module], Loop], job: _Job, repeats: int) -> _Result:
     """Times iterations in steady state, from the start of one to the start of the next.
 
     The times are those of events in the GPU's stream, and nothing here waits for the GPU between
@@ -131,15 +189,20 @@ def _iterate(make: Callable[[Module], Loop], micro_batches: int, repeats: int) -
     """
     _release_memory()
     left_by_others = torch.cuda.memory_allocated()
-    model = _models.llama(_models.LLAMA_1B, torch.bfloat16)
+    model, micro_batches = (
+        _models.llama(job.sizes, torch.bfloat16, job.is_checkpointed),
+        job.micro_batches,
+    )
     elements = sum(param.numel() for param in model.parameters())  # before ZeRO-3 empties them
-    batches = torch.randint(_models.VOCABULARY, (micro_batches, *_MICRO_BATCH), device=_GPU)
+    batches = torch.randint(
+        _models.VOCABULARY, (micro_batches, job.sequences, job.context), device=_GPU
+    )
     model(batches[0], labels=batches[0]).loss.backward()  # the libraries take host memory to load
     model.zero_grad()
     _release_memory()
-    torch.cuda.reset_peak_memory_stats()
     before = meminfo.resident_bytes()
     with contextlib.closing(make(model)) as loop:
+        torch.cuda.reset_peak_memory_stats()  # the weights may have left the GPU by now
         forward = model if loop.wrapper is None else loop.wrapper
         starts, steps = [_event()], []
         for _ in range(_WARM_UPS + repeats):

@@ -1,4 +1,4 @@
-"""The other libraries' ways to keep optimizer state on the host."""
+"""The other libraries' ways to keep optimizer state and weights on the host."""
 
 import importlib.util
 import os
@@ -22,6 +22,13 @@ DEEPSPEED_MODES: dict[str, dict[str, Any]] = {
     "DeepSpeed Reflow": _REFLOW,
     "DeepSpeed Reflow, whole weights": _REFLOW | _WHOLE_WEIGHTS,
     "DeepSpeed Reflow, whole weights, small buckets": _REFLOW | _WHOLE_WEIGHTS | _SMALL_BUCKETS,
+}
+STREAMING_MODES: dict[str, dict[str, Any]] = {
+    f"{name}, offload_param": mode | {"offload_param": {"device": "cpu", "pin_memory": True}}
+    for name, mode in (
+        ("DeepSpeed Reflow", _REFLOW),
+        ("DeepSpeed Reflow, small buckets", _REFLOW | _SMALL_BUCKETS),
+    )
 }
 
 
@@ -75,10 +82,7 @@ def deepspeed_engine(
     """DeepSpeed's engine on one rank. It builds the CPU optimizer that its mode needs."""
     import deepspeed
 
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo")
-    if not torch.distributed.is_initialized():
-        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+    _start_one_rank()
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
@@ -99,6 +103,38 @@ def deepspeed_engine(
 
     # Until it is destroyed, Reflow confines this thread to three cores.
     return Loop(backward, engine.step, engine, engine.destroy)
+
+
+def trainstream(model: torch.nn.Module, micro_batches: int, limit: float, **options: Any) -> Loop:
+    import trainstream
+
+    _, optimizer = trainstream.wrap(
+        model,
+        torch.optim.AdamW(model.parameters(), **options),
+        offload=True,
+        param_offload=True,
+        quantize="none",
+        moment_dtype="float32",
+        max_grad_norm=limit,
+        accumulation_steps=micro_batches,
+    )
+    return usual_loop(optimizer)
+
+
+def shard_to_the_host(model: Any) -> None:
+    """FSDP2's CPUOffloadPolicy, on one rank."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    _start_one_rank()
+    for module in (*model.model.layers, model):
+        fully_shard(module, offload_policy=CPUOffloadPolicy())
+
+
+def _start_one_rank() -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo")
+    if not torch.distributed.is_initialized():
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
 
 
 def torchao(model: torch.nn.Module, **options: Any) -> torch.optim.Optimizer:

@@ -1,7 +1,9 @@
-"""Times offload on Llama 3.2 1B in bfloat16, beside DeepSpeed and torchao if they are installed."""
+"""Times offload on Llama models in bfloat16, beside the peers that are installed."""
 
 import argparse
+import functools
 import re
+from collections.abc import Callable, Iterator
 
 import torch
 from tqdm import tqdm
@@ -10,9 +12,11 @@ from .._runtime import machine
 from . import _offload_iterations, _offload_steps, _report, _timing
 from ._offload_peers import is_installed
 
-_OF_ITERATIONS = {
+_OF_ITERATIONS: dict[str, Callable[[int, re.Pattern[str]], Iterator[list[str]]]] = {
     "recipe": _offload_iterations.standard_recipe,
     "iteration": _offload_iterations.one_batch,
+    "weights": functools.partial(_offload_iterations.weights_on_the_host, 4),
+    "weights-one-batch": functools.partial(_offload_iterations.weights_on_the_host, 1),
 }
 _OF_STEPS = {"step": _offload_steps.routes, "optimizers": _offload_steps.other_optimizers}
 _TABLES = [*_OF_ITERATIONS, *_OF_STEPS]
@@ -25,7 +29,7 @@ def main() -> None:
         "--rows",
         default="",
         metavar="REGEX",
-        help="in the recipe and iteration tables, time only the rows whose names match",
+        help="in the tables of whole iterations, time only the rows whose names match",
     )
     parser.add_argument("--repeats", type=int, default=5, help="timed calls of each contender")
     arguments = parser.parse_args()
@@ -38,7 +42,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     if _OF_ITERATIONS.keys() & set(arguments.tables) and not is_installed("transformers"):
-        parser.error("the recipe and iteration tables need a model: pip install transformers")
+        parser.error("the tables of whole iterations need a model: pip install transformers")
 
     cpu, gpu = torch.device("cpu"), torch.device("cuda", 0)
     print(f"{machine.describe(gpu)}, {machine.describe(cpu)}, torch {torch.__version__}")

@@ -1,0 +1,1 @@
+"""A model whose weights are in host memory, and visit the device block by block."""
