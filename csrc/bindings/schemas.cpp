@@ -35,7 +35,7 @@ py::tuple describe_state(const GroupPrecision& group, const std::string& dtype, 
   for (const Buffer& buffer : wanted) {
     of_buffers[buffer.plain] = state_arrays(buffer, formats.state, blocks);
   }
-  return py::make_tuple(of_buffers, state_arrays(formats, group.precision.averages));
+  return py::make_tuple(of_buffers, state_arrays(formats, group.precision));
 }
 
 // The names of the buffers that a parameter of `ndim` dimensions has.
@@ -165,12 +165,14 @@ void define_state(py::module_& module) {
   });
 
   const auto besides_buffers = [](DType param) {
-    return state_arrays({param, param, Encoding::kBFloat16, Rounding::kWithMaster}, true);
+    return state_arrays({param, param, Encoding::kBFloat16, Rounding::kWithMaster},
+                        {true, false, Encoding::kBFloat16, true, true});
   };
   module.attr("MASTERS") = py::dict(py::arg("bfloat16") = besides_buffers(DType::kBFloat16)[1],
                                     py::arg("float16") = besides_buffers(DType::kFloat16)[1]);
   module.attr("RANDOM_ID") = besides_buffers(DType::kFloat16)[2];
   module.attr("AVERAGE") = besides_buffers(DType::kFloat16)[3];
+  module.attr("AVERAGE_COUNT") = besides_buffers(DType::kFloat16)[4];
   module.attr("UNKNOWN_SIZE") = kUnknownSize;
   module.attr("SCALE_BLOCK") = kScaleBlock;
 }
@@ -214,7 +216,6 @@ void define_schemas(py::module_& module) {
            [](const Schema& s, std::size_t ndim) { return buffers_for(s.plain, ndim); })
       .def("take_ranges_of", &Schema::take_ranges_of)
       .def("sums_for", sums_for)
-      .def_readonly("takes_ema_decay", &Schema::takes_ema_decay)
       .def_property_readonly("side_spaces",
                              [](const Schema& s) {
                                py::dict spaces;

@@ -21,7 +21,7 @@ struct Number {
   }
 };
 
-inline constexpr int kMaxOptions = 20;
+inline constexpr int kMaxOptions = 24;
 
 // One group's hyperparameters, in the order of its rule's Option enum. Flags are 0 or 1.
 using Options = Pack<Number, kMaxOptions>;
@@ -61,9 +61,10 @@ struct Operands {
   u32 whole_index = 0;   // the same, or for a piece that of the tensor which it is cut from
   void* arrays[kMaxArrays] = {};  // null where it has none
   float* step = nullptr;
-  u32* id = nullptr;       // of its stream of random numbers; null if it needs none
-  Frame* frame = nullptr;  // in host memory; only if its program needs one
-  u32 options = 0;         // index of its group's Options
+  u32* id = nullptr;          // of its stream of random numbers; null if it needs none
+  float* averaged = nullptr;  // how many updates its average has had; only under ema_warmup
+  Frame* frame = nullptr;     // in host memory; only if its program needs one
+  u32 options = 0;            // index of its group's Options
 };
 
 // How a pass with sums combines them: one result for each tensor, or one for all.

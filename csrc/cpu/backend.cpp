@@ -160,7 +160,7 @@ class CpuBackend final : public Backend {
       const auto one = as<Prepare>(kernel.entry);
       for (const Operands& tensor : batch->tensors) {
         one(*static_cast<const StepArgs*>(args), options[tensor.options], batch->formats,
-            {tensor.step, tensor.id, tensor.tensor_index});
+            {tensor.step, tensor.id, tensor.averaged, tensor.tensor_index});
       }
     }
   }

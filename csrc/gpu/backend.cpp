@@ -106,8 +106,9 @@ class GpuBackend final : public Backend {
             if (like.set == kPrepareOptions) break;
             if (like.set == sets) table.options[sets++] = own;
           }
-          table.tensors[table.count++] = {tensor->step,         tensor->id, own[like.but_for].bits,
-                                          tensor->tensor_index, like.set,   like.but_for};
+          table.tensors[table.count++] = {
+              tensor->step,         tensor->id, tensor->averaged, own[like.but_for].bits,
+              tensor->tensor_index, like.set,   like.but_for};
         }
         launch(kernel, (table.count + kWarp - 1) / kWarp, kWarp, args, &table);
       }

@@ -189,7 +189,8 @@ __device__ __forceinline__ void prepare_tensor(const StepArgs& args, const Prepa
   for (int i = 0; i < kMaxOptions; ++i) {
     if (i == tensor.own_option) options[i].bits = tensor.own_bits;
   }
-  prepare<Rule>(args, options, table.formats, {tensor.step, tensor.id, tensor.tensor_index});
+  prepare<Rule>(args, options, table.formats,
+                {tensor.step, tensor.id, tensor.averaged, tensor.tensor_index});
 }
 
 // One thread per tensor.

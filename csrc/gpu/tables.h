@@ -52,6 +52,7 @@ struct PrepareTable {
   struct Tensor {
     float* step;
     u32* id;
+    float* averaged;
     u64 own_bits;
     u32 tensor_index;
     u16 options;

@@ -79,7 +79,7 @@ inline constexpr int kFoldShare = 16;
 // Tables travel as kernel arguments, and leave this room for their own heads and for the other
 // arguments. A table of 32,000 bytes costs no more to launch than one of 8 KB.
 inline constexpr int kTableBytes = (vendor::kArgumentBytes - 256) / 1000 * 1000;
-inline constexpr int kPrepareTensors = kTableBytes / 1000 * 24;
-inline constexpr int kPrepareOptions = kTableBytes / 1000 * 3 / 4;
+inline constexpr int kPrepareTensors = kTableBytes / 1000 * 20;
+inline constexpr int kPrepareOptions = (kTableBytes / 1000 + 1) / 2;
 
 }  // namespace fo::gpu

@@ -92,6 +92,7 @@ FO_INLINE void place_shard(const StepArgs& args, const ShardPlace& shard) {
 struct Counters {
   float* step;  // null if nothing is counted
   u32* id;
+  float* averaged;
   u32 tensor_index;
 };
 
@@ -101,7 +102,7 @@ inline constexpr u32 kIdStride = 0x9e3779b9;
 
 template <class Rule, class Real>
 FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Counters& counters) {
-  const auto [step, id, index] = counters;
+  const auto [step, id, averaged, index] = counters;
   const GradientScaling& scaling = args.scaling;
   const double unscale = scaling.unscale(), norm = scaling.unscaled_norm();
   const bool skip = scaling.skips();
@@ -116,8 +117,12 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   const float before = step ? *step : 0, count = before + 1;
   const bool has_stopped = count == before;
   const u32 stream_id = id ? *id + (has_stopped ? kIdStride : 0) : 0;
+  const double updates = averaged ? double{*averaged} + 1 : 0;
+  const double decay =
+      averaged ? minimum(option[kEmaDecay], (1 + updates) / (10 + updates)) : option[kEmaDecay];
   if (step && !skip && index < args.whole_tensors) {
     *step = count;
+    if (averaged) *averaged = static_cast<float>(updates);
     if (id && has_stopped) *id = stream_id;
   }
 
@@ -128,8 +133,8 @@ FO_INLINE void prepare_as(const StepArgs& args, const Options& options, const Co
   tensor.unscale = unscale;
   tensor.grad_factor = (option[kMaximize] != 0 ? -unscale : unscale) * clip;
   tensor.starts_average = bit_cast<u32>(before) == 0x80000000u;  // -0: see _state/counts.py
-  tensor.average_is_nearer = option[kEmaDecay] > 0.5;
-  tensor.average_share = (tensor.average_is_nearer ? 1 : 0) - option[kEmaDecay];
+  tensor.average_is_nearer = decay > 0.5;
+  tensor.average_share = (tensor.average_is_nearer ? 1 : 0) - decay;
   const u64 seed = options[kSeed].bits;
   tensor.stream = {{static_cast<u32>(seed), static_cast<u32>(seed >> 32)},
                    static_cast<u32>(static_cast<u64>(count)),

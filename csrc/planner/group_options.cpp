@@ -34,7 +34,7 @@ constexpr double kScheduleSlack = 1e-9;
 
 struct PrecisionKeys {
   py::handle master = intern("master_weights"), stochastic = intern("stochastic_rounding"),
-             seed = intern("seed"), state = intern("state_dtype");
+             seed = intern("seed"), state = intern("state_dtype"), warmup = intern("ema_warmup");
 };
 
 const PrecisionKeys& precision_keys() {
@@ -80,6 +80,7 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
   form_ = extended ? &schema.extended : &schema.plain;
   const py::object decay = schema.takes_ema_decay ? find(ema_decay().key) : py::object();
   if ((precision_.averages = decay && !decay.is_none())) read_amount(ema_decay(), may_wait);
+  precision_.warms_up = precision_.averages && is_on(precision_keys().warmup, false);
   if (form_->iterates()) {
     matrix_options_ = std::make_shared<MatrixOptions>(
         read_matrix_options([&](py::handle key) { return find(key); }, where()));
@@ -96,9 +97,9 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
     options_[option.index] = Number::of(amount);
     return unread_.empty() && !key.is(schema_->extending_key) && !fault_of(amount, option.range);
   }
-  const auto& [master, stochastic, seed, state] = precision_keys();
+  const auto& [master, stochastic, seed, state, warmup] = precision_keys();
   return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
-           key.is(ema_decay().key) || key.is(schema_->extending_key) ||
+           key.is(warmup) || key.is(ema_decay().key) || key.is(schema_->extending_key) ||
            Schema::chooses_fallback(key) || is_matrix_key(key));
 }
 
@@ -175,7 +176,7 @@ void GroupOptions::read_choice(const OptionSchema& option) {
 }
 
 void GroupOptions::read_precision() {
-  const auto& [master, stochastic, seed, state] = precision_keys();
+  const auto& [master, stochastic, seed, state, warmup] = precision_keys();
   const std::optional<bool> has_master = chosen(master), is_stochastic = chosen(stochastic);
   precision_.master = has_master.value_or(is_stochastic != true);
   precision_.stochastic = is_stochastic.value_or(schema_->avoids_masters && !has_master);

@@ -79,7 +79,9 @@ void Plan::add_resolved(const Parameter& parameter, Origin origin, py::handle re
   const auto [param, grad, entry, is_complex, route] =
       resolve(parameter.group_index, parameter.index)
           .cast<std::tuple<py::object, py::object, py::dict, bool, Route>>();
-  if (is_complex) origin.precision = {false, false, Encoding::kPlain, origin.precision.averages};
+  if (is_complex)
+    origin.precision = {false, false, Encoding::kPlain, origin.precision.averages,
+                        origin.precision.warms_up};
   origin.route = route;
   Parameter resolved{&group, parameter.group_index, parameter.index, param, grad, entry, {}};
   resolved.state.read(entry, form.buffers, origin.precision);
@@ -112,6 +114,7 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
                                ? form.for_numbers.get()
                                : form.program_for(weights.ndim);
   if (!program || (origin.precision.averages && !state.average)) return false;
+  if (origin.precision.warms_up && !state.average_count) return false;
 
   std::optional<StateLocations::Location> location =
       StateLocations::Location{weights.device, origin.route.value_or(Route::kResident)};

@@ -1,5 +1,7 @@
 #include "planner/schemas.h"
 
+#include <cmath>
+
 #include "engine/programs.h"
 
 namespace fo {
@@ -215,7 +217,7 @@ std::vector<std::pair<const char*, Schema>> built_in_schemas() {
           {"DEEPSPEED_ADAGRAD", peers_adagrad_schema("exp_avg_sq")}};
 }
 
-Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
+Schema traced_schema(const std::vector<std::tuple<std::string, int, int, bool>>& options,
                      const std::vector<std::tuple<std::string, bool, Space, bool>>& buffers,
                      const std::vector<std::shared_ptr<Program>>& programs) {
   if (options.size() > kMaxOptions - kFirstOwnOption || buffers.size() > kMaxStates) {
@@ -223,11 +225,12 @@ Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& optio
   }
   Schema schema{{flag(kMaximize, "maximize", false)}, {}};
   int index = kFirstOwnOption;
-  for (const auto& [key, item, items] : options) {
+  for (const auto& [key, item, items, may_be_none] : options) {
     const bool is_lr = key == "lr";
     if (key == "ema_decay") schema.takes_ema_decay = false;
     schema.options.push_back({index++, intern(key.c_str()), is_lr ? Range::kScheduled : Range::kAny,
                               is_lr ? "learning rate" : key, item, items});
+    if (may_be_none) schema.options.back().if_none = NAN;
   }
   py::list names, signed_names;
   for (const auto& [key, is_signed, space, is_exact] : buffers) {

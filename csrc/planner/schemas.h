@@ -83,9 +83,10 @@ struct Schema {
 // By their names in fused_optim._C.
 std::vector<std::pair<const char*, Schema>> built_in_schemas();
 
-// An option is (key, position in its tuple or -1, the tuple's length), and a buffer is
-// (key, whether it can be negative, its space, whether it is exact).
-Schema traced_schema(const std::vector<std::tuple<std::string, int, int>>& options,
+// An option is (key, position in its tuple or -1, the tuple's length, whether it may be None,
+// which the kernels see as NaN). A buffer is (key, whether it can be negative, its space, whether
+// it is exact).
+Schema traced_schema(const std::vector<std::tuple<std::string, int, int, bool>>& options,
                      const std::vector<std::tuple<std::string, bool, Space, bool>>& buffers,
                      const std::vector<std::shared_ptr<Program>>& programs);
 

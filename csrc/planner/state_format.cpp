@@ -52,9 +52,9 @@ Buffer::Buffer(const std::string& name, Space space, bool is_exact)
       scales{intern((name + "_q8v1_scales").c_str()), intern((name + "_q8clv1_scales").c_str())} {}
 
 const EntryKeys& EntryKeys::get() {
-  static const EntryKeys keys{intern("step"), intern("random_id_philoxv1"),
+  static const EntryKeys keys{intern("step"),           intern("random_id_philoxv1"),
                               intern("master_low16v1"), intern("master_fp32v1"),
-                              intern("average_fp32v1")};
+                              intern("average_fp32v1"), intern("average_countv1")};
   return keys;
 }
 
@@ -79,7 +79,7 @@ std::vector<StateArray> state_arrays(const Buffer& buffer, Encoding encoding, Bl
   return {{own[0], buffer.codes[order], blocks}, {own[1], buffer.scales[order]}};
 }
 
-std::vector<StateArray> state_arrays(Formats formats, bool averages) {
+std::vector<StateArray> state_arrays(Formats formats, Precision precision) {
   const EntryKeys& keys = EntryKeys::get();
   std::vector<StateArray> arrays{counter(keys.step, DType::kFloat32)};
   if (formats.has_master()) {
@@ -87,7 +87,8 @@ std::vector<StateArray> state_arrays(Formats formats, bool averages) {
     arrays.push_back({master_array(formats, {}), is_split ? keys.low_bits : keys.master_copy});
   }
   if (formats.is_random()) arrays.push_back(counter(keys.random_id, DType::kInt32));
-  if (averages) arrays.push_back({average_array(formats, {}), keys.average});
+  if (precision.averages) arrays.push_back({average_array(formats, {}), keys.average});
+  if (precision.warms_up) arrays.push_back(counter(keys.average_count, DType::kFloat32));
   return arrays;
 }
 

@@ -25,6 +25,7 @@ struct Precision {
   bool stochastic = false;
   Encoding state = Encoding::kPlain;
   bool averages = false;
+  bool warms_up = false;  // whether the average counts its updates
 
   bool may_be_random() const { return stochastic || state != Encoding::kPlain; }
 };
@@ -76,7 +77,7 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision,
 
 // The keys that do not depend on the rule.
 struct EntryKeys {
-  py::handle step, random_id, low_bits, master_copy, average;
+  py::handle step, random_id, low_bits, master_copy, average, average_count;
 
   static const EntryKeys& get();
 };
@@ -94,7 +95,8 @@ struct StateArray : Array {
 // The arrays of one buffer: its values, and then any scales.
 std::vector<StateArray> state_arrays(const Buffer& buffer, Encoding encoding, BlockOrder blocks);
 
-// The arrays besides the buffers: the step count, and any master, random id and average.
-std::vector<StateArray> state_arrays(Formats formats, bool averages);
+// The arrays besides the buffers: the step count, and any master, random id, average and
+// count of that average.
+std::vector<StateArray> state_arrays(Formats formats, Precision precision);
 
 }  // namespace fo

@@ -18,10 +18,11 @@ bool try_bind_side(py::handle tensor, DType dtype, Space space, const View& para
 }  // namespace
 
 void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Precision precision) {
-  const auto& [step_key, id_key, low_key, copy_key, average_key] = EntryKeys::get();
+  const auto& [step_key, id_key, low_key, copy_key, average_key, count_key] = EntryKeys::get();
   const bool narrow = precision.state != Encoding::kPlain;
   step = find_in(entry, step_key);
   if (precision.averages) average = find_in(entry, average_key);
+  if (precision.warms_up) average_count = find_in(entry, count_key);
   Py_ssize_t found = 0;
   for (const Buffer& key : keys) {
     py::object& buffer = buffers[buffer_count];
@@ -43,7 +44,7 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
     buffer_count += 1;
   }
 
-  found += bool(step) + bool(average);
+  found += bool(step) + bool(average) + bool(average_count);
   // An entry with no key left, as that of a float32 parameter, is spared the remaining lookups.
   const auto is_exhausted = [&] { return found == PyDict_GET_SIZE(entry.ptr()); };
   if (precision.may_be_random() && !is_exhausted()) found += bool(id = find_in(entry, id_key));
@@ -66,11 +67,15 @@ bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order
   if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
     return false;
   }
-  void *step_address, *id_address = nullptr;
+  void *step_address, *id_address = nullptr, *count_address = nullptr;
   if (!try_bind_flat(step, DType::kFloat32, 1, param.device, step_address)) return false;
   if (formats.is_random() && !try_bind_flat(id, DType::kInt32, 1, param.device, id_address)) {
     return false;
   }
+  if (average_count &&
+      !try_bind_flat(average_count, DType::kFloat32, 1, param.device, count_address))
+    return false;
+  operands.averaged = static_cast<float*>(count_address);
   operands.step = static_cast<float*>(step_address);
   operands.id = static_cast<u32*>(id_address);
 

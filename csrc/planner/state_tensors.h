@@ -8,7 +8,7 @@ namespace fo {
 // The tensors of one entry of `optimizer.state`.
 // Each is null if the entry lacks it, or if the group's precision has no use for it.
 struct StateTensors {
-  py::object step, id, master, average;
+  py::object step, id, master, average, average_count;
   py::object buffers[kMaxStates], scales[kMaxStates];
   int buffer_count = 0;
   bool under_plain_keys = false;          // whether any buffer is, that could be narrow
@@ -32,7 +32,7 @@ struct StateTensors {
 
   template <class Visit>
   FO_INLINE void for_each(Visit visit) {
-    for (py::object* tensor : {&step, &id, &master, &average}) {
+    for (py::object* tensor : {&step, &id, &master, &average, &average_count}) {
       if (*tensor) visit(*tensor);
     }
     for (int k = 0; k < buffer_count; ++k) {

@@ -117,6 +117,7 @@ class StateArray(_Bound):
 MASTERS: dict[str, StateArray]
 RANDOM_ID: StateArray
 AVERAGE: StateArray
+AVERAGE_COUNT: StateArray
 
 def encodings_of(buffer: str, /) -> list[list[StateArray]]: ...
 
@@ -159,8 +160,6 @@ class Schema(_Bound):
     def sums_for(self, ndim: int, exchange: int, /) -> list[tuple[Space, Slot]]: ...
     @property
     def side_spaces(self) -> dict[str, Space]: ...
-    @property
-    def takes_ema_decay(self) -> bool: ...
     @property
     def depends_on_shapes(self) -> bool: ...
     @property
@@ -211,7 +210,7 @@ class Program(_Bound):
     ) -> None: ...
 
 def traced_schema(
-    options: list[tuple[str, int, int]],
+    options: list[tuple[str, int, int, bool]],
     buffers: list[tuple[str, bool, Space, bool]],
     programs: list[Program | None],
     /,

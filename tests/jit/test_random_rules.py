@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from eager import LAYOUTS, SHAPES, check_steps, laid_out
-from fused_optim import State, rule
+from fused_optim import State, rule, sum_over_parameters
 from harness import parameters
 
 pytestmark = [pytest.mark.compiler, pytest.mark.soak]
@@ -21,19 +21,24 @@ COMBINATIONS = [
     lambda a, b: torch.maximum(a, b),
     lambda a, b: (a * a + b * b + 1).rsqrt(),
 ]
-REDUCTIONS = ["sum", "mean", "amax", "amin", "norm"]
+REDUCTIONS = ["sum", "mean", "amax", "amin", "norm", "var", "std"]
 # The axes along which a state of each shape must not vary.
 REDUCED = {"param": [], "rows": [-1], "columns": [-2], "scalar": [None]}
 
 
 def reduce(value, name, dim):
+    options = {"correction": 0} if name in ("var", "std") else {}  # an axis may have one element
     if dim is None:
-        result, count = getattr(value, name)(), value.numel()
+        result, count = getattr(value, name)(**options), value.numel()
     else:
-        result, count = getattr(value, name)(dim=dim, keepdim=True), value.size(dim)
+        result, count = getattr(value, name)(dim=dim, keepdim=True, **options), value.size(dim)
     return (
         result / count if name == "sum" else result / math.sqrt(count) if name == "norm" else result
     )
+
+
+def mean_over_parameters(value, _):
+    return sum_over_parameters(value) / sum_over_parameters(1)
 
 
 def draw_rule(seed):
@@ -41,11 +46,15 @@ def draw_rule(seed):
     draw = random.Random(seed)
     shapes = [draw.choice(list(REDUCED)) for _ in range(3)]
     states = {f"s{at}": State(init=0.25 * at, shape=shape) for at, shape in enumerate(shapes)}
-    is_single = [False, False, *(shape == "scalar" for shape in shapes)]
+    states |= {"start": State(init="param"), "shared": State(init=0.5, shape="shared")}
+    is_single = [False, False, *(shape == "scalar" for shape in shapes), False, True]
     steps = []
     for _ in range(draw.randint(5, 12)):
         a, b = (max(draw.choices(range(len(is_single)), k=2)) for _ in range(2))
-        if draw.random() < 0.4:
+        if is_single[a] and draw.random() < 0.4:
+            steps.append((mean_over_parameters, a, a))
+            is_single.append(True)
+        elif draw.random() < 0.4:
             dim = None if is_single[a] else draw.choice([None, -1, -2])
             steps.append((draw.choice(REDUCTIONS), a, dim))
             is_single.append(dim is None)
@@ -55,8 +64,8 @@ def draw_rule(seed):
             is_single.append(is_single[a] and is_single[b])
     picks = [(draw.randrange(len(is_single)), draw.choice(REDUCTIONS)) for _ in shapes]
 
-    def function(p, g, s0, s1, s2):
-        values = [p, g, s0, s1, s2]
+    def function(p, g, s0, s1, s2, start, shared, *, gain=None):
+        values = [p, g, s0, s1, s2, start, shared]
         for operation, a, b in steps:
             is_reduction = isinstance(operation, str)
             values.append(
@@ -68,7 +77,10 @@ def draw_rule(seed):
             for dim in () if is_single[at] else REDUCED[shape]:
                 value = reduce(value, name, dim)
             new.append(value)
-        return p - 0.25 * (values[-1] + values[-2] * new[0]), *new
+        last = max(at for at, single in enumerate(is_single) if single)
+        shared = shared / 2 + mean_over_parameters(values[last], None)
+        change = values[-1] + values[-2] * new[0] + (p - start)
+        return p - (0.25 if gain is None else gain) * change, *new, start, shared
 
     return function, states
 

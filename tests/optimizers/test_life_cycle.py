@@ -58,7 +58,7 @@ class LifeCycle(RuleBasedStateMachine):
         self.options = {"max_grad_norm": limit, "skip_nonfinite": True}
         if is_plain and self.kind.stands_for_kernels:
             self.options["master_weights"] = False
-        if "eps" in reference.DEFAULTS[self.kind.rule]:
+        if isinstance(reference.DEFAULTS[self.kind.rule].get("eps"), float):
             self.options["eps"] = 0.01  # or Adam magnifies the rounding of a sum that cancels
         self.trial = Trial(self.kind, self.make(data), **self.options)
 

@@ -322,3 +322,50 @@ def test_ctrl_c_interrupts_the_body_of_the_block_at_once(ctrl_c):
     optimizer = FusedSGD(parameters(), ema_decay=0.5)
     with optimizer.ema_weights(), pytest.raises(KeyboardInterrupt):
         ctrl_c()
+
+
+def assert_warms_up(optimizer, first=1, steps=4):
+    expected = averages(optimizer)
+    for t in range(first, first + steps):
+        step_together(optimizer)
+        share = 1 - min(0.3, (1 + t) / (10 + t))
+        expected = [
+            old.lerp(new, share) for old, new in zip(expected, masters(optimizer), strict=True)
+        ]
+        torch.testing.assert_close(averages(optimizer), expected, rtol=3e-7, atol=3e-7)
+
+
+@every_optimizer
+def test_warm_up(make, device):
+    assert_warms_up(make(parameters(device, shapes=SHAPES), ema_decay=0.3, ema_warmup=True))
+
+
+@pytest.mark.parametrize("mode", ["master", "offloaded-to-cpu", "offloaded-to-gpu"])
+def test_warm_up_counts_the_updates_of_the_average(offloading, mode):
+    step_together(optimizer := in_mode(ADAMW, mode, offloading, skip_nonfinite=True), steps=3)
+    optimizer.param_groups[0].update(ema_decay=0.3, ema_warmup=True)
+    assert_warms_up(optimizer, steps=1)
+    give_grads(params_of(optimizer), INF)
+    optimizer.step()
+    resumed = twin_of(optimizer, ADAMW, mode)
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_warms_up(resumed, first=2)
+
+
+def test_warm_up_of_an_average_that_has_begun():
+    step_together(optimizer := ADAMW(parameters(), ema_decay=0.3))
+    optimizer.param_groups[0]["ema_warmup"] = True
+    assert_warms_up(optimizer, first=2)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_warm_up_gives_the_average_of_diffusers():
+    utils = pytest.importorskip("diffusers.training_utils")
+    optimizer = ADAMW(params := parameters(), ema_decay=0.9, ema_warmup=True)
+    theirs = utils.EMAModel(params, decay=0.9)
+    theirs.step(params)  # its first call only copies the weights
+    for _ in range(100):
+        step_together(optimizer)
+        theirs.step(params)
+        torch.testing.assert_close(averages(optimizer), theirs.shadow_params)

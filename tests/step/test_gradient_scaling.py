@@ -195,7 +195,7 @@ def test_a_refused_step_leaves_no_scale_behind(kind, name):
     cls, fuse = SCALERS[name]
     trial = Trial(kind, parameters(), fuse_grad_scaler=fuse)
     scaler = started(cls, "cpu")
-    scaler.step(trial.optimizer)  # no gradients at all
+    trial.check_step(lambda: scaler.step(trial.optimizer))  # no gradients at all
     scaler._per_optimizer_states.clear()
     give_grads(trial.params, SCALE)
     trial.set_option("lr", -1.0)

@@ -66,7 +66,10 @@ class Kind:
         return self.cls.__module__.startswith("fused_optim.compat")
 
     def __call__(self, params, **options):
-        return self.cls(self.arrange(params), **{**self.options, **options})
+        optimizer = self.cls(self.arrange(params), **{**self.options, **options})
+        if hasattr(optimizer, "train"):
+            optimizer.train()
+        return optimizer
 
     def __str__(self):
         return self.name
@@ -182,6 +185,31 @@ TABLE = [
     ),
     ADAMW.variant(
         "novograd", extras.NovoGrad, rule=reference.novograd, has_plain_state=False, **_REDUCING
+    ),
+    ADAMW.variant(
+        "came",
+        extras.CAME,
+        rule=reference.came,
+        has_plain_state=False,
+        **_REDUCING,
+        buffers=(
+            "exp_avg",
+            *(f"exp_avg_{kind}_{side}" for kind in ("sq", "res") for side in ("row", "col")),
+        ),
+    ),
+    ADAMW.variant(
+        "prodigy",
+        extras.Prodigy,
+        {"d0": 0.5},
+        rule=reference.prodigy,
+        buffers=(*_MOMENTS, "s", "p0"),
+        **_REDUCING,
+    ),
+    ADAMW.variant(
+        "schedule-free",
+        extras.AdamWScheduleFree,
+        rule=reference.schedule_free,
+        buffers=("z", "exp_avg_sq"),
     ),
     ADAMW.variant("apex-adam", apex.FusedAdam, **_PEERS),
     LAMB.variant("apex-lamb", apex.FusedLAMB, **_PEERS),
@@ -426,11 +454,10 @@ class Trial:
         factor = reference.clip_factor(unscaled, self.options.get("max_grad_norm")) / loss_scale
         groups = {param: group for group in self.groups for param in group["params"]}
         before = {param: exact(self._weights(param, group)) for param, group in groups.items()}
-        after = dict(before)
-        for param, grad in read.items():
-            after[param] = reference.step(
-                self.kind.rule, before[param], factor * grad, self.state[param], groups[param]
-            )
+        items = [(before[p], factor * grad, self.state[p], groups[p]) for p, grad in read.items()]
+        after = before | dict(
+            zip(read, reference.steps(self.kind.rule, items, self.groups), strict=True)
+        )
 
         (step or self.optimizer.step)()
         assert self.optimizer.state.keys() == self.state.keys()

@@ -125,6 +125,69 @@ def novograd(p, g, state, o):
     return state["exp_avg"]
 
 
+def came(p, g, state, o):
+    def running(key, beta, values):
+        state[key] = beta * state.get(key, 0) + (1 - beta) * values
+        return state[key]
+
+    def factored(stem, beta, values):
+        rows = running(f"{stem}_row", beta, values.mean(-1, keepdim=True))
+        columns = running(f"{stem}_col", beta, values.mean(-2, keepdim=True))
+        return rows * columns / rows.mean(-2, keepdim=True)
+
+    (beta1, beta2, beta3), is_matrix = o["betas"], p.ndim >= 2
+    u = g / (factored if is_matrix else running)("exp_avg_sq", beta2, g * g + o["eps"][0]).sqrt()
+    u = u / max(1, math.sqrt(mean(u * u)) / o["clip_threshold"])
+    m = running("exp_avg", beta1, u)
+    if is_matrix:
+        m = m / factored("exp_avg_res", beta3, (u - m) ** 2 + o["eps"][1]).sqrt()
+    return m + o["weight_decay"] * p
+
+
+def prodigy(items, groups):
+    """With its default flags."""
+    o = groups[0]
+    (beta1, beta2), d = o["betas"], o.get("d", o["d0"])
+    numerator, denominator = math.sqrt(beta2) * o.get("d_numerator", 0), 0
+    for p, g, state, group in items:
+        share = d / o["d0"] * d * float(group["lr"])
+        state.update(dict.fromkeys(("exp_avg", "exp_avg_sq", "s"), 0 * p) | {"p0": p} | state)
+        if not share:
+            continue
+        numerator += share * float((g * (state["p0"] - p)).sum())
+        state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * d * g
+        state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * (d * g) ** 2
+        state["s"] = math.sqrt(beta2) * state["s"] + share * g
+        denominator += float(state["s"].abs().sum())
+    if not denominator:
+        return [p for p, *_ in items]
+    o["d"], o["d_numerator"] = max(d, numerator / denominator), numerator
+    return [
+        p
+        - d
+        * float(group["lr"])
+        * (s["exp_avg"] / (s["exp_avg_sq"].sqrt() + o["d"] * o["eps"]) + group["weight_decay"] * p)
+        for p, _, s, group in items
+    ]
+
+
+def schedule_free(items, groups):
+    """Without its warm-up. It goes by way of the average x, which we never compute in a step."""
+    for o in groups:
+        o["k"], o["lr_max"] = o.get("k", 0) + 1, max(o.get("lr_max", 0), float(o["lr"]))
+        o["weight_sum"] = o.get("weight_sum", 0) + o["lr_max"] ** 2
+    new = []
+    for y, g, state, o in items:
+        (beta1, beta2), z = o["betas"], state.get("z", y)
+        x = (y - (1 - beta1) * z) / beta1
+        v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * g * g
+        u = g / ((v / (1 - beta2 ** o["k"])).sqrt() + o["eps"]) + o["weight_decay"] * y
+        z = state["z"] = z - float(o["lr"]) * u
+        x = x + (z - x) * (o["weight_sum"] and o["lr_max"] ** 2 / o["weight_sum"])
+        new.append(beta1 * x + (1 - beta1) * z)
+    return new
+
+
 def orthogonalized(x, rounds, eps=1e-7):
     """Muon's iteration."""
     if x.shape[0] > x.shape[1]:
@@ -189,6 +252,9 @@ DEFAULTS = {
     stable_adamw: {**_MOMENTS, "betas": (0.9, 0.99), "eps": 1e-6},
     ademamix: {**_MOMENTS, "betas": (0.9, 0.999, 0.9999), "alpha": 5, "eps": 1e-8},
     novograd: {"betas": (0.95, 0.98), "eps": 1e-8},
+    came: {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16), "clip_threshold": 1},
+    prodigy: {"betas": (0.9, 0.999), "eps": 1e-8},
+    schedule_free: {"betas": (0.9, 0.999), "eps": 1e-8},
 }
 
 
@@ -204,3 +270,15 @@ def step(rule, p, g, state, options):
     """Returns the new weights, and advances `state`."""
     state["step"] = state.get("step", 0) + 1
     return p - float(options["lr"]) * rule(p, -g if options.get("maximize") else g, state, options)
+
+
+def steps(rule, items, groups):
+    """As `step`, for the weights, gradient, state and group of each parameter.
+
+    Two rules take all parameters at once, and keep further state in the groups.
+    """
+    if rule not in (prodigy, schedule_free):
+        return [step(rule, *item) for item in items]
+    for *_, state, _ in items:
+        state["step"] = state.get("step", 0) + 1
+    return rule([(p, -g if o.get("maximize") else g, s, o) for p, g, s, o in items], groups)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fused_optim import State, rule
+from fused_optim import State, rule, sum_over_parameters
 from fused_optim._jit import nodes, source, symbol, trace
 from fused_optim._jit.schedule import schedule
 
@@ -56,6 +56,24 @@ def every_reduction(p, g, mean, exact, row, column, peak, *, lr=0.1, beta=0.75):
 
 
 EveryReduction = rule(state=SIDES)(every_reduction)
+
+
+SPANNING = {
+    "start": State(init="param", exact=True),
+    "reach": State(init="first", shape="shared"),
+    "count": State(shape="group"),
+}
+
+
+def spanning(p, g, start, reach, count, *, lr=0.1, beta=0.75, first=0.5):
+    """Has a total of totals, and each kind of state that spans parameters."""
+    size = sum_over_parameters(g.square().sum()).sqrt()
+    reach = beta * reach + sum_over_parameters((p - start - g / size).abs().sum()) / (100 + size)
+    return p - lr * reach / (1 + count) * g / size, start, reach, count + lr
+
+
+Spanning = rule(state=SPANNING)(spanning)
+Spanning.__qualname__ = "Spanning"  # for pickle
 
 
 def source_of(factor, function=lambda p, g, m, factor: (p - factor * m.tanh(), m + g)):

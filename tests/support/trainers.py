@@ -73,6 +73,8 @@ def schedule_of(trainer):
 def side_by_side(make, run=lambda trainer: trainer.train(), **options):
     """The stock Trainer and an attached one, after the same run."""
     run(stock := make())
+    if hasattr(stock.optimizer, "eval"):  # the Trainer leaves a schedule-free one in training mode
+        stock.optimizer.eval()
     attach(ours := make(), **options)
     run(ours)
     assert optimizer_of(ours).state

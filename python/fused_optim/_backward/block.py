@@ -52,6 +52,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer, core: Core) -> Iterator[N
 
     if core.settings.statistics:
         _complete_statistics(core, tables)
+    core.advance_shared_state(tables, may_skip=False)
     core.counts.after_step(tables, None)
     core.skips.end_the_row()
     step_hooks.note_step_for_schedulers(optimizer)

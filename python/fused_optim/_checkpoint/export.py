@@ -31,6 +31,9 @@ def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
     noted = {*core.spec.optional, *OPTIONAL} - always - {*_UNSAVED, *PRECISION_KEYS, *INERT_KEYS}
     for index, group in enumerate(saved["param_groups"]):
         group.update({key: plain(value) for key, value in group.items() if key != "params"})
+        group.update(
+            {key: float(group[key]) for key in (core.spec.shared.keys if core.spec.shared else ())}
+        )
         group.update({key: unsaved() for key in left_out & group.keys()})
         options = {key: group[key] for key in sorted(noted & group.keys())}
         entries = (saved["state"].get(key) for key in group["params"])
@@ -46,7 +49,7 @@ def complete(saved: dict[str, Any], core: Core, tables: Tables) -> None:
 
 
 def _fit_for_collectives(saved: dict[str, Any], core: Core, tables: Tables) -> None:
-    ours = formats.keys_of(core.spec.buffers)
+    ours = formats.keys_of(core.spec.buffers).union(core.spec.other_arrays)
     # torch loads a full state dict only into one whose arrays are all on one device.
     is_split = core.placement.is_split
     keys = (key for group in saved["param_groups"] for key in group["params"])
@@ -76,7 +79,11 @@ def for_torch(
 
     for group, live in zip(groups, tables.groups, strict=True):
         notes.take(group)
-        for key in (*PRECISION_KEYS, "seed", *["ema_decay"] * core.spec.schema.takes_ema_decay):
+        for key in (
+            *PRECISION_KEYS,
+            "seed",
+            *{"ema_decay", "ema_warmup"} - {*core.spec.always_saved},
+        ):
             group.pop(key, None)
         for key, param in zip(group["params"], live["params"], strict=True):
             if key in state:

@@ -165,7 +165,7 @@ class Loader:
         core, schema = self._core, self._core.spec.schema.for_group(group)
         core.spec.check_param(param, group, tables.defaults, what)
         if isinstance(entry, dict):
-            core.spec.adapt_saved_entry(entry)
+            core.spec.adapt_saved_entry(entry, param, group)
             peers.drop_what_torch_has_cast(entry, param)
             bitsandbytes.convert(entry, param, group, schema, what)
         shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
@@ -177,7 +177,9 @@ class Loader:
             checks.check_count(entry["step"], what)
         formats.format_for(param, core.store.precision_of(group, tables), what)
         device = core.store.locate(param, group, tables).device
-        for key in entry.keys() - formats.keys_of(schema.buffers) - {peers.KEY}:
+        for key in (
+            entry.keys() - formats.keys_of(schema.buffers) - {peers.KEY, *core.spec.other_arrays}
+        ):
             entry[key] = _copy_of_unknown(entry[key], device, f"{key!r} of {what}")
         self._entries.append((param, group, entry))
 
@@ -214,10 +216,11 @@ class Loader:
 
         # The peers' groups lack some of our keys or have this one, and never save certain options.
         if saved.keys() >= set(spec.always_saved) and "max_grad_norm" not in saved:
-            kept = (*PRECISION_KEYS, *INERT_KEYS, "seed", "ema_decay")
+            kept = (*PRECISION_KEYS, *INERT_KEYS, "seed", "ema_decay", "ema_warmup")
             optional = {key: value for key, value in spec.optional.items() if key not in kept}
             _restore_unsaved(merged, given, optional)
         spec.schema.check(merged, defaults, index)
+        spec.check_group(merged, index)
         return merged
 
 

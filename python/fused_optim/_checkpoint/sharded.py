@@ -45,7 +45,9 @@ def state_dict_of(
     items = _by_owner(names, f"{key}.state.", set(owners))
     params = [param for group in groups for param in group["params"]]
     # State for rows or columns is small, so each rank reads all of it.
-    buffers = tuple(name for name in spec.buffers if name not in spec.schema.side_spaces)
+    buffers = tuple(
+        name for name in (*spec.buffers, *spec.other_arrays) if name not in spec.schema.side_spaces
+    )
     entries = _entries(folder, [items.get(owner, {}) for owner in owners], params, buffers)
     positions = iter(range(len(params)))
     for group in saved_groups:
@@ -163,7 +165,7 @@ def _entries(
 ) -> list[dict[str, Any]]:
     """Counts, random ids and whatever else is no array of the state are read at once."""
     read: dict[str, Any] = {}
-    arrays = formats.keys_of(buffers) - {"step", formats.RANDOM_ID} | {peers.KEY}
+    arrays = formats.keys_of(buffers) - formats.COUNTERS | {peers.KEY}
     for names, param in zip(items, params, strict=True):
         for key, name in names.items():
             if (found := folder.describe(name)) and found[0] and key in arrays:

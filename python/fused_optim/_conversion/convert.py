@@ -24,8 +24,9 @@ def convert(optimizer: torch.optim.Optimizer, **options: Any) -> FusedOptimizer:
     ('FusedSGD', tensor([0.7000, 1.4000]))
 
     Args:
-        optimizer: one of torch, bitsandbytes, torchao, transformers, apex, DeepSpeed, optimi or
-            torchtitan. One of ours is given the options, and returned.
+        optimizer: one of torch, bitsandbytes, torchao, transformers, apex, DeepSpeed, optimi,
+            torchtitan, prodigyopt, schedulefree or came-pytorch. One of ours is given the options,
+            and returned.
         **options: keywords of our class, such as `max_grad_norm`. They overrule the optimizer's
             own, but a group that was given a value of its own keeps that value.
     """

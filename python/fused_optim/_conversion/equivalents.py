@@ -58,6 +58,9 @@ EQUIVALENTS = {
     "torchao.*.Adam*8*": Equivalent(FusedAdam, peers.of_torchao, peers.TORCHAO),
     "torchao.*._AdamW": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
     "optimi.*.StableAdamW": Equivalent(extras.StableAdamW, None, peers.OPTIMI),
+    "prodigyopt.*.Prodigy": Equivalent(extras.Prodigy),
+    "schedulefree.*.AdamWScheduleFree": Equivalent(extras.AdamWScheduleFree),
+    "came_pytorch.*.CAME": Equivalent(extras.CAME),
     "apex.optimizers.*.FusedAdam": Equivalent(
         apex.FusedAdam, peers.of_apex_or_deepspeed, state=peers.state_of_apex_adam
     ),
@@ -80,7 +83,9 @@ def blueprint_of(optimizer: Optimizer) -> Blueprint:
     """Raises unless one of our classes can do what the optimizer does."""
     known, row = _row_of(optimizer)
     # Trainers call these two wherever they find them.
-    modes = [name for name in ("train", "eval") if hasattr(optimizer, name)]
+    modes = [
+        name for name in ("train", "eval") if hasattr(optimizer, name) and not hasattr(known, name)
+    ]
     if changed := overrides.changed_methods(optimizer, known) or modes:
         raise TypeError(
             f"this {type(optimizer).__name__} has its own `{changed[0]}`, which "
@@ -106,6 +111,7 @@ def _check_extra_keys(
     """Raises for an option of our rule that the other optimizer has carried along and ignored."""
     spec, accepted = spec_of(ours), inspect.signature(ours).parameters
     read = {*spec.always_saved, *spec.saved_if_not, *DECAY_ALIASES, "maximize", "max_grad_norm"}
+    read -= {*(spec.shared.keys if spec.shared else ())}
     usual = {**spec.optional, **{key: each.default for key, each in accepted.items()}, **keywords}
     for index, group in enumerate(groups):
         for key in (group.keys() & read) - known - {*common.INERT_KEYS}:

@@ -31,7 +31,8 @@ def hand_over(old: Optimizer, new: FusedOptimizer) -> None:
     new.param_groups = old.param_groups
     step_hooks.take_over_hooks(old, new)
     new.register_load_state_dict_post_hook(functools.partial(_share_tables, weakref.ref(old)))
-    vars(old).update(vars(new), **{name: _forwarder(new, name) for name in _FORWARDED})
+    modes = [name for name in ("train", "eval") if hasattr(old, name) and hasattr(new, name)]
+    vars(old).update(vars(new), **{name: _forwarder(new, name) for name in (*_FORWARDED, *modes)})
     vars(old)[_SUCCESSOR] = new
     step_hooks.mark_as_forwarding(old)
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from .. import _C
 
@@ -34,8 +35,13 @@ class Node:
     # Whether the rule's function would have a tensor here if it were called eagerly, or a number.
     is_tensor: bool = False
     is_truth: bool = False
-    # Only a reduction has this. Its one argument is a Node of a finer level.
+    # Only a reduction has this. Its one argument is a Node of a finer level, except in a total.
     fold: _C.Fold | None = None
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it is a sum over the parameters."""
+        return self.fold is not None and level_of(self.arguments[0]) == self.level
 
 
 Value = Node | float
@@ -47,6 +53,12 @@ LENGTHS = tuple(Node(name, level=Level.TENSOR) for name in ("matrices", "rows", 
 
 def state_input(index: int, level: Level) -> Node:
     return Node(f"state[{index}]", level=level, is_tensor=True)
+
+
+@functools.cache
+def total_input(index: int) -> Node:
+    """Stands for what a rule's call of sum_over_parameters returns, by the number of that call."""
+    return Node(f"total[{index}]", level=Level.TENSOR, is_tensor=True)
 
 
 def level_of(value: Value) -> Level:
@@ -78,6 +90,21 @@ def reached(
 
     for value in values:
         yield from visit(value)
+
+
+def substituted(values: Sequence[Value], replacements: Mapping[Node, Node]) -> list[Value]:
+    """With some inputs replaced, each by a node of its level."""
+    new: dict[Value, Value] = {}
+    for node in reached(values):
+        arguments = tuple(
+            new.get(each, each) if isinstance(each, Node) else each for each in node.arguments
+        )
+        new[node] = (
+            dataclasses.replace(node, arguments=arguments)
+            if arguments
+            else replacements.get(node, node)
+        )
+    return [new.get(value, value) for value in values]
 
 
 def merged(results: Sequence[Value]) -> list[Value]:

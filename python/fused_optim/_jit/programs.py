@@ -5,52 +5,73 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import _C
-from . import kernels, nodes, source, symbol, trace, verify
+from . import kernels, nodes, shared, source, symbol, trace, verify
 from .nodes import Level, Node, Value
 from .operations import OPERATIONS, where
-from .schedule import schedule
+from .schedule import Pass, schedule
 
 # A rule that looks at dimensions is traced for each number of them up to this.
 MOST_DIMENSIONS = 8
 
 
 class Buffer(NamedTuple):
+    """One that has the level OPTIONS is no array, but a number in the groups."""
+
     name: str
     level: Level
     is_signed: bool
     is_exact: bool
+    starts_as_weights: bool
 
 
 class Programs(NamedTuple):
     # By a parameter's number of dimensions, with the last for any more.
     by_ndim: list[_C.Program | None]
     refusals: dict[int, str]  # why each None is there
+    sharing: shared.Sharing
 
 
 def programs_of(
     function: Callable[..., Any],
     buffers: Sequence[Buffer],
-    keywords: Mapping[str, Any],
+    options: Mapping[str, Any],
     defaults: Mapping[str, Any],
 ) -> Programs:
-    """`keywords` holds Nodes, and tuples of them. `defaults` has None for a required one."""
-    states = [nodes.state_input(index, each.level) for index, each in enumerate(buffers)]
-    signed = [each.is_signed for each in buffers]
-    exact = [each.is_exact or each.level != Level.ELEMENTS for each in buffers]
+    """`options` has a Node, or a tuple of them, for each keyword and each state in the groups."""
+    arrays = [each for each in buffers if each.level]
+    states = [nodes.state_input(index, each.level) for index, each in enumerate(arrays)]
+    inputs = [states[arrays.index(b)] if b.level else options[b.name] for b in buffers]
+    keywords = {key: node for key, node in options.items() if node not in inputs}
+    may_be_none = [key for key, value in defaults.items() if value is None]
+    signed = [each.is_signed for each in arrays]
+    exact = [each.is_exact or each.level != Level.ELEMENTS for each in arrays]
     known: dict[tuple[source.Source, int], _C.Program] = {}
+    sharings: list[shared.Sharing] = []
 
     def program_for(shape: symbol.Shape) -> _C.Program:
-        results = nodes.merged(trace.trace(function, states, keywords, shape))
-        pairs = zip([nodes.PARAM, *states], results, strict=True)
-        changes = {old: new for old, new in pairs if old is nodes.PARAM or old is not new}
+        traced = nodes.merged(trace.trace(function, inputs, keywords, shape, may_be_none))
+        results, totals = shared.with_totals(traced, 1 + len(inputs))
+        pairs = zip([nodes.PARAM, *inputs], results, strict=True)
+        changes = {
+            old: new for old, new in pairs if old is nodes.PARAM or (old.level and old is not new)
+        }
         if isinstance(lr := keywords.get("lr"), Node):
             changes[nodes.PARAM] = _without_nan_at_rest(changes[nodes.PARAM], lr)
-        used = _used_states(states, buffers, changes, shape)
-        written = source.write(schedule(changes), states, signed, exact)
+        used = _used_states(states, arrays, changes, totals, shape)
+        copies = [
+            s for at, s in enumerate(states) if arrays[at].starts_as_weights and used >> at & 1
+        ]
+        changes, totals = _starting_as_weights(copies, changes, totals)
+        passes = schedule(changes, totals)
+        written = source.write(passes, states, signed, exact)
+        updates = {b.name: new for b, new in zip(buffers, traced[1:], strict=False) if not b.level}
+        sharings.append(shared.sharing_of(updates, options, totals, passes))
+        shared.check_alike(sharings[0], sharings[-1])
         if (written.source, used) not in known:
-            verify.verify(function, results, states, signed, keywords, defaults, shape.ndim)
+            is_signed = [each.is_signed for each in buffers]
+            verify.verify(function, results, inputs, is_signed, keywords, defaults, shape.ndim)
             name = getattr(function, "__name__", "Rule")
-            known[written.source, used] = _program(name, written, used)
+            known[written.source, used] = _program(name, written, used, passes)
         return known[written.source, used]
 
     by_ndim: dict[int, _C.Program] = {}
@@ -61,14 +82,16 @@ def programs_of(
         except symbol.Misfit as error:
             misfits[ndim] = error
         if not (misfits or shape.matters):
-            return Programs([by_ndim[ndim]], {})
+            return Programs([by_ndim[ndim]], {}, sharings[0])
     if not by_ndim:
         raise misfits[2]
     refusals = {ndim: str(error) for ndim, error in misfits.items()}
     refusals[MOST_DIMENSIONS + 1] = (
         f"a rule that looks at dimensions takes {MOST_DIMENSIONS} at most"
     )
-    return Programs([by_ndim.get(ndim) for ndim in range(MOST_DIMENSIONS + 2)], refusals)
+    return Programs(
+        [by_ndim.get(ndim) for ndim in range(MOST_DIMENSIONS + 2)], refusals, sharings[0]
+    )
 
 
 def _without_nan_at_rest(weights: Value, lr: Node) -> Value:
@@ -80,15 +103,29 @@ def _without_nan_at_rest(weights: Value, lr: Node) -> Value:
     return where(is_spoiled, nodes.PARAM, weights)
 
 
+def _starting_as_weights(
+    states: Sequence[Node], changes: Mapping[Node, Value], totals: Sequence[Node]
+) -> tuple[dict[Node, Value], list[Node]]:
+    """The first update takes the weights in the place of these states, whenever they were made."""
+    is_first = OPERATIONS["eq"](source.STEP, 1)
+    changes = {**changes, **{state: changes.get(state, state) for state in states}}
+    started = {state: where(is_first, nodes.PARAM, state) for state in states}
+    new = nodes.substituted([*changes.values(), *totals], started)
+    return dict(zip(changes, new, strict=False)), [
+        n for n in new[len(changes) :] if isinstance(n, Node)
+    ]
+
+
 def _used_states(
     states: Sequence[Node],
     buffers: Sequence[Buffer],
     changes: Mapping[Node, Value],
+    totals: Sequence[Node],
     shape: symbol.Shape,
 ) -> int:
     """A bit for each state that a parameter of this shape has. Raises if one cannot be stored."""
     shape.matters |= any(state.level == Level.COLUMNS for state in states)
-    touched = {*changes, *nodes.reached(changes.values())}
+    touched = {*changes, *nodes.reached([*changes.values(), *totals])}
     used = 0
     for index, (state, buffer) in enumerate(zip(states, buffers, strict=True)):
         if shape.matters and state not in touched:
@@ -104,7 +141,7 @@ def _used_states(
     return used
 
 
-def _program(name: str, written: source.Written, used: int) -> _C.Program:
+def _program(name: str, written: source.Written, used: int, passes: Sequence[Pass]) -> _C.Program:
     load = functools.partial(kernels.load, name, written.source)
     program = _C.Program(written.scalars_bytes, used, load)
     exchanges = 0
@@ -112,4 +149,6 @@ def _program(name: str, written: source.Written, used: int) -> _C.Program:
         for _ in range(exchanges, exchanges := stage.turn):
             program.add_exchange()
         program.add_pass(*stage[1:])
+    if any(node.is_total for each in passes if each.turn == exchanges for node in each.reductions):
+        program.add_exchange()  # though only the shared state waits for it
     return program

@@ -12,7 +12,7 @@ from .operations import OPERATIONS, as_number
 # None is the whole tensor. Otherwise it has -1, -2 or both.
 Axes = frozenset[int] | None
 _VARIES_ALONG = {-1: Level.COLUMNS & ~Level.MATRICES, -2: Level.ROWS & ~Level.MATRICES}
-_abs, _neg, _pow = (OPERATIONS[name] for name in ("abs", "neg", "pow"))
+_abs, _neg, _pow, _sub = (OPERATIONS[name] for name in ("abs", "neg", "pow", "sub"))
 
 
 def count_of(level: Level, axes: Axes = None) -> Value:
@@ -55,6 +55,13 @@ def _amin(value: Value, axes: Axes) -> Value:
     return _neg(_amax(_neg(value), axes))
 
 
+def _var(value: Value, axes: Axes, correction: float) -> Value:
+    """From the distances to the mean, which takes a second pass but cannot cancel."""
+    squares = _fold(_C.Fold.ADD_SQUARES, _sub(value, _mean(value, axes)), axes)
+    freedom = OPERATIONS["maximum"](_sub(count_of(level_of(value), axes), correction), 0)
+    return OPERATIONS["div"](squares, freedom)
+
+
 def _norm(value: Value, axes: Axes, order: Any = None) -> Value:
     order = 2 if order is None or order == "fro" else order
     if not isinstance(order, int | float):
@@ -80,12 +87,33 @@ def _parse_norm(input: Any, p: Any = None, dim: Any = None, keepdim: bool = Fals
     return input, dim, keepdim, functools.partial(_norm, order=p)
 
 
+def _spread(finish: Callable[[Value], Value]) -> Callable[..., Parsed]:
+    def parse(
+        input: Any,
+        dim: Any = None,
+        unbiased: Any = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+    ) -> Parsed:
+        if isinstance(dim, bool):  # torch takes `unbiased` in that place too
+            dim, unbiased = None, dim
+        lost = unbiased if correction is None else correction
+        if not isinstance(lost, int | float):
+            raise TypeError("its correction must be a constant")
+        return input, dim, keepdim, lambda value, axes: finish(_var(value, axes, float(lost)))
+
+    return parse
+
+
 # By torch's name. Each takes torch's arguments.
 REDUCTIONS: dict[str, Callable[..., Parsed]] = {
     "sum": _plain(_sum),
     "mean": _plain(_mean),
     "amax": _plain(_amax),
     "amin": _plain(_amin),
+    "var": _spread(OPERATIONS["clone"]),
+    "std": _spread(OPERATIONS["sqrt"]),
     "norm": _parse_norm,
     "linalg_vector_norm": lambda x, ord=2, dim=None, keepdim=False: _parse_norm(
         x, ord, dim, keepdim

@@ -53,10 +53,10 @@ class Pass:
         return not self.stored and not levels.isdisjoint(_SIDE_LEVELS[:-1])
 
 
-def schedule(changes: Mapping[Node, Value]) -> list[Pass]:
+def schedule(changes: Mapping[Node, Value], totals: Sequence[Node] = ()) -> list[Pass]:
     """`changes` has the new value of the parameter, and of each state that changes."""
     of_elements = {old: new for old, new in changes.items() if old.level == Level.ELEMENTS}
-    passes = _take_reductions(list(changes.values()), of_elements)
+    passes = _take_reductions([*totals, *changes.values()], of_elements)
     passes = min(_ways_to_store(passes), key=_arrays_moved)
     passes = list(_with_kept_values(passes))
     for level in _SIDE_LEVELS:

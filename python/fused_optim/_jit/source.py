@@ -99,8 +99,8 @@ class Written(NamedTuple):
     scalars_bytes: int
 
 
-def option(position: int) -> Node:
-    return Node(f"option[kFirstOwnOption + {position}]")
+def option(position: int, is_tensor: bool = False) -> Node:
+    return Node(f"option[kFirstOwnOption + {position}]", is_tensor=is_tensor)
 
 
 def write(
@@ -131,20 +131,20 @@ def write(
 
 
 class _Slots:
-    """Numbers the sums and the kept values of each space."""
+    """Numbers the sums and the kept values of each space. The totals come first, in their order."""
 
     def __init__(self, passes: Sequence[Pass], states: Sequence[Node]) -> None:
         self._states = states
         self._of: dict[tuple[_C.SlotKind, Node], _C.Slot] = {}
         counts = collections.Counter[tuple[_C.SlotKind, Level]]()
-        for current in passes:
-            for kind, nodes in (
-                (_C.SlotKind.SUM, current.reductions),
-                (_C.SlotKind.KEPT, current.kept),
-            ):
-                for node in nodes:
-                    self._of[kind, node] = _slot(kind, node, counts[kind, node.level])
-                    counts[kind, node.level] += 1
+        sums = [node for current in passes for node in current.reductions]
+        for kind, nodes in (
+            (_C.SlotKind.SUM, sorted(sums, key=lambda node: not node.is_total)),
+            (_C.SlotKind.KEPT, [node for current in passes for node in current.kept]),
+        ):
+            for node in nodes:
+                self._of[kind, node] = _slot(kind, node, counts[kind, node.level])
+                counts[kind, node.level] += 1
 
     def input_for(self, node: Node, current: Pass) -> _C.Slot:
         if current.level == Level.ELEMENTS:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from .._runtime import callers
-from .nodes import Level, Node, Value, is_tensor, level_of
+from .nodes import Level, Node, Value, is_tensor, level_of, total_input
 from .operations import OPERATIONS, as_number, item
 from .reductions import REDUCTIONS, Axes, count_of
 
@@ -38,6 +38,8 @@ class Shape:
 shape: contextvars.ContextVar[Shape] = contextvars.ContextVar("shape")
 #: Answers `if` for a condition that is the same for a whole tensor.
 decide: contextvars.ContextVar[Callable[[Node], bool]] = contextvars.ContextVar("decide")
+#: What the function has given to sum_over_parameters so far, on the path that is being traced.
+terms: contextvars.ContextVar[list[Value]] = contextvars.ContextVar("terms")
 
 # Python's operators, by the name of their special method.
 _OPERATORS = {
@@ -153,6 +155,16 @@ def _reduce(name: str, args: Sequence[object], kwargs: dict[str, object]) -> Val
         elif keepdim is not True:
             raise Misfit(f"a rule cannot use `{name}` along a dimension without keepdim=True")
     return reduce(value, axes)
+
+
+def total_of(term: object) -> "Symbol":
+    if level_of(value := unwrap(term)) > Level.TENSOR:
+        refuse(
+            "sum_over_parameters on several numbers",
+            "reduce the whole tensor first, as with .sum()",
+        )
+    terms.get().append(as_number(value))
+    return Symbol(total_input(len(terms.get()) - 1))
 
 
 class _Sizes(Sequence["Symbol"]):

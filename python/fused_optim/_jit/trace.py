@@ -1,14 +1,16 @@
 """Running a rule on symbols, once for each way through its branches."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._runtime.threads import ForkSafeLock
 from . import symbol
-from .nodes import GRAD, PARAM, Node, Value
+from .nodes import GRAD, PARAM, Level, Node, Value, level_of, merged
 from .operations import OPERATIONS, where
 from .symbol import Symbol
 
@@ -23,16 +25,26 @@ def trace(
     states: Sequence[Node],
     keywords: Mapping[str, Any],
     shape: symbol.Shape,
+    may_be_none: Collection[str] = (),
 ) -> list[Value]:
-    """The new parameter, then each new state. `keywords` holds Nodes, and tuples of them."""
-    inputs = [PARAM, GRAD, *states]
-    symbols = {
-        key: tuple(map(Symbol, value)) if isinstance(value, tuple) else Symbol(value)
-        for key, value in keywords.items()
-    }
+    """The new parameter, each new state, and then each term of a sum over the parameters.
+
+    `keywords` holds Nodes, and tuples of them.
+    """
+
+    def symbol_for(key: str, value: Any) -> Any:
+        if key in may_be_none and symbol.apply("isnan", Symbol(value)):
+            return None
+        return tuple(map(Symbol, value)) if isinstance(value, tuple) else Symbol(value)
 
     def run() -> list[Value]:  # with new symbols each time, since `*=` changes one
-        return _results(function(*map(Symbol, inputs), **symbols), len(states))
+        symbols = {key: symbol_for(key, value) for key, value in keywords.items()}
+        token = symbol.terms.set(terms := list[Value]())
+        try:
+            returned = function(*map(Symbol, [PARAM, GRAD, *states]), **symbols)
+        finally:
+            symbol.terms.reset(token)
+        return _results(returned, len(states)) + terms
 
     token = symbol.shape.set(shape)
     try:
@@ -74,14 +86,44 @@ class _Explorer:
         finally:
             symbol.decide.reset(token)
         for index in reversed(range(len(given), len(conditions))):
-            pairs = zip(results, self.explore([*answers[:index], False]), strict=True)
-            results = [where(conditions[index], taken, other) for taken, other in pairs]
+            results = _chosen(conditions[index], results, self.explore([*answers[:index], False]))
         return results
 
     def _count_branch(self) -> None:
         self._branches += 1
         if self._branches >= _MOST_PATHS:
             symbol.refuse(f"more than {_MOST_PATHS} paths of branches or loops", "use torch.where")
+
+
+def _chosen(condition: Node, taken: list[Value], other: list[Value]) -> list[Value]:
+    """Where two paths differ only in a number, the choice is made of that number alone.
+
+    So a flag costs the passes over the elements nothing.
+    """
+
+    @functools.cache
+    def choose(a: Node, b: Node) -> Value:
+        if a is b:
+            return a
+        if condition.level == Level.OPTIONS and a.arguments and _outline(a) == _outline(b):
+            pairs = zip(a.arguments, b.arguments, strict=True)
+            return dataclasses.replace(a, arguments=tuple(itertools.starmap(pick, pairs)))
+        return where(condition, a, b)
+
+    def pick(a: Value, b: Value) -> Value:
+        """The cache would take 0.0 for -0.0."""
+        if isinstance(a, Node) and isinstance(b, Node):
+            return choose(a, b)
+        is_same = not isinstance(a, Node) and not isinstance(b, Node) and repr(a) == repr(b)
+        return a if is_same else where(condition, a, b)
+
+    both = merged([*taken, *other])
+    pairs = itertools.zip_longest(both[: len(taken)], both[len(taken) :], fillvalue=0.0)
+    return list(itertools.starmap(pick, pairs))
+
+
+def _outline(node: Node) -> tuple[object, ...]:
+    return node.name, node.level, node.is_tensor, *map(level_of, node.arguments)
 
 
 @contextlib.contextmanager

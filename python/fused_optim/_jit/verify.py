@@ -5,6 +5,7 @@ without knowing that there is another.
 """
 
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from . import symbol
 from .evaluate import evaluate, shape_of
 from .nodes import GRAD, LENGTHS, PARAM, Node, Value
 
+REQUIRED = inspect.Parameter.empty
 _STEPS = (1, 2, 3, 10, 1000)
 # By their number of dimensions, the shapes of the samples. Any more dimensions have a length of 1.
 _SHAPES = [(), (16,), (3, 5), (2, 3, 4)]
@@ -31,7 +33,7 @@ def verify(
     defaults: Mapping[str, Any],
     ndim: int,
 ) -> None:
-    """`nodes` is what `trace` was given. `defaults` has None for a required hyperparameter."""
+    """`nodes` is what `trace` was given. `defaults` may have REQUIRED."""
     generator = torch.Generator("cpu").manual_seed(0)
     shape = (1,) * (ndim - 3) + _SHAPES[min(ndim, 3)]
     given = [PARAM, GRAD, *states]
@@ -50,7 +52,9 @@ def verify(
         inputs: dict[str, Any] = {node.name: value for node, value in named}
         for key, value in numbers.items():
             pairs = zip(_items(nodes[key]), _items(value), strict=True)
-            inputs.update((node.name, number) for node, number in pairs)
+            inputs.update(
+                (node.name, math.nan if number is None else number) for node, number in pairs
+            )
         traced = {d: evaluate(results, inputs, d, shape) for d in (torch.float32, torch.float64)}
         for dtype, values in traced.items():
             eager = _call(function, [tensor.to(dtype) for tensor in tensors], numbers)
@@ -69,11 +73,11 @@ def _items(value: Any) -> tuple[Any, ...]:
 def _samples(defaults: Mapping[str, Any], has_step: bool) -> Iterator[dict[str, Any]]:
     """The defaults; values near a half, so that no term is too small to show; each flag turned."""
     large = {key: _near_a_half(value, at) for at, (key, value) in enumerate(defaults.items())}
-    usual = {key: large[key] if value is None else value for key, value in defaults.items()}
+    usual = {key: large[key] if value is REQUIRED else value for key, value in defaults.items()}
     others = [
         {**large, key: flag}
         for key, value in defaults.items()
-        if value is None or isinstance(value, bool)
+        if value is REQUIRED or value is None or isinstance(value, bool)
         for flag in (False, True)
     ]
     for at, numbers in enumerate([*[usual, large] * len(_STEPS), *others]):
@@ -97,7 +101,7 @@ def _call(
     as_tensors = {
         key: torch.tensor(value, dtype=torch.float64, device="cpu")
         for key, value in numbers.items()
-        if not isinstance(value, bool)
+        if not isinstance(value, bool | None)
     }
     for keywords in (numbers, {**numbers, **as_tensors}):
         try:

@@ -114,7 +114,7 @@ class Offloaded(Placement):
         if not layouts.is_native(shards.local_part(param)):
             return
         gpu = shards.local_part(param).get_device()
-        arrays = (built[key] for key in built.keys() - {"step", formats.RANDOM_ID})
+        arrays = (built[key] for key in built.keys() - formats.COUNTERS)
         addresses = sum(shards.local_part(a).data_ptr() for a in arrays) if location.arena else 0
         self._locations.set(param, gpu, location.route, addresses)
 

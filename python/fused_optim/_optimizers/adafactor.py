@@ -28,7 +28,7 @@ class _AdafactorSpec(RuleSpec):
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         from_transformers(saved)
 
-    def adapt_saved_entry(self, saved: dict[str, Any]) -> None:
+    def adapt_saved_entry(self, saved: dict[str, Any], param: Tensor, group: Group) -> None:
         """transformers leaves out the reduced dimension, and saves the weights' size."""
         saved.pop("RMS", None)
         for theirs, ours, dim in (

@@ -60,6 +60,8 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         state_dtype: torch.float32, torch.bfloat16 or torch.int8, or a name such as "bf16".
         ema_decay: keep a float32 average of the weights, which each update moves to
             ema_decay * average + (1 - ema_decay) * weights. See `ema_weights`.
+        ema_warmup: at the t-th averaged update, let the decay be (1 + t) / (10 + t) at most, so
+            that the average soon forgets the initial weights.
         max_grad_norm: clip the gradients to this global L2 norm, inside the step. None or 0 turns
             clipping off, and inf only measures `grad_norm`.
         norm_group: a process group, or "world", whose ranks hold different gradients. The norm

@@ -6,30 +6,33 @@ import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 
 from .. import _C
-from .._jit import programs, source
+from .._jit import programs, source, symbol
 from .._jit.nodes import Level
+from .._jit.shared import Sharing
 from .._options import signatures
 from .._options.argument_docs import arguments_as_in
 from .._options.common import DEFAULTS, KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
-from .._options.rule_spec import NAME_KEY, RuleSpec
+from .._options.rule_spec import NAME_KEY, RuleSpec, SharedState
 from .._state import formats
 from .adam import FusedAdam
 from .base import FusedOptimizer
 
 # A rule may have a hyperparameter with one of these names, and then does without that keyword.
-_YIELDING = {"offload", "ema_decay", "statistics", "skip_spikes"}
+_YIELDING = {"offload", "ema_decay", "ema_warmup", "statistics", "skip_spikes"}
 _RESERVED = {"self", "params", "param_names", NAME_KEY, *DEFAULTS} - _YIELDING
 _LEVELS = {
     "param": Level.ELEMENTS,
     "rows": Level.ROWS,
     "columns": Level.COLUMNS,
     "scalar": Level.TENSOR,
+    "group": Level.OPTIONS,
+    "shared": Level.OPTIONS,
 }
 
 
@@ -38,34 +41,46 @@ class State:
     """How one of a rule's arrays of state starts, and is stored.
 
     Args:
-        init: every element's value before the first step.
+        init: every element's value before the first step. "param" starts the state as the weights.
+            State that lives in the groups may name a hyperparameter, and starts as the value that
+            the constructor was given.
         nonnegative: promises that it is never below zero, which gives 8-bit state another bit.
         shape: "param" is the parameter's shape. "rows" is that shape with the last dimension
-            reduced to 1, and "columns" with the one before it. "scalar" is one number. All but
-            the first stay float32.
+            reduced to 1, and "columns" with the one before it. "scalar" is one number. These
+            three stay float32. "shared" is one number for the whole optimizer, and "group" one for
+            each group. These two are float64, and live in `param_groups` under their names.
         exact: keeps it float32 whatever `state_dtype` is.
     """
 
-    init: float = 0.0
+    init: float | str = 0.0
     nonnegative: bool = False
     shape: str = "param"
     exact: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.init, numbers.Real):
-            raise TypeError(f"init must be a number, not {self.init!r}")
-        if self.nonnegative and not self.init >= 0:
-            raise ValueError(f"a nonnegative state cannot have init={self.init}")
         if (shape := str(self.shape).lower()) not in _LEVELS:
             raise ValueError(f"shape must be one of {list(_LEVELS)}, not {self.shape!r}")
         object.__setattr__(self, "shape", shape)
+        if isinstance(self.init, str) and self.init.lower() == "param" == shape:
+            object.__setattr__(self, "init", "param")
+        elif not isinstance(self.init, str | numbers.Real) or (
+            isinstance(self.init, str) and _LEVELS[shape]
+        ):
+            raise TypeError(
+                "init must be a number, or 'param' for a state of the parameter's shape, or a "
+                f"hyperparameter's name for a shared one, not {self.init!r}"
+            )
+        if self.nonnegative and (
+            self.init == "param" or not (isinstance(self.init, str) or self.init >= 0)
+        ):
+            raise ValueError(f"a nonnegative state cannot have init={self.init}")
         for name, flag in ("nonnegative", self.nonnegative), ("exact", self.exact):
             if isinstance(flag, str):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
 
 
 @dataclasses.dataclass(frozen=True)
-class _TracedSpec(RuleSpec):
+class TracedSpec(RuleSpec):
     states: Mapping[str, State] = dataclasses.field(default_factory=dict)
     # By a parameter's number of dimensions, why the rule cannot take it.
     refusals: Mapping[int, str] = dataclasses.field(default_factory=dict)
@@ -75,7 +90,9 @@ class _TracedSpec(RuleSpec):
         return False
 
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
-        return {name: float(state.init) for name, state in self.states.items()}
+        return {
+            name: float(s.init) for name, s in self.states.items() if not isinstance(s.init, str)
+        }
 
     def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
         super().check_param(param, group, defaults, what)
@@ -120,6 +137,27 @@ def rule(
     return functools.partial(_make_class, states=_read_states(state))
 
 
+def sum_over_parameters(x: Tensor) -> Tensor:
+    """In a rule, the sum of `x` over all of the optimizer's parameters that have a gradient.
+
+    The sum spans devices, shards and the ranks of `norm_group`. Called eagerly, it returns `x`.
+
+    Args:
+        x: one number, such as a reduction of a whole tensor.
+
+    >>> import torch
+    >>> @rule()
+    ... def Normalized(param, grad, *, lr=1.0):
+    ...     return param - lr * grad / sum_over_parameters(grad.square().sum()).sqrt()
+    >>> first, second = torch.zeros(1, requires_grad=True), torch.zeros(1, requires_grad=True)
+    >>> first.grad, second.grad = torch.tensor([3.0]), torch.tensor([4.0])
+    >>> Normalized([first, second]).step()
+    >>> first.detach(), second.detach()
+    (tensor([-0.6000]), tensor([-0.8000]))
+    """
+    return x if symbol.terms.get(None) is None else cast(Tensor, symbol.total_of(x))
+
+
 def like_adam(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
     """For a rule whose `betas`, `eps` and `weight_decay` have Adam's ranges, and its keywords."""
     cls._spec.schema.take_ranges_of(_C.ADAM)
@@ -132,8 +170,8 @@ def _read_states(given: Iterable[str] | Mapping[str, State]) -> dict[str, State]
     pairs = list(given.items()) if isinstance(given, Mapping) else [(n, State()) for n in given]
     if not all(isinstance(name, str) and isinstance(each, State) for name, each in pairs):
         raise TypeError(f"state must list names, or map them to State, not {given!r}")
-    if len(pairs) > _C.MAX_STATES:
-        raise ValueError(f"a rule may have {_C.MAX_STATES} states, not {len(pairs)}")
+    if (arrays := sum(bool(_LEVELS[each.shape]) for _, each in pairs)) > _C.MAX_STATES:
+        raise ValueError(f"a rule may have {_C.MAX_STATES} states for each parameter, not {arrays}")
     formats.check_names(tuple(name for name, _ in pairs))
     return dict(pairs)
 
@@ -145,39 +183,80 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         [each for each in parameters if each.kind is not each.KEYWORD_ONLY], states
     )
     own = [each for each in keywords if each.name != "step"]
+    usual = {each.name: each.default for each in own}
+    shared = {name: each for name, each in states.items() if not _LEVELS[each.shape]}
+    _check_shared(shared, usual)
     options = [option for each in own for option in _options_of(each)]
+    options += [(name, -1, 0, False) for name in shared]
     if len(options) > _C.MAX_OWN_OPTIONS:
-        raise ValueError(f"a rule may have {_C.MAX_OWN_OPTIONS} numbers as hyperparameters")
+        raise ValueError(
+            f"a rule may have {_C.MAX_OWN_OPTIONS} numbers as hyperparameters and shared state"
+        )
 
     inputs: dict[str, Any] = {"step": source.STEP} if len(own) < len(keywords) else {}
-    for position, (key, item, _) in enumerate(options):
-        node = source.option(position)
+    for position, (key, item, *_) in enumerate(options):
+        node = source.option(position, is_tensor=key in shared)
         inputs[key] = node if item < 0 else (*inputs.get(key, ()), node)
-    usual = {each.name: None if each.default is each.empty else each.default for each in own}
     buffers = [
-        programs.Buffer(name, _LEVELS[each.shape], not each.nonnegative, bool(each.exact))
+        programs.Buffer(
+            name, _LEVELS[each.shape], not each.nonnegative, bool(each.exact), each.init == "param"
+        )
         for name, each in states.items()
     ]
-    by_ndim, refusals = programs.programs_of(function, buffers, inputs, usual)
+    by_ndim, refusals, sharing = programs.programs_of(function, buffers, inputs, usual)
 
     name = getattr(function, "__name__", "Rule")
     members = {
         "__module__": function.__module__,
         "__qualname__": getattr(function, "__qualname__", name),
         "__doc__": function.__doc__,
-        "__init__": _constructor(own),
+        "__init__": _constructor(own, shared),
     }
-    described = [(each.name, each.is_signed, each.level.space, each.is_exact) for each in buffers]
-    spec = _TracedSpec(
+    described = [
+        (each.name, each.is_signed, each.level.space, each.is_exact)
+        for each in buffers
+        if each.level
+    ]
+    spec = TracedSpec(
         _C.traced_schema(options, described, by_ndim),
-        tuple(usual),
-        uses_count="step" in inputs,
+        (*usual, *shared),
+        uses_count="step" in inputs or any(each.starts_as_weights for each in buffers),
         lookalikes=(),  # the function may restate any optimizer
         marks={NAME_KEY: name},
+        shared=_shared_state(shared, sharing) if shared else None,
+        total_exchanges=sharing.exchanges,
         states=states,
         refusals=refusals,
     )
     return type(name, (RuleOptimizer,), members, spec=spec)
+
+
+def _check_shared(shared: Mapping[str, State], defaults: Mapping[str, Any]) -> None:
+    for name, state in shared.items():
+        if name in {*_RESERVED, *_YIELDING, "lr", "initial_lr"}:
+            raise ValueError(
+                f"a shared state cannot be named {name!r}: groups have that key already"
+            )
+        if isinstance(state.init, str) and isinstance(
+            defaults.get(state.init), tuple | list | None
+        ):
+            raise ValueError(
+                f"the state {name!r} has init={state.init!r}, but no hyperparameter of that "
+                "name is a number"
+            )
+
+
+def _shared_state(shared: Mapping[str, State], sharing: Sharing) -> SharedState:
+    of_optimizer, of_group = (
+        tuple(name for name, each in shared.items() if each.shape == shape)
+        for shape in ("shared", "group")
+    )
+    read = sharing.keys_read_by(of_optimizer) - {*of_optimizer}
+    if mixed := read.intersection(of_group):
+        raise symbol.Unsupported(
+            f"the whole optimizer's state cannot depend on {min(mixed)!r}, which is one group's"
+        )
+    return SharedState(of_optimizer, of_group, tuple(sorted(read)), sharing.advanced)
 
 
 def _check_tensor_arguments(arguments: list[Parameter], states: dict[str, State]) -> None:
@@ -192,20 +271,28 @@ def _check_tensor_arguments(arguments: list[Parameter], states: dict[str, State]
         )
 
 
-def _options_of(parameter: Parameter) -> list[tuple[str, int, int]]:
-    """(key, position, length) for each number of a tuple, or (key, -1, 0) for one number."""
+def _options_of(parameter: Parameter) -> list[tuple[str, int, int, bool]]:
+    """(key, place in a tuple or -1, that tuple's length, may be None) for each of its numbers."""
     name, default = parameter.name, parameter.default
     if name in _RESERVED:
         raise ValueError(f"every optimizer has `{name}` already; rename that hyperparameter")
     items = default if isinstance(default, tuple | list) else None
+    if default is None:
+        return [(name, -1, 0, True)]
     if default is not parameter.empty and not all(
         isinstance(value, numbers.Real) for value in items or [default]
     ):
-        raise TypeError(f"the default of `{name}` must be a number or a tuple of them: {default!r}")
-    return [(name, item, len(items)) for item in range(len(items))] if items else [(name, -1, 0)]
+        raise TypeError(
+            f"the default of `{name}` must be None, a number or a tuple of numbers: {default!r}"
+        )
+    return (
+        [(name, item, len(items), False) for item in range(len(items))]
+        if items
+        else [(name, -1, 0, False)]
+    )
 
 
-def _constructor(own: list[Parameter]) -> Callable[..., None]:
+def _constructor(own: list[Parameter], shared: Mapping[str, State]) -> Callable[..., None]:
     is_required = [each.default is each.empty for each in own]
     if is_required == sorted(is_required, reverse=True):
         own = [each.replace(kind=each.POSITIONAL_OR_KEYWORD) for each in own]
@@ -217,6 +304,8 @@ def _constructor(own: list[Parameter]) -> Callable[..., None]:
         given = signatures.bind(signature, self, *args, **kwargs).arguments
         values = {name: given.pop(name) for name in names}
         values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        for name, state in shared.items():
+            values[name] = values[state.init] if isinstance(state.init, str) else float(state.init)
         FusedOptimizer.__init__(given.pop("self"), given.pop("params"), given, **values)
 
     vars(__init__)["__signature__"] = signature

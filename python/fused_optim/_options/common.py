@@ -25,6 +25,7 @@ class LaterOptions(TypedDict, total=False):
     seed: int
     state_dtype: torch.dtype | str | None
     ema_decay: float | Tensor | None
+    ema_warmup: bool
     max_grad_norm: float | None
     norm_group: settings.RankGroup
     skip_nonfinite: bool
@@ -49,6 +50,7 @@ DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "state_dtype": torch.float32,
     "ema_decay": None,
+    "ema_warmup": False,
     "max_grad_norm": None,
     "norm_group": None,
     "skip_nonfinite": False,

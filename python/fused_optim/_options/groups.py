@@ -20,6 +20,7 @@ OPTIONAL = (
     "stochastic_rounding",
     "seed",
     "ema_decay",
+    "ema_warmup",
     "matrices",
     "split_sizes",
     "replicated",

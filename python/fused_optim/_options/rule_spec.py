@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,6 +29,21 @@ RADAM = Lookalike(
     has=("betas", "eps", "decoupled_weight_decay", "foreach"),
     lacks=("amsgrad", "grad_averaging", "ns_steps"),
 )
+
+
+class SharedState(NamedTuple):
+    """Numbers of a rule's state that live in the groups, beside the options."""
+
+    of_optimizer: tuple[str, ...]  # the first group's count, and the others have copies
+    of_group: tuple[str, ...]
+    # The options that the first kind depends on, so that all groups must have the same.
+    agreed: tuple[str, ...]
+    # Gives the new values of some of them, from a group and the sums over all parameters.
+    advanced: Callable[[Sequence[str], Group, Sequence[Tensor]], list[Tensor]]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.of_optimizer + self.of_group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +74,9 @@ class RuleSpec:
     regrouping_advice: str = ""
     # Where the rule leaves each tensor's trust ratio, among the sums over whole tensors.
     ratio_slot: int | None = None
+    shared: SharedState | None = None
+    # The first sums over whole tensors are added up over all parameters, each in this exchange.
+    total_exchanges: Sequence[int] = ()
 
     @functools.cached_property
     def exchanges(self) -> list[_C.Exchange]:
@@ -68,6 +86,11 @@ class RuleSpec:
     def constant_keys(self) -> Group:
         """What every group has beside its options. _checkpoint/notes.py needs `foreach`."""
         return {"foreach": None, **self.marks}
+
+    @property
+    def other_arrays(self) -> tuple[str, ...]:
+        """The keys of further state in the parameter's shape, which no step reads or writes."""
+        return ()
 
     @property
     def needs_whole_tensors(self) -> bool:
@@ -116,8 +139,14 @@ class RuleSpec:
                 "sums would be wrong. Use fully_shard"
             )
 
+    def check_group(self, group: Group, index: int) -> None:
+        """Raises for options that are each in their range, but that the rule cannot follow."""
+
+    def check_step(self, groups: list[Group]) -> None:
+        """Raises unless the groups allow a step now."""
+
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         """May change a copy of a checkpoint's group, or raise."""
 
-    def adapt_saved_entry(self, saved: dict[str, Any]) -> None:
+    def adapt_saved_entry(self, saved: dict[str, Any], param: Tensor, group: Group) -> None:
         """May change a copy of one parameter's state in a checkpoint."""

@@ -59,11 +59,13 @@ class Ranks:
             if spec := shards.spec_of(param):
                 alike.setdefault((id(spec.mesh), spec.placements), []).append(row)
         self._meshes: list[tuple[Any, list[int]]] = []
+        self._absent: list[int] = []  # the rows of the tensors that this rank has no part in
         # The rows that each process group shards, and the kind of device that it takes.
         self._sharded: dict[tuple[Any, str], list[int]] = {}
         for rows_alike in alike.values():
             spec = shards.spec_of(self._params[rows_alike[0]])
-            if spec.mesh.get_coordinate() is None:  # this rank has no part in it
+            if spec.mesh.get_coordinate() is None:
+                self._absent += rows_alike
                 continue
             self._meshes.append((spec.mesh, rows_alike))
             for dim, placement in enumerate(spec.placements):
@@ -88,15 +90,25 @@ class Ranks:
         if self._norm_group is None:
             return Agreement(None if norms is None else squares.sum().sqrt(), overflow[0])
 
-        members = set(dist.get_process_group_ranks(self._norm_group))
-        for mesh, rows in () if norms is None else self._meshes:
-            # Each rank of a mesh now has its tensors' whole sums.
-            sharers = members.intersection(mesh.mesh.flatten().tolist())
-            squares[index_of(rows, squares.device)] /= len(sharers)
-        if norms is not None and self._replicated:
-            squares[index_of(self._replicated, squares.device)] /= len(members)
-        total = add_over(self._norm_group, torch.cat([overflow, squares.sum().reshape(1)]))
+        own = squares.sum() if norms is None else self._own_share(squares)
+        total = add_over(self._norm_group, torch.cat([overflow, own.reshape(1)]))
         return Agreement(None if norms is None else total[1].sqrt(), total[0])
+
+    def total(self, table: Tensor) -> Tensor:
+        """The sum of each row over the parameters of all ranks of norm_group."""
+        return add_over(self._norm_group, self._own_share(table))
+
+    def _own_share(self, table: Tensor) -> Tensor:
+        """The last dimension has a number for each parameter, which other ranks may have too."""
+        members = set(dist.get_process_group_ranks(self._norm_group))
+        for mesh, rows in self._meshes:
+            sharers = members.intersection(mesh.mesh.flatten().tolist())
+            table[..., index_of(rows, table.device)] /= len(sharers)
+        if self._replicated:
+            table[..., index_of(self._replicated, table.device)] /= len(members)
+        if self._absent:
+            table[..., index_of(self._absent, table.device)] = 0
+        return table.sum(-1)
 
     def lacks_a_replicated_gradient(self) -> bool:
         if not self._replicas or cuda_graphs.is_running():

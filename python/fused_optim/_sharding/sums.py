@@ -34,7 +34,6 @@ class SumExchange:
     Each collective has room for every parameter, whichever of them have gradients.
     """
 
-    is_shared = True
     replicas: Sequence[tuple[Any, str]] = ()
 
     def __init__(self, number: int, schema: _C.Schema, params: Iterable[Tensor]) -> None:
@@ -47,6 +46,7 @@ class SumExchange:
                     known[key] = list(_crossings(schema.sums_for(ndim, number), spec, ndim))
                 for collective, position, dims in known[key]:
                     self._sums.setdefault(collective, []).append(_Sum(position, dims, param))
+        self.is_shared = bool(known)
         for members in self._sums.values():  # as the module lays out the sums over whole tensors
             members.sort(key=operator.attrgetter("position"))
 
@@ -54,7 +54,8 @@ class SumExchange:
         plan.exchange_sums()
 
     def run(self, plan: _C.Step) -> None:
-        self._add_up(plan.sums(), plan.places(self._number))
+        if self._sums:
+            self._add_up(plan.sums(), plan.places(self._number))
         plan.resume(self._number)
 
     def join_with_nothing(self) -> None:

@@ -49,6 +49,13 @@ class Builder:
             elif array.extent != _C.Extent.ONE:
                 # Zeros agree with no weight but zero, so a new master starts from its parameter.
                 entry[key] = self._like_param(key, dtype)
+            elif (
+                key == formats.AVERAGE_COUNT
+            ):  # an average that has not counted is as old as the state
+                updates = self.source[key] if key in self.source else count + 0
+                entry[key] = self._counter(
+                    key, updates if formats.AVERAGE in self.source else 0, dtype
+                )
             else:
                 given = self.source.get(key) if key == formats.RANDOM_ID else count
                 value = random_ids.of(self.param) if given is None else given

@@ -27,7 +27,7 @@ def check_entry(
             _check_buffer(entry, name, param, what)
         elif entry.get(name) is not None:
             _check_side(entry[name], space, param, f"{name!r} of {what}")
-    for array in (*formats.MASTERS.values(), _C.RANDOM_ID, _C.AVERAGE):
+    for array in (*formats.MASTERS.values(), _C.RANDOM_ID, _C.AVERAGE, _C.AVERAGE_COUNT):
         if array.key in entry:
             _check_array(entry, array, param, what)
     if entry.get("step") is not None:

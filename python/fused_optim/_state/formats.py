@@ -13,7 +13,9 @@ from .. import _C
 from .._tensors import shards
 from . import geometry, sides
 
-RANDOM_ID, AVERAGE = _C.RANDOM_ID.key, _C.AVERAGE.key
+RANDOM_ID, AVERAGE, AVERAGE_COUNT = _C.RANDOM_ID.key, _C.AVERAGE.key, _C.AVERAGE_COUNT.key
+# The keys of single numbers.
+COUNTERS = frozenset(["step", RANDOM_ID, AVERAGE_COUNT])
 # By the parameter's dtype.
 MASTERS = {getattr(torch, name): array for name, array in _C.MASTERS.items()}
 MASTER_KEYS = frozenset(array.key for array in MASTERS.values())
@@ -24,15 +26,17 @@ Encoding = list[_C.StateArray]
 
 class Format(NamedTuple):
     buffers: dict[str, Encoding]
-    others: list[_C.StateArray]  # the step count, and any master, random id and average
+    others: list[_C.StateArray]  # the step count, and any master, random id, average and its count
 
     @property
     def arrays(self) -> list[_C.StateArray]:
         return [*self.others, *(array for each in self.buffers.values() for array in each)]
 
-    def with_average(self, has_one: bool) -> "Format":
-        others = [array for array in self.others if array.key != AVERAGE]
-        return self._replace(others=others + [_C.AVERAGE] * has_one)
+    def with_average_of(self, entry: Mapping[str, Any]) -> "Format":
+        """With an average, and its count, exactly if the entry has them."""
+        others = [array for array in self.others if array.key not in (AVERAGE, AVERAGE_COUNT)]
+        held = [each for each in (_C.AVERAGE, _C.AVERAGE_COUNT) if each.key in entry]
+        return self._replace(others=others + held * (AVERAGE in entry))
 
     def bytes_for(self, param: Tensor) -> int:
         return sum(size_of(array, param) * dtype_of(array, param).itemsize for array in self.arrays)
@@ -113,7 +117,7 @@ def buffers_in(entry: Mapping[str, Any], names: tuple[str, ...]) -> tuple[str, .
 def keys_of(names: tuple[str, ...]) -> frozenset[str]:
     """Every key that state with these buffers may use."""
     buffers = (array for name in names for encoding in encodings_of(name) for array in encoding)
-    return frozenset(["step", RANDOM_ID, AVERAGE, *(a.key for a in (*MASTERS.values(), *buffers))])
+    return frozenset([*COUNTERS, AVERAGE, *(a.key for a in (*MASTERS.values(), *buffers))])
 
 
 def check_names(names: tuple[str, ...]) -> None:

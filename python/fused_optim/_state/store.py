@@ -65,7 +65,7 @@ class StateStore:
         )
         built, keys = builder.build(format, count, random_ids), formats.keys_of((*format.buffers,))
         if not precision.averages:  # an average that is switched off stays as it is
-            keys -= {formats.AVERAGE}
+            keys -= {formats.AVERAGE, formats.AVERAGE_COUNT}
         if all(built.get(key) is live.get(key) for key in keys):
             self._placement.record(param, location, built)
             return Staged(param, built, location, None)
@@ -119,7 +119,7 @@ class StateStore:
         names = formats.buffers_in(saved, self._spec.schema.for_group(group).buffers)
         format = formats.format_for(param, self.precision_of(group, tables), "a parameter", names)
         # A missing average waits for the next step, since the weights may not be loaded yet.
-        return format.with_average(formats.AVERAGE in saved)
+        return format.with_average_of(saved)
 
     def keep_masters(self, group: Group, tables: Tables, entries: Mapping[Tensor, Any]) -> None:
         """Turns masters on in a group whose stored state has some, unless the user has chosen."""

@@ -1,7 +1,7 @@
 """Reading the averaged weights, and lending them to the model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -35,33 +35,43 @@ def ema_weight(core: Core, tables: Tables, param: Tensor) -> Tensor:
 def ema_weights(core: Core, tables: Tables) -> Iterator[None]:
     """The masters are never touched, so only the parameters have to be put back."""
     core.check_access("ema_weights")
-    if core.partition:
-        raise RuntimeError(
-            f"ema_weights cannot reach the whole model, because {core.partition.wrapper} gives "
-            "this rank a part of it. Use fully_shard, or read each average with ema_weight"
-        )
     averages = _all_averages(core, tables)
+    check_reach(
+        core,
+        [param for param, _ in averages],
+        "ema_weights",
+        ", or read each average with ema_weight",
+    )
     backups: list[tuple[Tensor, Tensor]] = []
     try:
         with core.status.lending_averages():
             _swap_in(averages, backups)
             yield
     finally:
-        _overwrite(backups)
+        overwrite([param for param, _ in backups], (weights for _, weights in backups))
 
 
 def _all_averages(core: Core, tables: Tables) -> list[tuple[Tensor, Tensor]]:
     found = [(p, each) for p in tables.params() if (each := _average_of(tables, p)) is not None]
     if not (found or any(core.store.precision_of(g, tables).averages for g in tables.groups)):
         raise ValueError("ema_weights needs an optimizer with ema_decay, and no group has one")
-    for param, _ in found:
+    return found
+
+
+def check_reach(core: Core, params: list[Tensor], caller: str, alternative: str = "") -> None:
+    """Raises unless writing to the parameters changes what the model computes with."""
+    if core.partition:
+        raise RuntimeError(
+            f"{caller} cannot reach the whole model, because {core.partition.wrapper} gives "
+            f"this rank a part of it. Use fully_shard{alternative}"
+        )
+    for param in params:
         if shards.is_under_fsdp1(param):
             raise RuntimeError(
-                "ema_weights cannot reach the copies of the weights that FullyShardedDataParallel "
-                "keeps. Use fully_shard, or read each average with ema_weight"
+                f"{caller} cannot reach the copies of the weights that FullyShardedDataParallel "
+                f"keeps. Use fully_shard{alternative}"
             )
         layouts.check_writable(shards.local_part(param), "a parameter", anywhere=True)
-    return found
 
 
 def _average_of(tables: Tables, param: Tensor) -> Tensor | None:
@@ -75,18 +85,23 @@ def _average_of(tables: Tables, param: Tensor) -> Tensor | None:
 
 @entry_point
 def _swap_in(averages: list[tuple[Tensor, Tensor]], backups: list[tuple[Tensor, Tensor]]) -> None:
-    """The weights wait where their averages live, so offload needs no more room on the GPU."""
     for param, average in averages:
-        backups.append((param, shards.local_part(param).detach().to(average.device, copy=True)))
-    _overwrite(averages)
+        backups.append((param, backup_of(param, average.device)))
+    overwrite([param for param, _ in averages], (average for _, average in averages))
+
+
+def backup_of(param: Tensor, device_of_state: torch.device) -> Tensor:
+    """The weights wait beside their state, so offload needs no more room on the GPU."""
+    backup: Tensor = shards.local_part(param).detach().to(device_of_state, copy=True)
+    return backup
 
 
 @entry_point
-def _overwrite(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    params = [param for param, _ in pairs]
+def overwrite(params: list[Tensor], weights: Iterable[Tensor]) -> None:
+    """Gives each parameter this rank's part of other weights, and leaves any master as it is."""
     with interrupts.deferred():
         torch_internals.drop_gathered_weights(params)
-        for param, values in pairs:
+        for param, values in zip(params, weights, strict=True):
             shards.local_part(param).data.copy_(values)
         torch.autograd.graph.increment_version(params)
         torch.clear_autocast_cache()

@@ -1,9 +1,10 @@
 """All that an optimizer has besides torch.optim's own attributes."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -17,7 +18,7 @@ from .._options.param_index import ParamIndex
 from .._options.tables import Tables
 from .._runtime import cuda_graphs, interrupts
 from .._sharding import partitions
-from .._state import formats, geometry
+from .._state import formats, geometry, shared
 from .._state.counts import StepCounts
 from .._state.placement import Placement, Resident
 from .._state.random_ids import RandomIds
@@ -117,6 +118,7 @@ class Core:
     def begin_step(self, tables: Tables, is_after_backward: bool = True) -> None:
         """Raises unless a step may be taken now."""
         self.finish_hidden()
+        self.spec.check_step(tables.groups)
         self.status.begin_step()
         self.placement.check_process()
         if self.lacks_norm_group:
@@ -129,6 +131,8 @@ class Core:
             self.partition = self.partition or partitions.at_first_step(tables.params())
             self._has_stepped = True
             self.prepare_for_capture(tables)
+        if self.spec.shared:
+            shared.before_step(self.spec.shared, tables.groups)
         if self.gradients:
             self.gradients.follow(tables)
         if self.placement.is_unsettled and has_seen_backward and not self._is_in_a_graph():
@@ -142,6 +146,20 @@ class Core:
         may_be_captured = offload is None or offload.gpu_state_bytes != 0
         if may_be_captured and not cuda_graphs.is_running():
             self.skips.prepare(tables, bool(self.settings.skip_spikes))
+            if self.spec.shared:
+                shared.move_to_gpu(self.spec.shared, tables)
+
+    def advance_shared_state(
+        self, tables: Tables, may_skip: bool, totals: Sequence[Tensor] = ()
+    ) -> None:
+        """After the last parameter of a step."""
+        if self.spec.shared:
+            outcome = self.status.outcome
+            device = outcome.skipped.device if outcome else torch.device("cpu")
+            skipped = outcome.skipped if outcome and may_skip else None
+            shared.advance(
+                self.spec.shared, tables.groups, totals, device, skipped, self._is_in_a_graph()
+            )
 
     def move_state(self, params: list[Tensor], tables: Tables) -> None:
         """Puts their state where the placement now wants it, for one parameter at a time."""
@@ -202,6 +220,7 @@ class Core:
         """Raises unless the group, which torch has filled in, may be added to the others."""
         groups, at = tables.groups, len(tables.groups)
         self.spec.schema.check(group, tables.defaults, at)
+        self.spec.check_group(group, at)
         named = "param_names" in group
         if groups and named != ("param_names" in groups[0]):
             raise ValueError(

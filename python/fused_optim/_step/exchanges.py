@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from .. import _C
 from .._options.tables import Tables
 from .._sharding.sums import SumExchange
+from .._sharding.totals import TotalExchange
 from .core import Core
 from .delegation import Delegation
 from .request import StepRequest
@@ -44,8 +45,12 @@ def exchanges_of(
     found: list[Exchange] = []
     has_owners = has_shards or delegates or core.settings.replica_group is not None
     for number, kind in enumerate(core.spec.exchanges):
-        if kind == _C.Exchange.SUMS and has_shards:
-            found.append(SumExchange(number, core.spec.schema, tables.params()))
+        if kind == _C.Exchange.SUMS and (has_shards or core.spec.total_exchanges):
+            sums = SumExchange(number, core.spec.schema, tables.params() if has_shards else ())
+            slots = [at for at, turn in enumerate(core.spec.total_exchanges) if turn == number]
+            if slots:
+                found.append(TotalExchange(slots[0], len(slots), tables, core.norm_group))
+            found.append(sums)
         elif kind == _C.Exchange.MATRICES and has_owners:
             found.append(Delegation(number, core, tables))
     if core.settings.statistics:

@@ -44,6 +44,10 @@ class StepStatus:
         return self._unfinished
 
     @property
+    def is_inside_block(self) -> bool:
+        return self._block is not None
+
+    @property
     def outcome(self) -> Outcome | None:
         return self._outcome
 

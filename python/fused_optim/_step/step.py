@@ -10,6 +10,7 @@ from .. import _C
 from .._options.tables import Tables
 from .._runtime import cuda_graphs, interrupts
 from .._sharding.ranks import REFUSAL, REFUSALS, Ranks
+from .._sharding.totals import TotalExchange
 from .._tensors import host_gradient, results, shards
 from .._weights import weight
 from .core import Core
@@ -35,12 +36,15 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
         resolver.discard()
         _refuse_to_other_ranks(core, tables, request, resolver)
         raise
-    with _NO_SHIELD if step.is_one_call and not step.hides else interrupts.deferred():
+    is_atomic = step.is_one_call and not (step.hides or core.spec.shared)
+    with _NO_SHIELD if is_atomic else interrupts.deferred():
         try:
             step.launch()
             if not step.is_one_call:
                 step.offload()
                 step.finish()
+            if core.spec.shared:
+                core.advance_shared_state(tables, step.may_skip, step.totals())
         except BaseException as error:
             is_after_the_call = step.is_one_call and not isinstance(error, Exception)
             if step.has_started() and not is_after_the_call:
@@ -110,6 +114,15 @@ class Step:
 
     def has_started(self) -> bool:
         return self._plan.has_started()
+
+    def totals(self) -> list[Tensor]:
+        """The rule's sums over all parameters, once the step has finished."""
+        return [
+            total
+            for each in self._exchanges
+            if isinstance(each, TotalExchange)
+            for total in each.totals
+        ]
 
     def launch(self) -> None:
         """Takes the norm, advances the counts, and updates the parameters with resident state."""

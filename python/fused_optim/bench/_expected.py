@@ -52,6 +52,24 @@ def adafactor(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[
         yield param.float() * (1 - lr * weight_decay) - rate * update
 
 
+def prodigy(params: list[Tensor], d0: float, **_: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, grads_of(params), strict=True):
+        yield param - d0 * 0.1 * grad / (math.sqrt(0.001) * grad.abs() + 1e-8)
+
+
+def came(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
+    def factored(values: Tensor) -> Tensor:
+        rows, columns = (values.mean(dim, keepdim=True) for dim in (-1, -2))
+        return rows / rows.mean(-2, keepdim=True) * columns
+
+    for param, grad in zip(params, grads_of(params), strict=True):
+        squares = grad.square() + 1e-30
+        update = grad / (factored(squares) if grad.ndim > 1 else squares).sqrt()
+        update /= norm([update]) / math.sqrt(grad.numel())  # the first update is always clipped
+        doubt = (1e-4 * factored((0.9 * update) ** 2 + 1e-16)).sqrt() if grad.ndim > 1 else 1
+        yield param - lr * (0.1 * update / doubt + weight_decay * param)
+
+
 def muon(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
     for param, grad in zip(params, grads_of(params), strict=True):
         is_tall = grad.shape[0] > grad.shape[1]

@@ -1,5 +1,6 @@
 """The other libraries' ways to do what a case does. Imports fail for those not installed."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,13 @@ def optimi_stable_adamw(params: list[Any], **options: Any) -> torch.optim.Optimi
 
     _refuse_many_shapes(params)
     optimizer: torch.optim.Optimizer = StableAdamW(params, **options)
+    return optimizer
+
+
+def published(path: str, params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """The class with that import path, in training mode if it has modes."""
+    optimizer: torch.optim.Optimizer = pkgutil.resolve_name(path)(params, **options)
+    getattr(optimizer, "train", lambda: None)()
     return optimizer
 
 

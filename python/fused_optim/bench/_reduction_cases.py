@@ -18,6 +18,8 @@ _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 _ADAFACTOR: dict[str, Any] = {"lr": 0.1, "weight_decay": 1.0}
 _EPS = (2**-23, 1e-3)  # float32's default; torch would take bfloat16's
 _DECAY = 0.999
+# A constant gradient would make `d` grow without end.
+_PRODIGY: dict[str, Any] = {"d0": 1e-3, "growth_rate": 1.0}
 
 
 def _stepping(make: Callable[..., torch.optim.Optimizer], **options: Any) -> Contender:
@@ -33,6 +35,15 @@ def _adafactor_case(title: str, contenders: dict[str, Contender], dtype: torch.d
         dtype=dtype,
         tolerance=1e-5 if dtype == torch.float32 else 2e-2,
     )
+
+
+def _beside_original(path: str, options: dict[str, Any]) -> dict[str, Contender]:
+    package, name = path.split(".")
+    paths = {package: path, OURS: f"{extras.__name__}.{name}"}
+    return {
+        key: _stepping(functools.partial(_peers.published, each), **options)
+        for key, each in paths.items()
+    }
 
 
 def _torch_adamw_and_lerp(params: list[Tensor]) -> Call:
@@ -90,6 +101,24 @@ CASES = {
             OURS: _stepping(extras.StableAdamW, eps=1e-8, **_ADAMW),
         },
         _adamw_result,
+    ),
+    "prodigy": Case(
+        "Prodigy",
+        48,
+        _beside_original("prodigyopt.Prodigy", _PRODIGY),
+        functools.partial(_expected.prodigy, **_PRODIGY),
+    ),
+    "schedule-free": Case(
+        "AdamWScheduleFree",
+        28,
+        _beside_original("schedulefree.AdamWScheduleFree", _ADAMW),
+        _adamw_result,
+    ),
+    "came": Case(
+        "CAME",
+        36,
+        _beside_original("came_pytorch.CAME", _ADAMW),
+        functools.partial(_expected.came, **_ADAMW),
     ),
     "adamw-ema": Case(
         "AdamW + weight averaging",

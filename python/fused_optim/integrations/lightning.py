@@ -1,5 +1,6 @@
 """Lightning's Trainer, imported as `lightning` or as `pytorch_lightning`."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -11,6 +12,7 @@ from .._conversion import succession
 from .._optimizers.base import FusedOptimizer, core_of
 from .._runtime import callers
 from .._runtime.overrides import definer_of
+from . import _evaluation
 from ._observers import step_is_observed
 from ._statistics import Logbook
 
@@ -39,10 +41,18 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
     Lightning. The callback also keeps offloaded state on the host when the run resumes.
 
     An optimizer with `statistics=True` collects them on the logging steps only, and each layer's
-    norms are logged.
+    norms are logged. A schedule-free optimizer gets the right mode to train, evaluate and save.
+
+    Args:
+        evaluate_average: during `fit`, validate with the averages of `ema_decay`, which then decide
+            the best checkpoint too. Checkpoints keep the weights that are trained.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, evaluate_average: bool = False) -> None:
+        if not isinstance(evaluate_average, bool):
+            raise TypeError(f"evaluate_average must be True or False, not {evaluate_average!r}")
+        self._evaluates_average = evaluate_average
+        self._averages = contextlib.ExitStack()
         self._undo: list[Callable[[], object]] = []
         self._logbook = Logbook()
 
@@ -58,10 +68,30 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
                 "FusedStep needs configure_optimizers to return a fused_optim optimizer. "
                 "fused_optim.convert(optimizer) gives ours in the place of another"
             )
+        if self._evaluates_average and not _averaging(trainer):
+            raise ValueError("evaluate_average needs an optimizer with ema_decay")
+        saving = functools.partial(_module_state, trainer, strategy.lightning_module_state_dict)
+        self._replace(strategy, "lightning_module_state_dict", saving)
         if _is_lightnings(plugin, "clip_gradients"):
             self._replace(plugin, "clip_gradients", functools.partial(_clip, plugin, pl_module))
         if definer_of(strategy, "load_optimizer_state_dict").endswith(".strategies.strategy"):
             self._replace(strategy, "load_optimizer_state_dict", functools.partial(_load, strategy))
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        _set_modes(trainer, trains=True)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        _set_modes(trainer, trains=False)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit":  # otherwise the weights may be those of any checkpoint
+            _set_modes(trainer, trains=False)
+            for optimizer in _averaging(trainer) if self._evaluates_average else ():
+                self._averages.enter_context(_evaluation.averages_of(optimizer))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning calls the callbacks that save checkpoints last."""
+        self._averages.close()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if ours := _ours(optimizer):
@@ -88,13 +118,14 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._averages.close()
         for optimizer in trainer.optimizers:
             _forget_request(optimizer)
         self._logbook.after_steps()
         while self._undo:
             self._undo.pop()()
 
-    def _replace(self, owner: Any, name: str, method: Callable[..., None]) -> None:
+    def _replace(self, owner: Any, name: str, method: Callable[..., object]) -> None:
         vars(owner)[name] = method
         self._undo.append(functools.partial(vars(owner).pop, name, None))
 
@@ -102,6 +133,23 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
 def _ours(optimizer: Any) -> FusedOptimizer | None:
     inner = succession.latest(getattr(optimizer, "optimizer", optimizer))
     return inner if isinstance(inner, FusedOptimizer) else None
+
+
+def _averaging(trainer: Any) -> list[FusedOptimizer]:
+    return [
+        ours for ours in map(_ours, trainer.optimizers) if ours and _evaluation.has_averages(ours)
+    ]
+
+
+def _set_modes(trainer: Any, trains: bool) -> None:
+    for optimizer in trainer.optimizers:
+        _evaluation.set_mode(_ours(optimizer), trains)
+
+
+def _module_state(trainer: Any, stock: Callable[[], object]) -> object:
+    """Lightning asks for this before it asks the optimizers for their state."""
+    _set_modes(trainer, trains=False)
+    return stock()
 
 
 def _forget_request(optimizer: Any) -> None:

@@ -10,7 +10,9 @@ import transformers
 
 from .. import GradScaler
 from .._optimizers.base import FusedOptimizer, core_of
+from .._optimizers.published import ScheduleFree
 from .._options.tables import Tables
+from . import _evaluation
 from ._names import optimizer_class
 from ._statistics import Logbook
 from ._trainer import checkpoints, making
@@ -22,11 +24,20 @@ from ._trainer.names import NAMES
 __all__ = ["attach", "ema_weights", "optimizer_of"]
 
 # An attachment wraps these methods of one Trainer. Each still runs, with any override of it.
-_WRAPPED = ("create_optimizer", "compute_loss", "training_step", "_load_optimizer_and_scheduler")
+_WRAPPED = (
+    *("create_optimizer", "compute_loss", "training_step", "evaluation_loop", "save_model"),
+    "_load_optimizer_and_scheduler",
+)
 _ATTRIBUTE = "_fused_optim_attachment"
 
 
-def attach(trainer: Any, optimizer: type | str | None = None, **options: Any) -> None:
+def attach(
+    trainer: Any,
+    optimizer: type | str | None = None,
+    *,
+    evaluate_average: bool = False,
+    **options: Any,
+) -> None:
     """Gives one Trainer our equivalent of its optimizer. Call it before `trainer.train()`.
 
     The Trainer still makes its optimizer and its groups, and we convert those. An optimizer that
@@ -37,6 +48,8 @@ def attach(trainer: Any, optimizer: type | str | None = None, **options: Any) ->
         optimizer: another rule for the same groups: one of this package's classes or a `@rule`. A
             string gives its name, such as "FusedAdamW" or "muon", its import path, or a value of
             the Trainer's `optim`.
+        evaluate_average: evaluate, predict and `save_model` with the averages of `ema_decay`, which
+            then decide the best checkpoint too. Checkpoints keep the weights that are trained.
         **options: keywords of our class, which overrule the training arguments. `offload` is
             "auto" by default. For FusedMuon, `betas` and `eps` belong to the AdamW groups, and
             `adamw` is a mapping of their other options. With `statistics=True`, each layer's norms
@@ -45,6 +58,12 @@ def attach(trainer: Any, optimizer: type | str | None = None, **options: Any) ->
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}")
     _check_supported(trainer)
+    if not isinstance(evaluate_average, bool):
+        raise TypeError(f"evaluate_average must be True or False, not {evaluate_average!r}")
+    if evaluate_average and trainer.args.save_only_model:
+        raise ValueError(
+            "evaluate_average needs the averages in each checkpoint, so leave out save_only_model"
+        )
     if isinstance(optimizer, str) and (named := NAMES.get(optimizer.strip().lower())):
         wishes = making.Wishes(named.ours, {**named.options, **options})
     else:
@@ -52,6 +71,7 @@ def attach(trainer: Any, optimizer: type | str | None = None, **options: Any) ->
         wishes = making.Wishes(cls, options)
     attachment = vars(trainer).get(_ATTRIBUTE) or _Attachment(trainer)
     attachment.wishes, attachment.optimizer = wishes, None
+    attachment.evaluates_average = evaluate_average
 
 
 def optimizer_of(trainer: Any) -> FusedOptimizer:
@@ -105,7 +125,7 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         self.wishes = making.Wishes(None, {})
         #: The one that has been given the wishes.
         self.optimizer: FusedOptimizer | None = None
-        self.lacks_best_averages = False
+        self.lacks_best_averages = self.evaluates_average = False
         self._clipping: Clipping | None = None
         self._batches: Batches | None = None
         self._logbook, self._logging_steps = Logbook(), LoggingSteps()
@@ -159,6 +179,15 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
                 self._logbook.before_clipping(optimizer, trainer.accelerator.scaler)
         return loss
 
+    def evaluation_loop(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._final_weights(self.evaluates_average):
+            return stock(*args, **kwargs)
+
+    def save_model(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_checkpoint = kwargs.get("_internal_call", False)
+        with self._final_weights(self.evaluates_average and not is_checkpoint):
+            return stock(*args, **kwargs)
+
     def load_optimizer_and_scheduler(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -167,6 +196,8 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         optimizer, self.lacks_best_averages = optimizer_of(self._trainer), False
+        if self.evaluates_average and not _evaluation.has_averages(optimizer):
+            raise ValueError("evaluate_average needs an optimizer with ema_decay")
         self._stop_clipping()  # the last run may have ended with an error
         self._logbook.after_steps()
         self._logging_steps = LoggingSteps()
@@ -178,6 +209,10 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._logbook.after_steps()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        """The last event before the best checkpoint is loaded. Each training_step calls train()."""
+        _evaluation.set_mode(self._current(), trains=False)
 
     def on_log(self, args: Any, state: Any, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         """The loggers are later callbacks, and the Trainer has copied `logs` into its history."""
@@ -198,10 +233,18 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
         if (optimizer := self._current()) is None:
             return
         best = state.best_model_checkpoint
-        has_averages = any(group.get("ema_decay") is not None for group in optimizer.param_groups)
         is_earlier = best and state.best_global_step != state.global_step
-        if args.load_best_model_at_end and is_earlier and has_averages:
+        has_weights = _evaluation.has_averages(optimizer) or isinstance(optimizer, ScheduleFree)
+        if args.load_best_model_at_end and is_earlier and has_weights:
             self.lacks_best_averages = not checkpoints.load(optimizer, self._trainer.model, best)
+
+    def _final_weights(self, are_averages: bool) -> contextlib.AbstractContextManager[None]:
+        _evaluation.set_mode(optimizer := self._current(), trains=False)
+        return (
+            _evaluation.averages_of(optimizer)
+            if optimizer and are_averages
+            else contextlib.nullcontext()
+        )
 
     def _current(self) -> FusedOptimizer | None:
         """None if somebody has given the Trainer another optimizer during a run."""

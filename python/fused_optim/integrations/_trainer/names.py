@@ -39,6 +39,11 @@ def _of_optimi(args: Any, given: dict[str, str]) -> dict[str, Any]:
     return {}
 
 
+def _of_schedulefree(args: Any, given: dict[str, str]) -> dict[str, Any]:
+    own = {key: float(given[key]) for key in given.keys() & {"r", "weight_lr_power"}}
+    return {"warmup_steps": args.warmup_steps, **own}
+
+
 _WIDE, _NARROW = {"state_dtype": "float32"}, {"state_dtype": "int8"}
 # attach's own default for `offload` is what a paged optimizer becomes.
 NAMES = {
@@ -58,5 +63,6 @@ NAMES = {
     **dict.fromkeys(
         ("ademamix_8bit", "paged_ademamix_8bit"), Named(extras.AdEMAMix, _NARROW, _of_ademamix)
     ),
+    "schedule_free_adamw": Named(extras.AdamWScheduleFree, {}, _of_schedulefree),
     "stable_adamw": Named(extras.StableAdamW, {}, _of_optimi),
 }

@@ -38,7 +38,7 @@ def with_rule(old: Blueprint, made: Optimizer, cls: type[FusedOptimizer], args: 
             "from that state. Name no optimizer, or set trainer.optimizer = None to start afresh"
         )
     adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    old_rule = {*made.defaults, *old.keywords, *(spec.marks if spec else ())} - _SHARED
+    old_rule = {*made.defaults, *old.keywords, *(spec.constant_keys if spec else ())} - _SHARED
 
     def changed(options: Mapping[str, Any]) -> Group:
         kept = {key: value for key, value in options.items() if key not in old_rule}
@@ -60,7 +60,8 @@ def _adams_options(cls: type[FusedOptimizer], adam: Group) -> Group:
         return {}
     usual = accepted["betas"].default
     betas = (*adam["betas"][:2], *(usual[2:] if isinstance(usual, tuple) else ()))
-    return {"betas": betas, **({"eps": adam["eps"]} if "eps" in accepted else {})}
+    takes_eps = "eps" in accepted and not isinstance(accepted["eps"].default, tuple)
+    return {"betas": betas, **({"eps": adam["eps"]} if takes_eps else {})}
 
 
 def divided_for_muon(

@@ -1,0 +1,241 @@
+"""Sums over all parameters, state in the groups, and state that starts as the weights."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+import rules
+from eager import check_steps
+from fused_optim import State, rule, sum_over_parameters
+from fused_optim._jit import nodes, source, symbol, trace
+from harness import (
+    NAN,
+    assert_same,
+    clones,
+    give_grads,
+    no_waiting,
+    parameters,
+    params_of,
+    step_together,
+    through_a_file,
+)
+
+pytestmark = pytest.mark.compiler
+SHAPES = [(65, 67), (0, 3), (), (17001,)]
+
+
+def shared_of(optimizer):
+    return [[float(g[key]) for key in ("reach", "count")] for g in optimizer.param_groups]
+
+
+def in_two_groups(params, **options):
+    return rules.Spanning([{"params": params[:1], "lr": 0.25}, {"params": params[1:]}], **options)
+
+
+def test_against_the_function(backend):
+    params = parameters(backend, shapes=SHAPES) + parameters(backend, torch.bfloat16)
+    check_steps(rules.Spanning(params), rules.spanning, rules.SPANNING, steps=3)
+
+
+def test_the_sums_span_routes_and_devices(offloading):
+    params = parameters(offloading, shapes=SHAPES) + parameters("cpu")
+    optimizer = rules.Spanning(params, offload={"gpu_state_bytes": 20000})
+    check_steps(optimizer, rules.spanning, rules.SPANNING, steps=3)
+
+
+def test_the_sums_repeat_at_any_thread_count():
+    params = parameters(shapes=[(300, 1001), *SHAPES])
+    one, many = (rules.Spanning(clones(params), num_threads=count) for count in (1, 3))
+    step_together(one, many, steps=3)
+    assert_same(one, many)
+    assert shared_of(one) == shared_of(many)
+
+
+def test_a_total_that_only_the_next_step_uses_costs_no_pass(device):
+    states = {"last": State(init=1.0, shape="shared")}
+
+    def lagged(p, g, last):
+        return p - g / last, sum_over_parameters(g.abs().sum())
+
+    check_steps(optimizer := rule(states)(lagged)(parameters(device)), lagged, states, steps=3)
+    assert optimizer.cost_report()["passes"] == 1
+
+
+def test_a_parameter_without_a_gradient_has_no_part_in_a_total(device):
+    counting = rule({"seen": State(shape="shared")})(
+        lambda p, g, seen: (p, sum_over_parameters(p.numel()))
+    )
+    optimizer = counting(params := parameters(device))
+    for chosen, expected in ((params, 1136), (params[:1], 35), ([], 0)):
+        optimizer.zero_grad()
+        give_grads(chosen)
+        optimizer.step()
+        assert optimizer.param_groups[0]["seen"] == expected
+
+
+def test_a_skipped_step_leaves_the_shared_state(device):
+    step_together(optimizer := in_two_groups(params := parameters(device), skip_nonfinite=True))
+    before = shared_of(optimizer)
+    give_grads(params, NAN)
+    optimizer.step()
+    assert shared_of(optimizer) == before
+    step_together(optimizer)
+    assert [count for _, count in shared_of(optimizer)] == [0.5, 0.2]
+
+
+def test_a_new_group_joins_the_shared_state_and_starts_its_own(device):
+    step_together(optimizer := rules.Spanning(parameters(device)), steps=2)
+    optimizer.add_param_group({"params": parameters(device)})
+    step_together(optimizer)
+    (reach, first), (same, second) = shared_of(optimizer)
+    assert (same, first, second) == (reach, pytest.approx(0.3), 0.1)
+
+
+def test_a_logged_value_does_not_change_afterwards(device):
+    optimizer, log = rules.Spanning(parameters(device)), []
+    for _ in range(3):
+        step_together(optimizer)
+        log.append(optimizer.param_groups[0]["count"])
+    assert list(map(float, log)) == pytest.approx([0.1, 0.2, 0.3])
+
+
+@pytest.mark.parametrize("way", ["file", "pickle", "deepcopy"])
+def test_resuming(device, way):
+    step_together(unbroken := in_two_groups(parameters(device)), steps=2)
+    if way == "file":
+        resumed = in_two_groups(clones(params_of(unbroken)))
+        resumed.load_state_dict(saved := through_a_file(unbroken.state_dict(), "cpu"))
+        assert type(saved["param_groups"][0]["reach"]) is float
+    else:
+        resumed = (
+            pickle.loads(pickle.dumps(unbroken)) if way == "pickle" else copy.deepcopy(unbroken)
+        )
+    step_together(unbroken, resumed, steps=2)
+    assert_same(resumed, unbroken)
+    assert shared_of(resumed) == shared_of(unbroken)
+
+
+def test_state_starts_as_the_weights_of_the_first_update(device):
+    optimizer = rules.Spanning(params := parameters(device, torch.bfloat16), skip_nonfinite=True)
+    optimizer.init_state()
+    give_grads(params, NAN)
+    optimizer.step()
+    for param in params:  # as when the weights are loaded after the optimizer is made
+        optimizer.set_master_weight(param, torch.full_like(param, 1.001, dtype=torch.float32))
+    step_together(optimizer, steps=2)
+    for param in params:
+        assert (optimizer.state_of(param)["start"] == torch.tensor(1.001)).all()
+
+
+def test_groups_must_agree_on_what_the_shared_state_depends_on():
+    step_together(optimizer := in_two_groups(parameters()))
+    optimizer.param_groups[1]["beta"] = 0.25
+    with pytest.raises(ValueError, match=r"group 1 has beta=0\.25.*one value"):
+        optimizer.step()
+    assert all(entry["step"] == 1 for entry in optimizer.state.values())
+
+
+def test_step_in_backward_refuses_a_total():
+    with (
+        pytest.raises(RuntimeError, match="sum over all parameters"),
+        rules.Spanning(parameters()).step_in_backward(),
+    ):
+        pass
+
+
+SHARED, GROUP = State(shape="shared"), State(shape="group")
+
+
+@pytest.mark.parametrize(
+    ("states", "function", "message"),
+    [
+        ({"d": SHARED}, lambda p, g, d: (p, g.sum()), "not one parameter's"),
+        ({"d": SHARED}, lambda p, g, d, *, step: (p, d + step), "To count the steps"),
+        ({"d": SHARED}, lambda p, g, d: (p, d + 1 if p.numel() > 3 else d), "not one parameter's"),
+        ({"d": SHARED}, lambda p, g, d: (p, d + p.ndim), "in one way"),
+        ({"d": SHARED, "e": GROUP}, lambda p, g, d, e: (p, d + e, e), "one group's"),
+        ({}, lambda p, g: p - sum_over_parameters(g), "reduce the whole tensor"),
+        ({}, lambda p, g: p - (sum_over_parameters(g.sum()) if p.ndim else 0), "as often"),
+        ({"maximize": SHARED}, lambda p, g, maximize: (p, maximize), "cannot be named"),
+        ({"d": State("d1", shape="shared")}, lambda p, g, d, *, d0=1: (p, d), "init='d1'"),
+    ],
+)
+def test_what_cannot_be_shared(states, function, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rule(states)(function)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init": "weights"},
+        {"init": "param", "shape": "rows"},
+        {"init": "param", "nonnegative": True},
+    ],
+)
+def test_a_start_that_a_state_cannot_have(options):
+    with pytest.raises((TypeError, ValueError), match="init"):
+        State(**options)
+
+
+def test_none_as_a_default(device):
+    @rule()
+    def Clipped(p, g, *, limit=None):
+        return p - (g if limit is None else g.clamp(-limit, limit))
+
+    optimizer = Clipped([param := torch.zeros(1, device=device, requires_grad=True)])
+    param.grad = torch.full_like(param, 4.0)
+    for limit, expected in ((None, -4), (0.5, -4.5), (0.0, -4.5), (None, -8.5)):
+        optimizer.param_groups[0]["limit"] = limit
+        optimizer.step()
+        assert param.item() == expected
+    with pytest.raises(ValueError, match="limit must be a number"):
+        Clipped([param], limit=math.nan)
+
+
+def test_a_flag_that_chooses_a_number_is_no_choice_for_each_element():
+    def function(p, g, *, flag):
+        return p - (g * 2).tanh() if flag else p - (g * 3).tanh()
+
+    results = trace.trace(function, [], {"flag": source.option(0)}, symbol.Shape(2))
+    names = [node.name for node in nodes.reached(results) if node.arguments and node.level]
+    assert names == ["mul", "tanh", "sub"]
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda g: g.std(),
+        lambda g: g.var(False),
+        lambda g: torch.var(g + 1000, correction=2),
+        lambda g: g.std(-1, keepdim=True),
+        lambda g: g.var(dim=(-2, -1), unbiased=False, keepdim=True),
+    ],
+)
+def test_std_and_var(device, spread):
+    def function(p, g):
+        return p - spread(g)
+
+    params = parameters(device, torch.float64, [(65, 67), (3, 4, 5)])
+    check_steps(rule()(function)(params), function, {}, tolerance=1e-12)
+
+
+@pytest.mark.cuda
+def test_a_step_never_waits_and_a_graph_replays_it():
+    params = parameters("cuda", shapes=SHAPES)
+    eager, graphed = (in_two_groups(clones(params), skip_nonfinite=True) for _ in range(2))
+    step_together(eager, graphed)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphed.step()
+    for step in (graph.replay, graphed.step, graph.replay):
+        with no_waiting():
+            eager.step()
+            step()
+    graphed.load_state_dict(eager.state_dict())
+    eager.step()
+    graph.replay()
+    assert_same(graphed, eager)
+    assert shared_of(graphed) == shared_of(eager)

@@ -1,0 +1,258 @@
+"""Prodigy, AdamWScheduleFree and CAME, beside their own packages in real training."""
+
+import copy
+import importlib
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+from fused_optim import convert, extras, offload_weights
+from harness import (
+    MODES,
+    assert_same,
+    clones,
+    parameters,
+    params_of,
+    snapshot,
+    step_together,
+    through_a_file,
+)
+
+pytestmark = pytest.mark.compiler
+
+PACKAGES = {"Prodigy": "prodigyopt", "AdamWScheduleFree": "schedulefree", "CAME": "came_pytorch"}
+USUAL = {"Prodigy": {}, "AdamWScheduleFree": {"lr": 0.01}, "CAME": {"lr": 1e-3}}
+# Another value for each argument.
+OTHERS = {
+    "Prodigy": [
+        *(
+            {"lr": 0.5},
+            {"betas": (0.8, 0.9)},
+            {"betas": (0.0, 0.99)},
+            {"beta3": 0.9},
+            {"eps": 1e-3},
+        ),
+        *({"weight_decay": 0.1}, {"weight_decay": 0.1, "decouple": False}, {"d0": 1e-4}),
+        *({"use_bias_correction": True}, {"safeguard_warmup": True}, {"d_coef": 0.5}),
+        {"growth_rate": 1.05},
+    ],
+    "AdamWScheduleFree": [
+        *({"lr": 0.003}, {"betas": (0.8, 0.9)}, {"eps": 1e-3}, {"weight_decay": 0.1}),
+        *({"warmup_steps": 30}, {"r": 0.5}, {"weight_lr_power": 1.0}, {"foreach": False}),
+    ],
+    "CAME": [
+        *({"lr": 3e-4}, {"eps": (1e-6, 1e-4)}, {"clip_threshold": 0.5}, {"weight_decay": 0.1}),
+        {"betas": (0.8, 0.9, 0.99)},
+    ],
+}
+REFUSED = {"Prodigy": [{"slice_p": 11}, {"fsdp_in_use": True}]}
+every_name = pytest.mark.parametrize("name", PACKAGES)
+
+
+def theirs(name):
+    pytest.importorskip(PACKAGES[name])
+    return getattr(importlib.import_module(PACKAGES[name]), name)
+
+
+class Run:
+    """A small network that learns a function, at a rate that rises from zero and then falls."""
+
+    def __init__(
+        self, cls, device="cpu", dtype=torch.float64, prepare=lambda model: None, **options
+    ):
+        torch.manual_seed(0)
+        layers = (
+            nn.Conv1d(2, 8, 3),
+            nn.Flatten(),
+            nn.Tanh(),
+            nn.Linear(48, 96),
+            nn.Tanh(),
+            nn.Linear(96, 2),
+        )
+        self.model = nn.Sequential(*layers).to(device, dtype)
+        nn.init.zeros_(self.model[-1].weight)  # as in LoRA, so that other gradients start at zero
+        prepare(self.model)
+        params, self.steps, self.losses = list(self.model.parameters()), 0, []
+        groups = [{"params": params[::2]}, {"params": params[1::2], "weight_decay": 0.0}]
+        self.optimizer = cls(groups, **USUAL[cls.__name__] | options)
+        self.rate = self.optimizer.defaults["lr"]
+
+    def train(self, steps):
+        getattr(self.optimizer, "train", lambda: None)()
+        for _ in range(steps):
+            self.steps += 1
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.rate * min((self.steps - 1) / 5, 1 - self.steps / 500)
+            x = torch.randn(32, 2, 8, generator=torch.Generator().manual_seed(self.steps))
+            x = x.to(self.model[0].weight)
+            self.model.zero_grad()
+            (loss := (self.model(x) - x[:, 0, :2].sin()).square().mean()).backward()
+            self.optimizer.step()
+            self.losses.append(loss.item())
+        getattr(self.optimizer, "eval", lambda: None)()
+        return self
+
+    def assert_near(self, other):
+        torch.testing.assert_close(
+            self.model.state_dict(), other.model.state_dict(), rtol=0, atol=1e-7
+        )
+        for ours, group in zip(
+            self.optimizer.param_groups, other.optimizer.param_groups, strict=True
+        ):
+            for key in group.keys() & {"d", "d_max", "d_hat", "k", "weight_sum", "scheduled_lr"}:
+                assert float(ours[key]) == pytest.approx(float(group[key]), rel=1e-6)
+
+
+@every_name
+def test_hundreds_of_steps_with_the_defaults(device, name):
+    ours = Run(getattr(extras, name), device).train(300)
+    ours.assert_near(Run(theirs(name), device).train(300))
+    assert ours.losses[-1] < 0.1 * ours.losses[0]
+
+
+@pytest.mark.parametrize(("name", "options"), [(n, o) for n in OTHERS for o in OTHERS[n]], ids=str)
+def test_each_argument(name, options):
+    Run(getattr(extras, name), **options).train(60).assert_near(
+        Run(theirs(name), **options).train(60)
+    )
+
+
+@every_name
+def test_every_argument_is_followed_or_refused(name):
+    ours, given = (
+        inspect.signature(cls).parameters for cls in (getattr(extras, name), theirs(name))
+    )
+    tried = {key for options in OTHERS[name] + REFUSED.get(name, []) for key in options}
+    assert tried == given.keys() - {"params"}
+    shared = [key for key in given if key != "foreach" and given[key].default is not None]
+    assert [ours[key].default for key in shared] == [given[key].default for key in shared]
+    assert list(ours)[: len(given) - 1] == list(given)[:-1]
+    for options in REFUSED.get(name, []):
+        with pytest.raises(ValueError, match=f"cannot follow {min(options)}"):
+            Run(getattr(extras, name), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Prodigy", {"d0": 0}),
+        ("Prodigy", {"eps": 0}),
+        ("CAME", {"clip_threshold": 0}),
+        ("AdamWScheduleFree", {"betas": (0, 0.9)}),
+    ],
+)
+def test_a_value_that_would_be_divided_by(name, options):
+    with pytest.raises(ValueError, match="must be above 0"):
+        Run(getattr(extras, name), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"betas": (0.0, 0.99)}], ids=["usual", "no-mean"])
+@pytest.mark.parametrize("way", ["load", "convert"])
+@every_name
+def test_going_on_from_the_package(name, way, options):
+    options = options if name == "Prodigy" else {}
+    unbroken, ours = (Run(theirs(name), **options).train(30) for _ in range(2))
+    if way == "load":
+        saved = through_a_file(ours.optimizer.state_dict())
+        groups = [{"params": group["params"]} for group in ours.optimizer.param_groups]
+        ours.optimizer = getattr(extras, name)(groups, **USUAL[name])
+        ours.optimizer.load_state_dict(saved)
+    else:  # the old object forwards to the new one
+        assert type(convert(ours.optimizer)) is getattr(extras, name)
+    ours.train(30).assert_near(unbroken.train(30))
+
+
+@pytest.mark.parametrize("mode", ["master-bf16", "stochastic-int8", "offloaded-to-cpu"])
+@every_name
+def test_each_precision_learns_as_well(offloading, name, mode):
+    cls, (dtype, options) = getattr(extras, name), MODES[mode]
+    narrow = Run(cls, offloading, dtype, max_grad_norm=1.0, **options).train(200)
+    wide = Run(cls, offloading, torch.float32, max_grad_norm=1.0).train(200)
+    assert sum(narrow.losses[-50:]) < 1.25 * sum(wide.losses[-50:])
+
+
+@every_name
+def test_weights_on_the_host(name):
+    cls = getattr(extras, name)
+    hosted = Run(cls, dtype=torch.float32, prepare=lambda model: offload_weights(model, "cpu"))
+    hosted.train(20).assert_near(Run(cls, dtype=torch.float32).train(20))
+
+
+def schedule_free(params, **options):
+    return extras.AdamWScheduleFree(params, lr=0.05, **options)
+
+
+def trained(device, mode):
+    dtype, options = MODES[mode]
+    optimizer = schedule_free(parameters(device, dtype, [(65, 67), (5, 7)]), **options)
+    optimizer.train()
+    step_together(optimizer, steps=4)
+    return optimizer
+
+
+each_mode = pytest.mark.parametrize(
+    "mode", ["int8", "master-bf16", "stochastic-int8", "offloaded-to-cpu"]
+)
+
+
+@each_mode
+def test_evaluating_leaves_no_trace(offloading, mode):
+    before = snapshot(optimizer := trained(offloading, mode))
+    masters = [optimizer.master_weight(param) for param in params_of(optimizer)]
+    for _ in range(2):
+        optimizer.eval()
+    for param, y in zip(params_of(optimizer), masters, strict=True):
+        x = y.lerp(optimizer.state_of(param)["z"].to(y), 1 - 1 / 0.9)
+        torch.testing.assert_close(param.detach(), x.to(param.dtype))
+    with pytest.raises(RuntimeError, match="evaluation mode"):
+        optimizer.step()
+    for _ in range(2):
+        optimizer.train()
+    assert_same(optimizer, before)
+
+
+@each_mode
+@pytest.mark.parametrize("saved_in", ["train", "eval"])
+def test_a_checkpoint_of_either_mode_resumes_exactly(offloading, mode, saved_in):
+    getattr(unbroken := trained(offloading, mode), saved_in)()
+    resumed = schedule_free(clones(params_of(unbroken)), **MODES[mode][1])
+    resumed.load_state_dict(through_a_file(unbroken.state_dict(), "cpu"))
+    for optimizer in (twin := copy.deepcopy(unbroken)), unbroken, resumed:
+        optimizer.train()
+    step_together(unbroken, resumed, twin, steps=2)
+    assert_same(resumed, unbroken)
+    assert_same(twin, unbroken)
+
+
+def test_weights_that_are_set_in_evaluation_mode_count():
+    (optimizer := trained("cpu", "int8")).eval()
+    param = params_of(optimizer)[0]
+    param.data[0] = 3.0
+    optimizer.train()
+    optimizer.eval()
+    torch.testing.assert_close(param.data[0], torch.full((67,), 3.0))
+
+
+def test_it_starts_in_evaluation_mode_and_state_that_is_only_made_changes_nothing():
+    optimizer = schedule_free(params := parameters())
+    before = clones(params)
+    with pytest.raises(RuntimeError, match=r"optimizer\.train\(\)"), optimizer.step_in_backward():
+        pass
+    optimizer.init_state()
+    optimizer.train()
+    optimizer.eval()
+    assert_same(params, before)
+
+
+def test_a_schedule_free_step_in_backward():
+    early = copy.deepcopy(plain := trained("cpu", "int8"))
+    for _ in range(2):
+        for optimizer in plain, early:
+            optimizer.zero_grad()
+        sum(param.square().sum() for param in params_of(plain)).backward()
+        plain.step()
+        with early.step_in_backward():
+            sum(param.square().sum() for param in params_of(early)).backward()
+    assert_same(early, plain)
