@@ -120,7 +120,14 @@ def device(request):
 
 
 @pytest.fixture
-def gate(monkeypatch):
+def guarding(monkeypatch):
+    """Lets a torch without CUDA guard tensors too, though it cannot make a stray read raise."""
+    if not hasattr(torch._C, name := "_set_storage_access_error_msg"):
+        monkeypatch.setattr(torch._C, name, lambda *_: None, raising=False)
+
+
+@pytest.fixture
+def gate(monkeypatch, guarding):
     """Holds back the hidden steps of weights on the host."""
     yield (made := late_steps.Gate(monkeypatch))
     made.open()

@@ -165,3 +165,34 @@ def test_lightning(tmp_path, device, gate):
     resumed, resident = fit(on_the_host, 2, path), fit(lambda _: None, 2)
     assert_same(resumed.model.state_dict(), resident.model.state_dict())
     assert [count - seen[0] for count in seen] == [0, 0, 0, 6]
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
+@pytest.mark.parametrize("has_adapters", [False, True])
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_computes_its_own_head_on_the_device(device, tmp_path, kind, has_adapters):
+    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+    from integrations.test_trainer_subclasses import TEXTS, USUAL, tokenizer
+
+    def run(prepare):
+        model, heads = prepare(llama()), []
+        columns = {"prompt": TEXTS[:16], "chosen": TEXTS[16:32], "rejected": TEXTS[32:48]}
+        columns = {key: [f"{text} " for text in texts] for key, texts in columns.items()}
+        model.model.register_forward_hook(lambda *_: heads.append(type(model.lm_head.weight)))
+        trainer = getattr(trl, f"{kind}Trainer")(
+            model,
+            *[prepare(llama())] * (kind == "DPO" and not has_adapters),
+            args=getattr(trl, f"{kind}Config")(tmp_path, **USUAL | {"use_cpu": device == "cpu"}),
+            train_dataset=datasets.Dataset.from_dict(columns if kind == "DPO" else {"text": TEXTS}),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(task_type="CAUSAL_LM") if has_adapters else None,
+        )
+        return trained(trainer), heads
+
+    (ours, heads), (stock, _) = (
+        run(lambda m: offload_weights(m, device)),
+        run(lambda m: m.to(device)),
+    )
+    assert heads
+    assert torch.nn.Parameter not in heads
+    assert_follows(ours, stock)

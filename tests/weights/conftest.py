@@ -8,7 +8,7 @@ LATE = {"prompt": (), "late": ("inward", "kernels", "outward")}
 
 
 @pytest.fixture(autouse=True)
-def _exact(monkeypatch):
+def _exact(monkeypatch, guarding):
     """Small activations travel too, new memory holds NaN, and a GPU's results repeat."""
     monkeypatch.setattr(saved, "SMALLEST_BYTES", 1)
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

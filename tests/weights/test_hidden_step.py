@@ -192,6 +192,13 @@ def test_a_read_that_goes_around_torchs_functions_raises(device, gate):
     assert_same(torch.tensor(head(model).detach()), head(resident))
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_torch_that_cannot_make_such_a_read_raise_hides_nothing(device, gate, monkeypatch):
+    monkeypatch.delattr(torch._C, "_set_storage_access_error_msg")
+    (model, _, _), (resident, _, _) = after_a_step(device, gate)
+    assert_same(torch.tensor(head(model)), head(resident))
+
+
 def test_a_guarded_tensor_is_itself_again_after_any_use(device, gate):
     (model, _, _), _ = after_a_step(device, gate)
     assert isinstance(head(model), torch.nn.Parameter)

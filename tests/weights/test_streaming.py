@@ -1,10 +1,12 @@
 """Forward and backward with the weights on the host give what a resident model gives."""
 
+import collections
 import copy
 import gc
 import itertools
 import signal
 import threading
+import types
 import weakref
 
 import pytest
@@ -444,3 +446,101 @@ def test_a_model_that_is_dropped_gives_its_memory_back(device):
     del model, optimizer
     gc.collect()
     assert not any(part() is not None for part in parts)
+
+
+class Curious(Net):
+    """Its forward does something with the weight of a block, before and after it calls that."""
+
+    before = after = staticmethod(lambda *_: None)
+
+    def forward(self, words):
+        self.before(self, self.layers[1])
+        loss = super().forward(words)
+        self.after(self, next(self.layers[1].parameters()), loss)
+        return loss
+
+
+def hooking(model, layer):
+    if not model.seen:
+        model.seen.append(0)
+        next(layer.parameters()).register_hook(lambda gradient: 2 * gradient)
+        next(layer.parameters()).register_post_accumulate_grad_hook(lambda _: model.seen.append(1))
+
+
+def thawing(model, weight, loss):
+    model.layers[1].requires_grad_(True)
+
+
+USES = {
+    "hooks": {"before": hooking},
+    "freezing": {"before": lambda _, layer: layer.requires_grad_(False), "after": thawing},
+    "assigning": {
+        "before": lambda _, layer: setattr(next(layer.parameters()), "requires_grad", False)
+    },
+    "grad": {
+        "after": lambda m, weight, _: m.seen.append(
+            weight.grad is not None and weight.grad.cpu().clone()
+        )
+    },
+    "clearing": {"after": lambda _, weight, __: setattr(weight, "grad", None)},
+    "autograd.grad": {
+        "after": lambda m, weight, loss: m.seen.extend(
+            torch.autograd.grad(loss, weight, retain_graph=True)
+        )
+    },
+    "inputs": {"after": lambda _, weight, loss: loss.backward(inputs=[weight], retain_graph=True)},
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_inside_forward_a_weight_acts_as_the_parameter(late, use):
+    models = pair(Curious(), late)
+    for model in models:
+        vars(model).update(USES[use], seen=[])
+    accumulate(models, late)
+    assert_alike(*models)
+    assert_same(*(model.seen for model in models))
+
+
+@pytest.mark.parametrize("noticed_by", ["to", "a call"])
+def test_a_forward_that_is_replaced_later_finds_the_weights_on_the_device(late, noticed_by):
+    def forward(self, words):
+        self.seen.append(type(self.head.weight) is nn.Parameter)
+        return type(self).forward(self, words)
+
+    models = pair(Net(), late)
+    for model in models:
+        model.forward, model.seen = types.MethodType(forward, model), []
+        model.to(late) if noticed_by == "to" else model(batch(late))
+        model.seen.clear()
+    accumulate(models, late)
+    assert_alike(*models)
+    assert [model.seen for model in models] == [[False] * 3, [True] * 3]
+    assert_same(copy.deepcopy(models[0])(batch(late)), models[1](batch(late)))
+
+
+def test_inputs_that_know_how_to_move(device):
+    class Encoding(collections.UserDict):
+        def to(self, device):
+            self.data = {key: value.to(device) for key, value in self.items()}
+            return self
+
+    class Reader(nn.Linear):
+        def forward(self, features, packed):
+            assert packed.batch_sizes.is_cpu
+            return super().forward(features["x"]) + super().forward(packed.data)
+
+    model, x = offload_weights(Reader(2, 2), device), torch.ones(3, 2)
+    assert model(Encoding(x=x), nn.utils.rnn.pack_sequence([x])).device.type == device
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "transform",
+    [lambda m, x: torch.func.jacrev(m)(x), lambda m, x: torch.vmap(m)(x), torch.jit.trace],
+)
+def test_a_transform_raises_with_the_remedy(device, transform):
+    model = offload_weights(nn.Linear(2, 2), device)
+    with pytest.raises(RuntimeError, match="without offload_weights"):
+        transform(model, x := torch.ones(3, 2, device=device))
+    assert model(x).shape == (3, 2)

@@ -241,12 +241,12 @@ def refuse_writes(tensor: Tensor) -> None:
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
-def unreadable_alias(tensor: Tensor, reason: str) -> Tensor:
-    """A tensor of the same shape whose values raise. A torch without CUDA gives a plain alias."""
-    alias = tensor.detach()
+def unreadable_alias(tensor: Tensor, reason: str) -> Tensor | None:
+    """A tensor of the same shape whose values raise. A torch without CUDA cannot make one."""
     if forbid := getattr(torch._C, "_set_storage_access_error_msg", None):
-        forbid(alias, reason)
-    return alias
+        forbid(alias := tensor.detach(), reason)
+        return alias
+    return None
 
 
 def with_own_storage(tensor: Tensor) -> Tensor:
@@ -257,6 +257,17 @@ def with_own_storage(tensor: Tensor) -> Tensor:
 def storage_key(tensor: Tensor) -> int:
     """The same for all tensors that share a storage, for as long as that storage lives."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_being_transformed() -> bool:
+    """By torch.func, torch.export or torch.jit.trace."""
+    is_recorded = torch.compiler.is_exporting() or torch._C._is_tracing()
+    return bool(is_recorded or torch._C._are_functorch_transforms_active())
+
+
+def is_being_compiled() -> bool:
+    """Whether torch.compile is looking at a function's tensors, and not running it."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def is_in_backward() -> bool:

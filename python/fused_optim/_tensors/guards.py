@@ -90,15 +90,19 @@ _guarded: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictiona
 
 
 def put(tensor: Tensor, wait: Wait) -> None:
-    """If the memory can also be reached through some other tensor, this waits at once instead."""
+    """If some use of the memory would go unnoticed, this waits at once instead."""
     cls = _CLASSES.get(type(lift(tensor)))
-    if cls is None or tensor.is_inference() or torch_internals.shares_memory(tensor):
+    is_alone = not (tensor.is_inference() or torch_internals.shares_memory(tensor))
+    if (
+        not (cls and is_alone)
+        or (alias := torch_internals.unreadable_alias(tensor, _REASON)) is None
+    ):
         wait()
         return
     vars(tensor)[_KEY] = _Guard(tensor.data, wait)
     _guarded[id(tensor)], tensor.__class__ = tensor, cls
     with torch_internals.without_subclass_functions():
-        tensor.data = torch_internals.unreadable_alias(tensor, _REASON)
+        tensor.data = alias
 
 
 def wait_of(tensor: Tensor) -> Wait | None:

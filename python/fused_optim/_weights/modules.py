@@ -5,14 +5,17 @@ A deep copy of the model streams its own weights. A pickle, or a deep copy of a 
 
 import copy
 import dataclasses
+import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils.rnn import PackedSequence
 
 from .._runtime import interrupts, torch_internals
 from .._runtime.entry import never_compiled
@@ -83,6 +86,7 @@ def install(streamer: Streamer) -> None:
                 torch_internals.set_own_parameters(member, _Lender(own, streamer, block))
         if seat := vars(module).get(_SEAT):
             seat.streamer = streamer
+            _follow_new_forward(module)
         else:
             vars(module).update(
                 {_SEAT: _Seat(streamer, vars(module).get("forward"))},
@@ -101,14 +105,34 @@ def _forward_like(stock: Callable[..., Any]) -> Callable[..., Any]:
         parameters=[own, *signature.parameters.values()]
     )
     forward.__name__, forward.__doc__ = "forward", stock.__doc__
+    vars(forward)[_SEAT] = None
     return forward
+
+
+def _follow_new_forward(module: Module) -> None:
+    """TRL replaces the method with one that may never call ours. A decorator copies our mark."""
+    method = module.forward
+    if getattr(method, "__self__", None) is not module or hasattr(method, _SEAT):
+        return
+    function = method.__func__  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(module, types.MethodType(function, module), args, kwargs)
+
+    vars(forward)[_SEAT] = None
+    vars(module)["forward"] = types.MethodType(forward, module)
 
 
 def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     """A forward hook would not do, since torch calls none after Ctrl-C."""
-    seat = vars(module)[_SEAT]
-    forward = seat.forward or types.MethodType(type(module).forward, module)
-    if (streamer := seat.streamer) is None:
+    forward = vars(module)[_SEAT].forward or types.MethodType(type(module).forward, module)
+    return _run(module, forward, args, kwargs)
+
+
+@functools.partial(never_compiled, recursive=False)
+def _run(module: Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if (streamer := streamer_of(module)) is None:
         return forward(*args, **kwargs)
     is_outermost, depth = _begins_a_pass(streamer), len(streamer.calls)
     try:
@@ -145,12 +169,16 @@ def _on_device(device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
     If any is elsewhere, the others are on the CPU on purpose, as the lengths of sequences may be.
     """
 
-    def moved(value: object) -> object:
+    def moved(value: Any) -> object:
+        if isinstance(value, PackedSequence | Mapping) and hasattr(value, "to"):
+            return copy.copy(value).to(device=device)
         if all(each.device == device for each in torch_internals.tensors_in(value)):
             return value
         return torch_internals.map_instances(Tensor, lambda each: each.to(device), value)
 
-    given = [*args, *kwargs.values()]
+    given = [
+        dict(each) if isinstance(each, UserDict) else each for each in (*args, *kwargs.values())
+    ]
     tensors = list(filter(torch.is_tensor, given)) or torch_internals.tensors_in(given)
     if not all(each.is_cpu for each in tensors):
         return args, kwargs
@@ -159,7 +187,9 @@ def _on_device(device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _apply(module: Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """What `to`, `cuda` and `half` call. Trainers use those to move every model to the GPU."""
-    if (streamer := streamer_of(module)) and not isinstance(fn, _StayingOnTheHost):
+    if streamer := streamer_of(module):
+        _follow_new_forward(module)
+    if streamer and not isinstance(fn, _StayingOnTheHost):
         fn = _StayingOnTheHost(fn, streamer.survey.device, set(map(id, module.buffers())))
     return torch_internals.apply_of(type(module))(module, fn, *args, **kwargs)
 

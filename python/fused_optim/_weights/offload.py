@@ -60,6 +60,8 @@ def _indexed(given: torch.device | str | int) -> torch.device:
         return torch.device("cpu")
     if device.type not in layouts.NATIVE_DEVICES or not torch.cuda.is_available():
         raise ValueError(f"offload_weights cannot compute on {device}, which is no available GPU")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"offload_weights cannot compute on {device}: there are {count} GPUs")
     return torch.device(
         "cuda", torch.cuda.current_device() if device.index is None else device.index
     )

@@ -104,15 +104,15 @@ class Streamer:
         if param is None:
             return None
         self._ask_for(block)
-        twin = self._twin_of(param)
+        twin = self._twin_of(param, is_lent=True)
         if not self.calls:
             self._twins.forget()
         return twin
 
-    def _twin_of(self, param: Tensor) -> Tensor:
+    def _twin_of(self, param: Tensor, is_lent: bool = False) -> Tensor:
         if (found := weight.of(param)) is None:
             return param.to(self.survey.device)
-        return self._twins.of(found, self._copies.values_of(found))
+        return self._twins.of(found, self._copies.values_of(found), is_lent)
 
     @contextlib.contextmanager
     def _with_twins(self, module: Module) -> Iterator[None]:

@@ -63,6 +63,13 @@ class Survey:
     def _check(self) -> None:
         if any(map(torch_internals.is_managed_by_fsdp, self.model.modules())):
             raise RuntimeError(_SHARDED)
+        if torch_internals.is_being_transformed() and any(
+            isinstance(each, Parameter) for each in self.model.parameters()
+        ):
+            raise RuntimeError(
+                "torch.func, torch.export and torch.jit cannot follow weights that are on the "
+                "host. Load the state dict into a model without offload_weights, and use that"
+            )
         new: dict[str, Parameter] = {}
         for name, param in self.model.named_parameters():
             if shards.is_sharded(param):
