@@ -18,9 +18,9 @@ from fused_optim import extras
 DEVICE = fused_optim.device.get_device_name()
 # Our class, the original's import path, and a rate that suits adapters.
 OPTIMIZERS = {
-    "prodigy": (extras.Prodigy, "prodigyopt.Prodigy", 1.0),
-    "schedule-free": (extras.AdamWScheduleFree, "schedulefree.AdamWScheduleFree", 1e-3),
-    "came": (extras.CAME, "came_pytorch.CAME", 1e-4),
+    "prodigy": (extras.Prodigy, "prodigyopt:Prodigy", 1.0),
+    "schedule-free": (extras.AdamWScheduleFree, "schedulefree:AdamWScheduleFree", 1e-3),
+    "came": (extras.CAME, "came_pytorch:CAME", 1e-4),
 }
 
 
@@ -88,7 +88,7 @@ def main() -> None:
     arguments = parse_arguments()
     ours, path, _ = OPTIMIZERS[arguments.optimizer]
     print(f"fused_optim on {DEVICE}: {train(arguments, ours)}")
-    print(f"{path.partition('.')[0]} on {DEVICE}: {train(arguments, arguments.original)}")
+    print(f"{path.partition(':')[0]} on {DEVICE}: {train(arguments, arguments.original)}")
 
 
 if __name__ == "__main__":

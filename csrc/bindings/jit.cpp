@@ -30,12 +30,13 @@ py::bytes compile_for_gpu(const std::string& source, const std::vector<std::stri
 }
 
 // compile(gpu, index among StepVariants, whether it is for statistics) returns a Compiled.
-Program make_program(u32 scalars_bytes, u8 buffers, py::object compile) {
+Program make_program(u32 scalars_bytes, u8 buffers, bool flattens, py::object compile) {
   Program program =
       traced_program(scalars_bytes, [compile](Device device, int variant, bool statistics) {
         return compile(device.gpu, variant, statistics).cast<Compiled>();
       });
   program.buffers = buffers;
+  program.flattens = flattens;
   return program;
 }
 

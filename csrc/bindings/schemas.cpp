@@ -216,6 +216,11 @@ void define_schemas(py::module_& module) {
            [](const Schema& s, std::size_t ndim) { return buffers_for(s.plain, ndim); })
       .def("take_ranges_of", &Schema::take_ranges_of)
       .def("sums_for", sums_for)
+      .def("flattens",
+           [](const Schema& s, std::size_t ndim) {
+             const Program* program = s.plain.program_for(ndim);
+             return program && program->flattens;
+           })
       .def_property_readonly("side_spaces",
                              [](const Schema& s) {
                                py::dict spaces;

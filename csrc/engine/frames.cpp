@@ -1,17 +1,25 @@
 #include "engine/frames.h"
 
+#include <functional>
 #include <initializer_list>
+#include <numeric>
 
 namespace fo {
 
-std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim) {
+std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim, bool flattens) {
+  if (flattens)
+    return {1, shape[0], std::accumulate(shape + 1, shape + ndim, i64{1}, std::multiplies())};
   i64 matrices = 1;
   for (int dim = 0; dim < ndim - 2; ++dim) matrices *= shape[dim];
   return {matrices, ndim > 1 ? shape[ndim - 2] : 1, ndim > 0 ? shape[ndim - 1] : 1};
 }
 
-Frame frame_of(const View& dense) {
-  const auto [matrices, rows, columns] = lengths_of(dense.shape, dense.ndim);
+bool can_flatten(const View& dense) {
+  return dense.size == 0 || dense.shape[0] == 1 || dense.strides[0] == dense.size / dense.shape[0];
+}
+
+Frame frame_of(const View& dense, bool flattens) {
+  const auto [matrices, rows, columns] = lengths_of(dense.shape, dense.ndim, flattens);
   Frame frame{};
   frame.whole_lengths[0] = frame.matrices = matrices;
   frame.whole_lengths[1] = frame.rows = rows;
@@ -20,7 +28,7 @@ Frame frame_of(const View& dense) {
   frame.box = {{}, matrices, rows, columns};
 
   // The stride of an axis of one element means nothing, so it is chosen to fit the other axis.
-  const bool has_strides = dense.size > 0;
+  const bool has_strides = dense.size > 0 && !flattens;
   frame.column_stride = has_strides && columns > 1 ? dense.strides[dense.ndim - 1] : 1;
   frame.row_stride =
       has_strides && rows > 1 ? dense.strides[dense.ndim - 2] : frame.column_stride * columns;

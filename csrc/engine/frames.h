@@ -9,10 +9,13 @@
 namespace fo {
 
 // Its matrices, rows and columns.
-std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim);
+std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim, bool flattens = false);
 
 // The members up to `box`, for a tensor that is whole.
-Frame frame_of(const View& dense);
+Frame frame_of(const View& dense, bool flattens = false);
+
+// Whether the first dimension is the slowest in memory, as a Program that flattens needs it to be.
+bool can_flatten(const View& dense);
 
 // For `size` elements from `begin`, of which there is at least one.
 Frame piece_of(Frame whole, i64 begin, i64 size);

@@ -41,6 +41,8 @@ struct Program {
   std::vector<Exchange> exchanges = {};
   // A program that has this runs in waves (engine/waves.h). It fits the options to a matrix.
   void (*fit_to)(Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration) = nullptr;
+  // Whether it sees a tensor as one matrix, whose rows are the first dimension.
+  bool flattens = false;
 
   // These follow from the stages. For each side space, how many sums and kept slots they have.
   int sums[kSideSpaces] = {}, kept[kSideSpaces] = {};

@@ -32,11 +32,11 @@ bool has_single_numbers(const View& view) {
 }
 
 // Of a parameter whose part on this rank is `weights`.
-Frame frame_of_shard(py::handle param, const View& weights) {
+Frame frame_of_shard(py::handle param, const View& weights, bool flattens) {
   static const py::handle name = intern("shape");
   const auto shape = param.attr(name).cast<std::vector<std::int64_t>>();
-  Frame frame = frame_of(weights);
-  const auto lengths = lengths_of(shape.data(), static_cast<int>(shape.size()));
+  Frame frame = frame_of(weights, flattens);
+  const auto lengths = lengths_of(shape.data(), static_cast<int>(shape.size()), flattens);
   std::copy(lengths.begin(), lengths.end(), frame.whole_lengths);
   return frame;
 }
@@ -115,6 +115,7 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
                                : form.program_for(weights.ndim);
   if (!program || (origin.precision.averages && !state.average)) return false;
   if (origin.precision.warms_up && !state.average_count) return false;
+  if (program->flattens && !can_flatten(weights)) return false;
 
   std::optional<StateLocations::Location> location =
       StateLocations::Location{weights.device, origin.route.value_or(Route::kResident)};
@@ -175,7 +176,8 @@ FO_INLINE void Plan::add_shape(const Group& group, const Origin& origin, const V
   Worklist& work = *group.work;
   if (program.needs_frames) {
     tensor.frame = &work.frames.emplace_back(
-        origin.is_sharded ? frame_of_shard(origin.param, weights) : frame_of(weights));
+        origin.is_sharded ? frame_of_shard(origin.param, weights, program.flattens)
+                          : frame_of(weights, program.flattens));
   }
   if (origin.shard && formats.is_random() && (origin.shard->map.first || formats.is_scattered)) {
     work.shards.push_back({origin.shard->map, tensor.tensor_index});

@@ -18,7 +18,8 @@ from ._optimizers.lamb import FusedLAMB
 from ._optimizers.lion import FusedLion
 from ._optimizers.muon import FusedMuon
 from ._optimizers.muon_groups import muon_groups
-from ._optimizers.rule import State, rule, sum_over_parameters
+from ._optimizers.rule import rule, sum_over_parameters
+from ._optimizers.rule_states import State
 from ._optimizers.sgd import FusedSGD
 from ._options.offload import Offload
 from ._runtime import admission as _admission

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ._optimizers import published
-from ._optimizers.rule import State, like_adam, rule, sum_over_parameters
+from ._optimizers.rule import like_adam, rule, sum_over_parameters
+from ._optimizers.rule_states import State
 
 __all__ = [
     "CAME",
@@ -139,7 +140,7 @@ def NovoGrad(
     state={
         **_MOMENTS,
         "s": State(),
-        "p0": State(init="param", exact=True),
+        "p0": State(init="param"),
         **dict.fromkeys(["d", "d_max", "d_hat"], State(shape="shared", init="d0")),
         **dict.fromkeys(["d_numerator", "d_denom", "k"], State(shape="shared")),
     }
@@ -207,7 +208,7 @@ def Prodigy(
 @published.schedule_free
 @rule(
     state={
-        "z": State(init="param", exact=True),
+        "z": State(init="param"),
         "exp_avg_sq": State(nonnegative=True),
         **dict.fromkeys(["k", "weight_sum", "scheduled_lr"], State(shape="group")),
         "lr_max": State(shape="group", init=-1.0),

@@ -93,6 +93,13 @@ def test_the_trainer_evaluates_and_chooses_on_the_average(tmp_path):
 def test_evaluate_average_needs_averages(tmp_path):
     with pytest.raises(ValueError, match="needs an optimizer with ema_decay"):
         trained(trainer_of(tmp_path), evaluate_average=True)
+    with pytest.raises(ValueError, match="save_weights_only"):
+        fit(
+            tmp_path,
+            functools.partial(FusedAdamW, ema_decay=0.9),
+            weights_only=True,
+            evaluate_average=True,
+        )
     with pytest.raises(ValueError, match="save_only_model"):
         attach(trainer_of(tmp_path, save_only_model=True), evaluate_average=True, ema_decay=0.9)
     with pytest.raises(ValueError, match="needs an optimizer with ema_decay"):
@@ -106,13 +113,15 @@ class Validated(Module):
     def validation_step(self, batch):
         self.seen.append({key: value.clone() for key, value in self.state_dict().items()})
 
+    test_step = validation_step
+
     def configure_optimizers(self):
         return self.make(self.parameters())
 
 
-def fit(folder, make, checkpoint=None, validates=True, **options):
+def fit(folder, make, checkpoint=None, validates=True, weights_only=False, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        folder, "{step}", save_top_k=-1, every_n_train_steps=2
+        folder, "{step}", save_top_k=-1, every_n_train_steps=2, save_weights_only=weights_only
     )
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -147,3 +156,7 @@ def test_lightning_validates_on_the_average(tmp_path):
     with plain.optimizers[0].ema_weights():
         assert_same(dict(plain.model.state_dict()), ours.model.seen[-1])
     assert_same(dict(torch.load(tmp_path / "b/step=8.ckpt")["state_dict"]), plain.model.seen[-1])
+    ours.test(
+        dataloaders=torch.utils.data.DataLoader(batches(1)), ckpt_path=tmp_path / "b/step=2.ckpt"
+    )
+    assert_same(ours.model.seen[-1], ours.model.seen[0])

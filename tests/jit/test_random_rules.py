@@ -26,10 +26,13 @@ REDUCTIONS = ["sum", "mean", "amax", "amin", "norm", "var", "std"]
 REDUCED = {"param": [], "rows": [-1], "columns": [-2], "scalar": [None]}
 
 
-def reduce(value, name, dim):
+def reduce(value, name, dim, flattens=False):
     options = {"correction": 0} if name in ("var", "std") else {}  # an axis may have one element
     if dim is None:
         result, count = getattr(value, name)(**options), value.numel()
+    elif flattens:  # over all dimensions but the first
+        result = getattr(value, name)(dim=tuple(range(1, value.ndim)), keepdim=True, **options)
+        count = value.numel() / result.numel()
     else:
         result, count = getattr(value, name)(dim=dim, keepdim=True, **options), value.size(dim)
     return (
@@ -44,7 +47,8 @@ def mean_over_parameters(value, _):
 def draw_rule(seed):
     """A straight-line program over a growing list of values, some of which become the results."""
     draw = random.Random(seed)
-    shapes = [draw.choice(list(REDUCED)) for _ in range(3)]
+    flattens = seed % 4 == 3
+    shapes = [draw.choice(["param", "scalar"] if flattens else list(REDUCED)) for _ in range(3)]
     states = {f"s{at}": State(init=0.25 * at, shape=shape) for at, shape in enumerate(shapes)}
     states |= {"start": State(init="param"), "shared": State(init=0.5, shape="shared")}
     is_single = [False, False, *(shape == "scalar" for shape in shapes), False, True]
@@ -69,7 +73,9 @@ def draw_rule(seed):
         for operation, a, b in steps:
             is_reduction = isinstance(operation, str)
             values.append(
-                reduce(values[a], operation, b) if is_reduction else operation(values[a], values[b])
+                reduce(values[a], operation, b, flattens)
+                if is_reduction
+                else operation(values[a], values[b])
             )
         new = []
         for (at, name), shape in zip(picks, shapes, strict=True):

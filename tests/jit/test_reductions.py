@@ -231,7 +231,6 @@ def test_lamb_as_a_rule_costs_and_gives_what_the_built_in_one_does(device):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda p, g: p - g.std(), "`std`"),
         (lambda p, g: p - g.median(), "`median`"),
         (lambda p, g: p - torch.max(g, 0), "`max`.*use amax"),
         (lambda p, g: p - g.sum(dtype=torch.float64), "`sum` with these arguments"),
@@ -274,3 +273,17 @@ def test_parameters_that_a_rule_cannot_take():
         cls(parameters(dtype=torch.complex64, shapes=[(3, 3)]))
     with pytest.raises(ValueError, match="keepdim=True"):
         rule()(lambda p, g: p - g.mean(-1))(parameters(shapes=[(3,), (3, 3)]))
+
+
+@pytest.mark.parametrize("offload", [None, "state"])
+def test_a_reduction_over_all_dimensions_but_the_first(offloading, offload):
+    params = parameters(offloading, shapes=[*SHAPES, (1, 4, 3, 3), (130, 70, 3, 3)])
+    params.append(laid_out(torch.randn(9, 40, 3, 5).to(offloading), (0, 2, 3, 1)))
+    check_steps(rules.ClippedFilters(params, offload=offload), rules.clipped_filters, {})
+
+
+def test_what_cannot_go_with_a_reduction_over_all_dimensions_but_the_first():
+    with pytest.raises(ValueError, match="contiguous or channels_last"):
+        rules.ClippedFilters([laid_out(torch.randn(3, 4, 5, 6), (1, 0, 2, 3))])
+    with pytest.raises(TypeError, match="a rule cannot"):
+        rule()(lambda p, g: p - g.sum((1, 2, 3), keepdim=True) - g.sum(-1, keepdim=True))

@@ -9,7 +9,7 @@ import torch
 
 import rules
 from eager import check_steps
-from fused_optim import State, rule, sum_over_parameters
+from fused_optim import State, convert, rule, sum_over_parameters
 from fused_optim._jit import nodes, source, symbol, trace
 from harness import (
     NAN,
@@ -92,6 +92,22 @@ def test_a_new_group_joins_the_shared_state_and_starts_its_own(device):
     step_together(optimizer)
     (reach, first), (same, second) = shared_of(optimizer)
     assert (same, first, second) == (reach, pytest.approx(0.3), 0.1)
+
+
+def test_state_starts_as_its_own_groups_option():
+    cls = rule({"r": State("r0", shape="group")})(lambda p, g, r, *, r0=1.0: (p - r, r))
+    optimizer = cls([{"params": parameters()}, {"params": parameters(), "r0": 5.0}])
+    optimizer.add_param_group({"params": parameters(), "r0": 7.0})
+    assert [group["r"] for group in optimizer.param_groups] == [1, 5, 7]
+    convert(optimizer, r0=2.0).add_param_group({"params": parameters()})
+    assert [group["r"] for group in optimizer.param_groups] == [2, 5, 7, 2]
+
+
+def test_state_that_starts_as_the_weights_is_never_rounded():
+    optimizer = rules.Spanning(params := parameters(shapes=[(65, 67)]), state_dtype="int8")
+    start = params[0].detach().clone()
+    step_together(optimizer, steps=2)
+    assert_same(optimizer.state_of(params[0])["start"], start)
 
 
 def test_a_logged_value_does_not_change_afterwards(device):

@@ -256,3 +256,9 @@ def test_a_schedule_free_step_in_backward():
         with early.step_in_backward():
             sum(param.square().sum() for param in params_of(early)).backward()
     assert_same(early, plain)
+
+
+def test_a_first_d_that_is_given_to_convert():
+    ours = Run(theirs("Prodigy"))
+    convert(ours.optimizer, d0=1e-3)
+    ours.train(10).assert_near(Run(theirs("Prodigy"), d0=1e-3).train(10))

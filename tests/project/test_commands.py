@@ -194,3 +194,13 @@ def test_the_sharded_example_resumes_on_another_number_of_ranks(device, tmp_path
     started, saved, resumed, ended = losses
     assert started > saved == resumed > ended
     assert float(re.search(r"(\S+) bytes of state", run.stdout)[1]) < 4.2
+
+
+@pytest.mark.compiler
+def test_the_adapters_example_reaches_the_loss_of_prodigyopt():
+    for package in ("peft", "prodigyopt"):
+        pytest.importorskip(package)
+    report = python(ROOT / "examples/adapters.py", "--steps", 16, "--context", 8).stdout
+    (before, ours), (_, theirs) = (map(float, x) for x in re.findall(r"(\S+) to (\S+);", report))
+    assert ours < before - 0.01
+    assert ours == pytest.approx(theirs, abs=1e-3)

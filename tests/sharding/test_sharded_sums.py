@@ -211,3 +211,18 @@ def under_fsdp1():
 
 def test_fsdp1_is_refused(ranks, device):
     ranks.run(device, 2, under_fsdp1)
+
+
+def filters_like_unsharded():
+    layouts = [((5, 7, 3, 9), [Shard(dim)], False) for dim in (0, 1, 3)] + [
+        ((2, 3, 1, 1), [Shard(0)], False)
+    ]
+    pair = both(rules.ClippedFilters, "master", row()[0], layouts)
+    for optimizer in pair:
+        step_on_known_gradients(optimizer, range(2))
+    assert_alike(*pair)
+
+
+@pytest.mark.compiler
+def test_a_reduction_over_all_dimensions_but_the_first(ranks, device):
+    ranks.run(device, 3, filters_like_unsharded)

@@ -59,7 +59,7 @@ EveryReduction = rule(state=SIDES)(every_reduction)
 
 
 SPANNING = {
-    "start": State(init="param", exact=True),
+    "start": State(init="param"),
     "reach": State(init="first", shape="shared"),
     "count": State(shape="group"),
 }
@@ -74,6 +74,19 @@ def spanning(p, g, start, reach, count, *, lr=0.1, beta=0.75, first=0.5):
 
 Spanning = rule(state=SPANNING)(spanning)
 Spanning.__qualname__ = "Spanning"  # for pickle
+
+
+def clipped_filters(p, g, *, lr=0.1, limit=0.5):
+    """Adaptive clipping (Brock et al., 2021), of a gradient whose filters are centred."""
+    if p.ndim < 2:
+        return p - lr * g
+    others = tuple(range(1, p.ndim))
+    g = g - g.mean(others, keepdim=True)
+    sizes = [torch.linalg.vector_norm(each, dim=others, keepdim=True) for each in (p, g)]
+    return p - lr * g * (limit * sizes[0] / (sizes[1] + 1e-3)).clamp(max=1) + 0.01 * sizes[0].mean()
+
+
+ClippedFilters = rule()(clipped_filters)
 
 
 def source_of(factor, function=lambda p, g, m, factor: (p - factor * m.tanh(), m + g)):

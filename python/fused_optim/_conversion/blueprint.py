@@ -36,6 +36,8 @@ class Blueprint:
         groups, given = [dict(group) for group in self.groups], dict(options)
         spec_of(self.cls).respell(given)
         overrule(groups, self.keywords, given)
+        for group in () if self.state else groups:
+            spec_of(self.cls).restart(group)
         keywords = dict(self.keywords)
         if given.keys() & DECAY_ALIASES:
             keywords.pop("decoupled_weight_decay", None)

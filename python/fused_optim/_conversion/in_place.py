@@ -32,6 +32,8 @@ def give_options(optimizer: FusedOptimizer, options: Mapping[str, Any]) -> Fused
     for group, live in zip(groups, tables.groups, strict=True):
         group.update({key: known[key] for key in given.keys() - live.keys()})
     overrule(groups, known, given)
+    for group in [defaults] if tables.state else [defaults, *groups]:
+        spec.restart(group)
     for at, group in enumerate(groups):
         spec.schema.check(group, defaults, at)
         precision = spec.schema.precision_of(group, defaults, at)
@@ -44,7 +46,7 @@ def give_options(optimizer: FusedOptimizer, options: Mapping[str, Any]) -> Fused
     if where != core.placement.offload:
         core.place(where)
         core.welcome(tables.params(), tables)
-    tables.defaults.update(given)
+    tables.defaults.update(defaults)
     for group, live in zip(groups, tables.groups, strict=True):
         live.update(group)
     return optimizer

@@ -45,7 +45,7 @@ def programs_of(
     may_be_none = [key for key, value in defaults.items() if value is None]
     signed = [each.is_signed for each in arrays]
     exact = [each.is_exact or each.level != Level.ELEMENTS for each in arrays]
-    known: dict[tuple[source.Source, int], _C.Program] = {}
+    known: dict[tuple[source.Source, int, bool], _C.Program] = {}
     sharings: list[shared.Sharing] = []
 
     def program_for(shape: symbol.Shape) -> _C.Program:
@@ -67,12 +67,12 @@ def programs_of(
         updates = {b.name: new for b, new in zip(buffers, traced[1:], strict=False) if not b.level}
         sharings.append(shared.sharing_of(updates, options, totals, passes))
         shared.check_alike(sharings[0], sharings[-1])
-        if (written.source, used) not in known:
+        if (key := (written.source, used, bool(shape.flattens))) not in known:
             is_signed = [each.is_signed for each in buffers]
-            verify.verify(function, results, inputs, is_signed, keywords, defaults, shape.ndim)
+            verify.verify(function, results, inputs, is_signed, keywords, defaults, shape)
             name = getattr(function, "__name__", "Rule")
-            known[written.source, used] = _program(name, written, used, passes)
-        return known[written.source, used]
+            known[key] = _program(name, written, used, bool(shape.flattens), passes)
+        return known[key]
 
     by_ndim: dict[int, _C.Program] = {}
     misfits: dict[int, symbol.Misfit] = {}
@@ -131,6 +131,8 @@ def _used_states(
         if shape.matters and state not in touched:
             continue
         used |= 1 << index
+        if shape.flattens and state.level in (Level.ROWS, Level.COLUMNS):
+            shape.choose(flattens=False)  # raises
         if state.level == Level.COLUMNS and shape.ndim < 2:
             raise symbol.Misfit(f"the state {buffer.name!r} needs a parameter that has columns")
         if (level := nodes.level_of(changes.get(state, state))) & ~state.level:
@@ -141,9 +143,11 @@ def _used_states(
     return used
 
 
-def _program(name: str, written: source.Written, used: int, passes: Sequence[Pass]) -> _C.Program:
+def _program(
+    name: str, written: source.Written, used: int, flattens: bool, passes: Sequence[Pass]
+) -> _C.Program:
     load = functools.partial(kernels.load, name, written.source)
-    program = _C.Program(written.scalars_bytes, used, load)
+    program = _C.Program(written.scalars_bytes, used, flattens, load)
     exchanges = 0
     for stage in written.stages:
         for _ in range(exchanges, exchanges := stage.turn):

@@ -20,17 +20,39 @@ class Shape:
 
     ndim: int
     matters: bool = False  # whether the trace may differ for another number of dimensions
+    # Whether the kernels see the first dimension as rows and all others as columns. None until the
+    # rule has named a dimension.
+    flattens: bool | None = None
+
+    def axes(self, dims: Sequence[object]) -> frozenset[int]:
+        named = sorted(
+            dim % self.ndim
+            for dim in dims
+            if isinstance(dim, int) and -self.ndim <= dim < self.ndim
+        )
+        if self.ndim > 3 and len(dims) == len(named) and named == list(range(1, self.ndim)):
+            self.choose(flattens=True)
+            return frozenset([-1])
+        return frozenset(map(self.axis, dims))
+
+    def choose(self, flattens: bool) -> None:
+        if self.flattens not in (None, flattens):
+            raise Misfit(
+                f"with {self.ndim} dimensions, a rule cannot both reduce all but the first, and "
+                "use one of the last two or state for rows or columns"
+            )
+        self.matters, self.flattens = True, flattens
 
     def axis(self, dim: object) -> int:
         """-1 or -2, or raises."""
-        self.matters = True
+        self.choose(flattens=False)
         if not isinstance(dim, int):
             raise TypeError(f"a dimension must be a constant integer, not {type(dim).__name__}")
         ndim = max(self.ndim, 1)  # torch lets a 0-d tensor have one dimension here
         if not max(-2, -ndim) <= (axis := dim - ndim if dim >= 0 else dim) < 0:
             raise Misfit(
                 f"a rule cannot use dimension {dim} of a tensor with {self.ndim} dimensions: only "
-                "the last two can be named. Branch on `param.ndim` if the rule needs both"
+                "the last two, or all but the first, can be named. Branch on `param.ndim`"
             )
         return axis
 
@@ -149,7 +171,7 @@ def _reduce(name: str, args: Sequence[object], kwargs: dict[str, object]) -> Val
     value = unwrap(operand)
     axes: Axes = None
     if dims := dim if isinstance(dim, Sequence) else [dim] * (dim is not None):
-        axes = frozenset(map(shape.get().axis, dims))
+        axes = shape.get().axes(dims)
         if len(axes) >= shape.get().ndim and (not keepdim or len(axes) == 1):
             axes = None  # they are all that it has
         elif keepdim is not True:

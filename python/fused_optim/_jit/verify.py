@@ -31,11 +31,13 @@ def verify(
     signed: Sequence[bool],
     nodes: Mapping[str, Any],
     defaults: Mapping[str, Any],
-    ndim: int,
+    traced_for: symbol.Shape,
 ) -> None:
     """`nodes` is what `trace` was given. `defaults` may have REQUIRED."""
     generator = torch.Generator("cpu").manual_seed(0)
-    shape = (1,) * (ndim - 3) + _SHAPES[min(ndim, 3)]
+    sample = _SHAPES[min(traced_for.ndim, 3)]
+    shape = sample[:1] + (1,) * (traced_for.ndim - 3) + sample[1:]
+    seen = (shape[0], math.prod(shape[1:])) if traced_for.flattens else shape
     given = [PARAM, GRAD, *states]
     drawn = (
         torch.randn(
@@ -44,18 +46,25 @@ def verify(
         for n in given
     )
     tensors = [t if s else t.abs() for t, s in zip(drawn, [True, True, *signed], strict=True)]
-    lengths = (math.prod(shape[:-2]), *(1, 1, *shape)[-2:])
+    lengths = (math.prod(seen[:-2]), *(1, 1, *seen)[-2:])
+    arrays = [t.reshape(seen) if t.shape == shape else t for t in tensors]
     agree = functools.partial(_agree, shape)
 
+    def unflattened(value: Tensor) -> Tensor:
+        return value.expand(seen).reshape(shape) if value.ndim == len(seen) < len(shape) else value
+
     for numbers in _samples(defaults, "step" in nodes):
-        named = zip([*given, *LENGTHS], [*tensors, *lengths], strict=True)
+        named = zip([*given, *LENGTHS], [*arrays, *lengths], strict=True)
         inputs: dict[str, Any] = {node.name: value for node, value in named}
         for key, value in numbers.items():
             pairs = zip(_items(nodes[key]), _items(value), strict=True)
             inputs.update(
                 (node.name, math.nan if number is None else number) for node, number in pairs
             )
-        traced = {d: evaluate(results, inputs, d, shape) for d in (torch.float32, torch.float64)}
+        traced = {
+            dtype: [unflattened(each) for each in evaluate(results, inputs, dtype, seen)]
+            for dtype in (torch.float32, torch.float64)
+        }
         for dtype, values in traced.items():
             eager = _call(function, [tensor.to(dtype) for tensor in tensors], numbers)
             if eager and not all(map(agree, eager, values, *traced.values())):

@@ -184,6 +184,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._spec.respell(param_group)
             normalize(param_group, self.defaults)
+            given = dict(param_group)
+            self._spec.restart(param_group)
+            param_group.update(given)
         # Hide the existing groups from torch, whose duplicate check is quadratic; ours runs below.
         without_groups: Any = types.SimpleNamespace(param_groups=[], defaults=self.defaults)
         torch.optim.Optimizer.add_param_group(without_groups, param_group)

@@ -12,71 +12,15 @@ from torch import Tensor
 
 from .. import _C
 from .._jit import programs, source, symbol
-from .._jit.nodes import Level
-from .._jit.shared import Sharing
 from .._options import signatures
 from .._options.argument_docs import arguments_as_in
-from .._options.common import DEFAULTS, KEYWORDS, Params
+from .._options.common import KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
-from .._options.rule_spec import NAME_KEY, RuleSpec, SharedState
-from .._state import formats
+from .._options.rule_spec import NAME_KEY, RuleSpec
+from .._tensors import layouts, shards
 from .adam import FusedAdam
 from .base import FusedOptimizer
-
-# A rule may have a hyperparameter with one of these names, and then does without that keyword.
-_YIELDING = {"offload", "ema_decay", "ema_warmup", "statistics", "skip_spikes"}
-_RESERVED = {"self", "params", "param_names", NAME_KEY, *DEFAULTS} - _YIELDING
-_LEVELS = {
-    "param": Level.ELEMENTS,
-    "rows": Level.ROWS,
-    "columns": Level.COLUMNS,
-    "scalar": Level.TENSOR,
-    "group": Level.OPTIONS,
-    "shared": Level.OPTIONS,
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class State:
-    """How one of a rule's arrays of state starts, and is stored.
-
-    Args:
-        init: every element's value before the first step. "param" starts the state as the weights.
-            State that lives in the groups may name a hyperparameter, and starts as the value that
-            the constructor was given.
-        nonnegative: promises that it is never below zero, which gives 8-bit state another bit.
-        shape: "param" is the parameter's shape. "rows" is that shape with the last dimension
-            reduced to 1, and "columns" with the one before it. "scalar" is one number. These
-            three stay float32. "shared" is one number for the whole optimizer, and "group" one for
-            each group. These two are float64, and live in `param_groups` under their names.
-        exact: keeps it float32 whatever `state_dtype` is.
-    """
-
-    init: float | str = 0.0
-    nonnegative: bool = False
-    shape: str = "param"
-    exact: bool = False
-
-    def __post_init__(self) -> None:
-        if (shape := str(self.shape).lower()) not in _LEVELS:
-            raise ValueError(f"shape must be one of {list(_LEVELS)}, not {self.shape!r}")
-        object.__setattr__(self, "shape", shape)
-        if isinstance(self.init, str) and self.init.lower() == "param" == shape:
-            object.__setattr__(self, "init", "param")
-        elif not isinstance(self.init, str | numbers.Real) or (
-            isinstance(self.init, str) and _LEVELS[shape]
-        ):
-            raise TypeError(
-                "init must be a number, or 'param' for a state of the parameter's shape, or a "
-                f"hyperparameter's name for a shared one, not {self.init!r}"
-            )
-        if self.nonnegative and (
-            self.init == "param" or not (isinstance(self.init, str) or self.init >= 0)
-        ):
-            raise ValueError(f"a nonnegative state cannot have init={self.init}")
-        for name, flag in ("nonnegative", self.nonnegative), ("exact", self.exact):
-            if isinstance(flag, str):
-                raise TypeError(f"{name} must be True or False, not {flag!r}")
+from .rule_states import LEVELS, RESERVED, State, check_shared, read_states, shared_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +43,17 @@ class TracedSpec(RuleSpec):
         reason = self.refusals.get(min(param.ndim, programs.MOST_DIMENSIONS + 1))
         if reason and may_get_gradient(param):
             raise ValueError(f"{what} has shape {tuple(param.shape)}, and {reason}")
+        local = shards.local_part(param)
+        if (
+            self.schema.flattens(local.ndim)
+            and local.numel()
+            and len(local) > 1
+            and layouts.dense_strides(local)[0] * len(local) != local.numel()
+        ):
+            raise ValueError(
+                f"{what} has its first dimension inside another in memory, so the rule cannot "
+                "reduce all the others. Make it contiguous or channels_last"
+            )
 
 
 class RuleOptimizer(FusedOptimizer):
@@ -117,7 +72,7 @@ def rule(
     `step`, which counts from 1. The class takes them, and the options that all optimizers share.
 
     It may use element-wise operations, and reductions over a whole tensor or along one of its last
-    two dimensions.
+    two dimensions, or along all but the first.
 
     Args:
         state: the names of the arrays that each parameter keeps, or a mapping from them to State.
@@ -134,7 +89,7 @@ def rule(
     >>> weight.detach()
     tensor([0.7500, 1.2500])
     """
-    return functools.partial(_make_class, states=_read_states(state))
+    return functools.partial(_make_class, states=read_states(state))
 
 
 def sum_over_parameters(x: Tensor) -> Tensor:
@@ -164,18 +119,6 @@ def like_adam(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
     return arguments_as_in(FusedAdam)(cls)
 
 
-def _read_states(given: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise TypeError(f"state must list names, as in @rule(state=['exp_avg']), not {given!r}")
-    pairs = list(given.items()) if isinstance(given, Mapping) else [(n, State()) for n in given]
-    if not all(isinstance(name, str) and isinstance(each, State) for name, each in pairs):
-        raise TypeError(f"state must list names, or map them to State, not {given!r}")
-    if (arrays := sum(bool(_LEVELS[each.shape]) for _, each in pairs)) > _C.MAX_STATES:
-        raise ValueError(f"a rule may have {_C.MAX_STATES} states for each parameter, not {arrays}")
-    formats.check_names(tuple(name for name, _ in pairs))
-    return dict(pairs)
-
-
 def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[RuleOptimizer]:
     parameters = list(inspect.signature(function).parameters.values())
     keywords = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
@@ -184,8 +127,8 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
     )
     own = [each for each in keywords if each.name != "step"]
     usual = {each.name: each.default for each in own}
-    shared = {name: each for name, each in states.items() if not _LEVELS[each.shape]}
-    _check_shared(shared, usual)
+    shared = {name: each for name, each in states.items() if not LEVELS[each.shape]}
+    check_shared(shared, usual)
     options = [option for each in own for option in _options_of(each)]
     options += [(name, -1, 0, False) for name in shared]
     if len(options) > _C.MAX_OWN_OPTIONS:
@@ -199,7 +142,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         inputs[key] = node if item < 0 else (*inputs.get(key, ()), node)
     buffers = [
         programs.Buffer(
-            name, _LEVELS[each.shape], not each.nonnegative, bool(each.exact), each.init == "param"
+            name, LEVELS[each.shape], not each.nonnegative, bool(each.exact), each.init == "param"
         )
         for name, each in states.items()
     ]
@@ -223,40 +166,12 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         uses_count="step" in inputs or any(each.starts_as_weights for each in buffers),
         lookalikes=(),  # the function may restate any optimizer
         marks={NAME_KEY: name},
-        shared=_shared_state(shared, sharing) if shared else None,
+        shared=shared_state(shared, sharing) if shared else None,
         total_exchanges=sharing.exchanges,
         states=states,
         refusals=refusals,
     )
     return type(name, (RuleOptimizer,), members, spec=spec)
-
-
-def _check_shared(shared: Mapping[str, State], defaults: Mapping[str, Any]) -> None:
-    for name, state in shared.items():
-        if name in {*_RESERVED, *_YIELDING, "lr", "initial_lr"}:
-            raise ValueError(
-                f"a shared state cannot be named {name!r}: groups have that key already"
-            )
-        if isinstance(state.init, str) and isinstance(
-            defaults.get(state.init), tuple | list | None
-        ):
-            raise ValueError(
-                f"the state {name!r} has init={state.init!r}, but no hyperparameter of that "
-                "name is a number"
-            )
-
-
-def _shared_state(shared: Mapping[str, State], sharing: Sharing) -> SharedState:
-    of_optimizer, of_group = (
-        tuple(name for name, each in shared.items() if each.shape == shape)
-        for shape in ("shared", "group")
-    )
-    read = sharing.keys_read_by(of_optimizer) - {*of_optimizer}
-    if mixed := read.intersection(of_group):
-        raise symbol.Unsupported(
-            f"the whole optimizer's state cannot depend on {min(mixed)!r}, which is one group's"
-        )
-    return SharedState(of_optimizer, of_group, tuple(sorted(read)), sharing.advanced)
 
 
 def _check_tensor_arguments(arguments: list[Parameter], states: dict[str, State]) -> None:
@@ -274,7 +189,7 @@ def _check_tensor_arguments(arguments: list[Parameter], states: dict[str, State]
 def _options_of(parameter: Parameter) -> list[tuple[str, int, int, bool]]:
     """(key, place in a tuple or -1, that tuple's length, may be None) for each of its numbers."""
     name, default = parameter.name, parameter.default
-    if name in _RESERVED:
+    if name in RESERVED:
         raise ValueError(f"every optimizer has `{name}` already; rename that hyperparameter")
     items = default if isinstance(default, tuple | list) else None
     if default is None:

@@ -38,6 +38,8 @@ class SharedState(NamedTuple):
     of_group: tuple[str, ...]
     # The options that the first kind depends on, so that all groups must have the same.
     agreed: tuple[str, ...]
+    # For each that starts as an option, that option's key.
+    starts: Mapping[str, str]
     # Gives the new values of some of them, from a group and the sums over all parameters.
     advanced: Callable[[Sequence[str], Group, Sequence[Tensor]], list[Tensor]]
 
@@ -122,6 +124,12 @@ class RuleSpec:
         """Another spelling is newer than the usual one, and so overrules it."""
         for key in self.spellings.keys() & group.keys():
             group[self.spellings[key]] = group.pop(key)
+
+    def restart(self, group: Group) -> None:
+        """Gives shared state the values of the group's options that it starts as."""
+        for key, option in self.shared.starts.items() if self.shared else ():
+            if option in group:
+                group[key] = group[option]
 
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
         """Of the buffers that do not start at zero."""

@@ -43,7 +43,9 @@ class SumExchange:
         for param in params:
             if spec := shards.spec_of(param):
                 if (key := (id(spec.mesh), spec.placements, ndim := param.ndim)) not in known:
-                    known[key] = list(_crossings(schema.sums_for(ndim, number), spec, ndim))
+                    known[key] = list(
+                        _crossings(schema.sums_for(ndim, number), spec, ndim, schema.flattens(ndim))
+                    )
                 for collective, position, dims in known[key]:
                     self._sums.setdefault(collective, []).append(_Sum(position, dims, param))
         self.is_shared = bool(known)
@@ -67,19 +69,25 @@ class SumExchange:
 
 
 def _crossings(
-    sums: list[tuple[_C.Space, _C.Slot]], spec: Any, ndim: int
+    sums: list[tuple[_C.Space, _C.Slot]], spec: Any, ndim: int, flattens: bool
 ) -> Iterable[tuple[_Collective, int, list[int]]]:
     mesh = spec.mesh
     for position, (passed, slot) in enumerate(() if mesh.get_coordinate() is None else sums):
-        kept = _dimensions(slot.space, ndim)
+        kept = _dimensions(slot.space, ndim, flattens)
         for at, cut in enumerate(shards.cuts_of(spec)):
-            if cut.dim in _dimensions(passed, ndim) and cut.dim not in kept and mesh.size(at) > 1:
+            if (
+                cut.dim in _dimensions(passed, ndim, flattens)
+                and cut.dim not in kept
+                and mesh.size(at) > 1
+            ):
                 is_max = slot.fold == _C.Fold.MAX
                 yield _Collective(mesh.get_group(at), mesh.device_type, is_max), position, kept
 
 
-def _dimensions(space: _C.Space, ndim: int) -> list[int]:
+def _dimensions(space: _C.Space, ndim: int, flattens: bool) -> list[int]:
     """Those along which a value of that space differs."""
+    if flattens and space == _C.Space.ROWS:
+        return [0]
     gone = {_C.Space.ROWS: (1,), _C.Space.COLUMNS: (2,), _C.Space.MATRICES: (1, 2)}.get(space, ())
     return [] if space == _C.Space.TENSOR else [d for d in range(ndim) if ndim - d not in gone]
 

@@ -170,8 +170,8 @@ def _on_device(device: torch.device, args: Any, kwargs: dict[str, Any]) -> Any:
     """
 
     def moved(value: Any) -> object:
-        if isinstance(value, PackedSequence | Mapping) and hasattr(value, "to"):
-            return copy.copy(value).to(device=device)
+        if hasattr(value, "to") and issubclass(type(value), PackedSequence | Mapping):
+            return copy.copy(value).to(device)
         if all(each.device == device for each in torch_internals.tensors_in(value)):
             return value
         return torch_internals.map_instances(Tensor, lambda each: each.to(device), value)

@@ -38,8 +38,8 @@ def _adafactor_case(title: str, contenders: dict[str, Contender], dtype: torch.d
 
 
 def _beside_original(path: str, options: dict[str, Any]) -> dict[str, Contender]:
-    package, name = path.split(".")
-    paths = {package: path, OURS: f"{extras.__name__}.{name}"}
+    package, name = path.split(":")
+    paths = {package: path, OURS: f"{extras.__name__}:{name}"}
     return {
         key: _stepping(functools.partial(_peers.published, each), **options)
         for key, each in paths.items()
@@ -105,19 +105,19 @@ CASES = {
     "prodigy": Case(
         "Prodigy",
         48,
-        _beside_original("prodigyopt.Prodigy", _PRODIGY),
+        _beside_original("prodigyopt:Prodigy", _PRODIGY),
         functools.partial(_expected.prodigy, **_PRODIGY),
     ),
     "schedule-free": Case(
         "AdamWScheduleFree",
         28,
-        _beside_original("schedulefree.AdamWScheduleFree", _ADAMW),
+        _beside_original("schedulefree:AdamWScheduleFree", _ADAMW),
         _adamw_result,
     ),
     "came": Case(
         "CAME",
         36,
-        _beside_original("came_pytorch.CAME", _ADAMW),
+        _beside_original("came_pytorch:CAME", _ADAMW),
         functools.partial(_expected.came, **_ADAMW),
     ),
     "adamw-ema": Case(

@@ -44,8 +44,8 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
     norms are logged. A schedule-free optimizer gets the right mode to train, evaluate and save.
 
     Args:
-        evaluate_average: during `fit`, validate with the averages of `ema_decay`, which then decide
-            the best checkpoint too. Checkpoints keep the weights that are trained.
+        evaluate_average: validate, test and predict with the averages of `ema_decay`, which then
+            decide the best checkpoint too. Checkpoints keep the weights that are trained.
     """
 
     def __init__(self, evaluate_average: bool = False) -> None:
@@ -68,8 +68,15 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
                 "FusedStep needs configure_optimizers to return a fused_optim optimizer. "
                 "fused_optim.convert(optimizer) gives ours in the place of another"
             )
-        if self._evaluates_average and not _averaging(trainer):
-            raise ValueError("evaluate_average needs an optimizer with ema_decay")
+        if self._evaluates_average:
+            _averaging(trainer)
+            if any(
+                getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks
+            ):
+                raise ValueError(
+                    "evaluate_average needs the averages in each checkpoint, so leave out "
+                    "save_weights_only"
+                )
         saving = functools.partial(_module_state, trainer, strategy.lightning_module_state_dict)
         self._replace(strategy, "lightning_module_state_dict", saving)
         if _is_lightnings(plugin, "clip_gradients"):
@@ -86,12 +93,20 @@ class FusedStep(*(importlib.import_module(name).Callback for name in _USED)):  #
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit":  # otherwise the weights may be those of any checkpoint
             _set_modes(trainer, trains=False)
-            for optimizer in _averaging(trainer) if self._evaluates_average else ():
-                self._averages.enter_context(_evaluation.averages_of(optimizer))
+        for optimizer in _averaging(trainer) if self._evaluates_average else ():
+            self._averages.enter_context(_evaluation.averages_of(optimizer))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """Lightning calls the callbacks that save checkpoints last."""
         self._averages.close()
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning loads the optimizers only to go on fitting."""
+        if self._evaluates_average and trainer.state.fn != "fit" and _averaging(trainer):
+            _load(trainer.strategy, checkpoint)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if ours := _ours(optimizer):
@@ -136,9 +151,14 @@ def _ours(optimizer: Any) -> FusedOptimizer | None:
 
 
 def _averaging(trainer: Any) -> list[FusedOptimizer]:
-    return [
+    found = [
         ours for ours in map(_ours, trainer.optimizers) if ours and _evaluation.has_averages(ours)
     ]
+    if not found:
+        raise ValueError(
+            "evaluate_average needs an optimizer with ema_decay, which only `fit` makes"
+        )
+    return found
 
 
 def _set_modes(trainer: Any, trains: bool) -> None:
