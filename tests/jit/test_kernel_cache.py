@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rules
-from fused_optim import _C
+from fused_optim import _C, rule
 from fused_optim._jit import cache, kernels
 from fused_optim._jit.compilers import HostCompiler, Nvrtc
 from harness import ROOT, assert_same, parameters, python, snapshot, step_together
@@ -254,3 +254,13 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     environment = {"CUDA_VISIBLE_DEVICES": "", "FUSED_OPTIM_CACHE_DIR": str(tmp_path)}
     result = python("-c", script, stage, **environment)
     assert result.stdout.strip() == "4"
+
+
+def test_nvrtc_compiles_a_sum_over_parameters(nvrtc, monkeypatch):
+    sources = []
+    monkeypatch.setattr(kernels, "load", lambda name, source, *_: sources.append(source) or 1 / 0)
+    optimizer = rule(rules.SPANNING)(rules.spanning)([param := torch.ones(2, requires_grad=True)])
+    param.grad = torch.ones(2)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    assert kernels.image_of("Test", sources[0], 0, Nvrtc(nvrtc[0])).startswith(b"\x7fELF")
