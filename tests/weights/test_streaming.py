@@ -4,7 +4,6 @@ import collections
 import copy
 import gc
 import itertools
-import signal
 import threading
 import types
 import weakref
@@ -297,15 +296,14 @@ def test_a_weight_or_an_activation_that_changes_before_backward_is_an_error(late
             loss.backward()
 
 
-def interrupt(*_):
-    signal.raise_signal(signal.SIGINT)
-
-
 @each_checkpointing
-def test_a_forward_pass_that_is_interrupted_leaves_the_model_whole(late, through):
+def test_a_forward_pass_that_is_interrupted_leaves_the_model_whole(late, through, ctrl_c):
     models = pair(Net(through), late)
     params = list(models[0].parameters())
-    with models[0].layers[2].up.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        models[0].layers[2].up.register_forward_hook(lambda *_: ctrl_c()),
+        pytest.raises(KeyboardInterrupt),
+    ):
         models[0](batch(late))
     assert list(map(id, models[0].parameters())) == list(map(id, params))
     accumulate(models, late)
