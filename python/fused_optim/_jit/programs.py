@@ -8,7 +8,7 @@ from .. import _C
 from . import kernels, nodes, shared, source, symbol, trace, verify
 from .nodes import Level, Node, Value
 from .operations import OPERATIONS, where
-from .schedule import Pass, schedule
+from .schedule import schedule
 
 # A rule that looks at dimensions is traced for each number of them up to this.
 MOST_DIMENSIONS = 8
@@ -71,7 +71,7 @@ def programs_of(
             is_signed = [each.is_signed for each in buffers]
             verify.verify(function, results, inputs, is_signed, keywords, defaults, shape)
             name = getattr(function, "__name__", "Rule")
-            known[key] = _program(name, written, used, bool(shape.flattens), passes)
+            known[key] = _program(name, written, used, bool(shape.flattens), sharings[0])
         return known[key]
 
     by_ndim: dict[int, _C.Program] = {}
@@ -144,7 +144,7 @@ def _used_states(
 
 
 def _program(
-    name: str, written: source.Written, used: int, flattens: bool, passes: Sequence[Pass]
+    name: str, written: source.Written, used: int, flattens: bool, sharing: shared.Sharing
 ) -> _C.Program:
     load = functools.partial(kernels.load, name, written.source)
     program = _C.Program(written.scalars_bytes, used, flattens, load)
@@ -153,6 +153,6 @@ def _program(
         for _ in range(exchanges, exchanges := stage.turn):
             program.add_exchange()
         program.add_pass(*stage[1:])
-    if any(node.is_total for each in passes if each.turn == exchanges for node in each.reductions):
+    if exchanges in sharing.exchanges:  # the last pass takes a total
         program.add_exchange()  # though only the shared state waits for it
     return program

@@ -1,7 +1,7 @@
 """The parts of a trace that span parameters: totals, and the state that lives in the groups.
 
-A *total* is what sum_over_parameters returns. The kernels read such state as they read a
-hyperparameter, and Python advances it after the step.
+A *total* is what sum_over_parameters returns. The kernels read a state of the groups as they read a
+hyperparameter, and Python advances that state after the step.
 """
 
 import math
@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _C
 from .evaluate import evaluate
 from .nodes import Level, Node, Value, merged, reached, substituted, total_input
+from .operations import OPERATIONS
 from .schedule import Pass
 from .symbol import Unsupported
 
@@ -48,15 +49,13 @@ class Sharing(NamedTuple):
 
 def with_totals(traced: Sequence[Value], results: int) -> tuple[list[Value], list[Node]]:
     """Puts a reduction in the place of each total_input. The terms follow the results."""
-    values, totals = list(traced), list[Node]()
+    values = list(traced)
     for at in range(len(traced) - results):
-        term = values[results + at]
-        each = Node("where", (True, term, term), Level.TENSOR, is_tensor=True)  # a constant too
-        total = Node("add", (each,), Level.TENSOR, is_tensor=True, fold=_C.Fold.ADD)
+        term = OPERATIONS["full_like"](total_input(at), values[results + at])  # even a constant
+        total = Node("add", (term,), Level.TENSOR, is_tensor=True, fold=_C.Fold.ADD)
         values[results + at] = total_input(at)
         values = merged(substituted(values, {total_input(at): total}))
-    totals += (each for each in values[results:] if isinstance(each, Node))
-    return values[:results], totals
+    return values[:results], [each for each in values[results:] if isinstance(each, Node)]
 
 
 def sharing_of(

@@ -49,13 +49,8 @@ class Builder:
             elif array.extent != _C.Extent.ONE:
                 # Zeros agree with no weight but zero, so a new master starts from its parameter.
                 entry[key] = self._like_param(key, dtype)
-            elif (
-                key == formats.AVERAGE_COUNT
-            ):  # an average that has not counted is as old as the state
-                updates = self.source[key] if key in self.source else count + 0
-                entry[key] = self._counter(
-                    key, updates if formats.AVERAGE in self.source else 0, dtype
-                )
+            elif key == formats.AVERAGE_COUNT:
+                entry[key] = self._counter(key, self._updates_of_average(count), dtype)
             else:
                 given = self.source.get(key) if key == formats.RANDOM_ID else count
                 value = random_ids.of(self.param) if given is None else given
@@ -71,6 +66,13 @@ class Builder:
         outline = sides.outline(space, self.param, self._strides)
         builder = dataclasses.replace(self, param=outline, may_be_random=False)
         return Builder._buffer_like_param(builder, name, encoding)
+
+    def _updates_of_average(self, count: Tensor | float) -> Tensor | float:
+        """An average that has not counted them is as old as the state."""
+        if formats.AVERAGE not in self.source:
+            return 0.0
+        # The sum is a new tensor, so that the two counts share no memory.
+        return self.source[key] if (key := formats.AVERAGE_COUNT) in self.source else count + 0
 
     def _new_average(self, format: formats.Format, dtype: torch.dtype) -> Tensor:
         """The weights as they are now."""

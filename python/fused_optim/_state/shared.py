@@ -37,7 +37,7 @@ def before_step(shared: SharedState, groups: list[Group]) -> None:
                     f"but all groups share the state {shared.of_optimizer}, which depends on "
                     f"`{key}`. Give them one value"
                 )
-        group.update({key: groups[0][key] for key in shared.of_optimizer})
+    _copy_from_first(shared, groups)
     if cuda_graphs.is_running() and not all(
         isinstance(g[key], Tensor) for g in groups for key in shared.keys
     ):
@@ -68,6 +68,10 @@ def advance(
                     group[key].fill_(value)
                 else:
                     group[key] = value
+    _copy_from_first(shared, groups)
+
+
+def _copy_from_first(shared: SharedState, groups: list[Group]) -> None:
     for group in groups[1:]:
         group.update({key: groups[0][key] for key in shared.of_optimizer})
 
