@@ -129,9 +129,10 @@ def test_backward_waits_when_the_link_falls_behind(sending, monkeypatch):
     send = links.Link.send
 
     def count_and_send(link, *arguments):
-        send(link, *arguments)
+        arrival = send(link, *arguments)
         marks = [mark for _, mark in link._in_flight]
         on_the_way.append(len(marks))
+        return arrival
 
     monkeypatch.setattr(links.Link, "send", count_and_send)
     with mock.patch.object(links, "wait_for", wraps=links.wait_for) as wait_for:

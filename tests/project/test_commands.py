@@ -157,7 +157,7 @@ def test_other_bytes_get_the_files_name_and_the_option(tmp_path, capsys, encodin
 def test_the_offload_example_learns(device, way):
     pytest.importorskip("peft")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    options = ["--size", "tiny", "--context", 32, "--steps", 20, *way]
+    options = ["--size", "tiny", "--context", 32, "--batch", 8, "--steps", 30, *way]
     report = python(ROOT / "examples/offload.py", *options, **hidden).stdout
     first, last = map(float, re.search(r"loss (\S+) to (\S+)", report).groups())
     assert last < first

@@ -27,9 +27,11 @@ class LazyQueue(links.Queue):
 
     def run_until(self, position):
         while self.done < position:
-            work, after = self.waiting.popleft()
+            work, after = self.waiting[0]
             super().run(work, *after)
+            self.waiting.popleft()
             self.done += 1
+            del work  # it may hold a sum, which waits for this queue as it goes
 
 
 class SlowQueue(links.Queue):

@@ -213,9 +213,9 @@ def fetches_of(model):
     copies, fetched = modules.streamer_of(model)._copies, []
     fetch = copies._fetch
 
-    def spy(weight):
-        fetched.append(names[id(weight.param)])
-        return fetch(weight)
+    def spy(weights):
+        fetched.extend(names[id(each.param)] for each in weights if each not in copies._copies)
+        fetch(weights)
 
     copies._fetch = spy
     try:

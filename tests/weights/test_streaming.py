@@ -5,6 +5,7 @@ import copy
 import gc
 import itertools
 import threading
+import time
 import types
 import weakref
 
@@ -102,6 +103,7 @@ def test_gradients_wider_than_the_weights(late):
 @pytest.mark.slow
 # torch.compile raises and hides this warning itself, for any input that has a history.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # in torch 2.11
 @pytest.mark.parametrize("through", ["plain", "non-reentrant"])
 @pytest.mark.parametrize("way", ["each before", "each after", "in place", "whole"])
 def test_compiled(late, through, way):
@@ -350,10 +352,10 @@ def test_the_device_holds_only_a_few_blocks(device, monkeypatch, through):
     model = offload_weights(Net(through, depth=12), device)
     live, most, fetch = weakref.WeakSet(), [], links.Link.fetch
 
-    def spy(link, host, *after):
-        values, arrival = fetch(link, host, *after)
+    def spy(link, hosts, *after):
+        values, arrival = fetch(link, hosts, *after)
         if not after:  # an activation follows its own journey to the host
-            live.add(values.untyped_storage())
+            live.update(each.untyped_storage() for each in values)
             most.append(sum(each.nbytes() for each in live))
         return values, arrival
 
@@ -397,7 +399,7 @@ def test_frozen_weights_never_travel_back(device, monkeypatch):
     model = offload_weights(Adapted(), device, activations=False)
     sent, send = [], links.Link.send
     monkeypatch.setattr(
-        links.Link, "send", lambda *args: (sent.append(args[1].nbytes), send(*args))
+        links.Link, "send", lambda *args: sent.append(args[1].nbytes) or send(*args)
     )
     train(model, optimizer := FusedAdamW(model.parameters()), device, steps=1, micro_batches=1)
     trained = [param for param in model.parameters() if param.requires_grad]
@@ -442,7 +444,11 @@ def test_a_model_that_is_dropped_gives_its_memory_back(device):
     model(batch(device)).backward()
     parts = [weakref.ref(each) for each in (modules.streamer_of(model), *model.parameters())]
     del model, optimizer
-    gc.collect()
+    for _ in range(100):  # autograd's thread for a GPU lets go of a graph after backward returns
+        gc.collect()
+        if not any(part() is not None for part in parts):
+            break
+        time.sleep(0.01)
     assert not any(part() is not None for part in parts)
 
 

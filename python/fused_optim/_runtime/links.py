@@ -1,8 +1,9 @@
 """A link carries tensors between a device and the host, beside the device's own work."""
 
 import collections
+import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,24 +39,32 @@ class Queue:
             work()
         return None
 
+    def follow(self, mark: Mark) -> None:
+        """Makes all later work wait for the mark."""
+        self.run(None, mark)
+
     def keep(self, tensor: Tensor) -> None:
         """Keeps the tensor's memory from being reused before this queue has finished with it."""
 
 
+@dataclasses.dataclass
 class _StreamQueue(Queue):
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
+    stream: torch.cuda.Stream
 
     def run(self, work: Callable[[], object] | None, *after: Mark) -> Mark:
-        for mark in filter(None, after):
-            self._stream.wait_event(mark)
+        for mark in dict.fromkeys(after):
+            self.follow(mark)
         if work:
-            with self._stream:
+            with self.stream:
                 work()
-        return self._stream.record_event()
+        return self.stream.record_event()
+
+    def follow(self, mark: Mark) -> None:
+        if mark is not None:
+            self.stream.wait_event(mark)
 
     def keep(self, tensor: Tensor) -> None:
-        tensor.record_stream(self._stream)
+        tensor.record_stream(self.stream)
 
 
 def new_queue(device: torch.device) -> Queue:
@@ -117,18 +126,23 @@ class Link:
         while self._kept and self._kept[0][1].query():
             self._kept.popleft()
 
-    def send(self, chunk: Tensor, host: Tensor, *after: Mark) -> None:
+    def send(self, chunk: Tensor, host: Tensor, *after: Mark) -> Mark:
         """Starts to copy a tensor from the device into its place on the host."""
         arrived = self.outward.run(lambda: host.copy_(chunk, non_blocking=True), *after)
         self._in_flight.append((size := max(chunk.nbytes, _SMALLEST_BYTES), arrived))
         self._bytes_in_flight += size
+        return arrived
 
-    def fetch(self, host: Tensor, *after: Mark) -> tuple[Tensor, Mark]:
-        """Starts to copy a tensor to the device. The copy must be kept until it has arrived."""
-        copy = torch.empty_like(host, device=self.device)
+    def fetch(self, hosts: Sequence[Tensor], *after: Mark) -> tuple[list[Tensor], Mark]:
+        """Starts to copy tensors to the device. The copies must be kept until they have arrived."""
+        copies = [torch.empty_like(host, device=self.device) for host in hosts]
+
+        def fill() -> None:
+            for copy, host in zip(copies, hosts, strict=True):
+                copy.data.copy_(host, non_blocking=True)
+
         # The caller's queue may still have work that uses this memory.
-        free = callers_queue(self.device).run(None)
-        return copy, self.inward.run(lambda: copy.data.copy_(host, non_blocking=True), free, *after)
+        return copies, self.inward.run(fill, callers_queue(self.device).run(None), *after)
 
     def add_from_host(
         self, chunk: Tensor, chunk_ready: Mark, host: Tensor, host_ready: Mark

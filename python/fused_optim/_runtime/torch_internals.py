@@ -1,6 +1,7 @@
 """The private parts of torch that the rest of the package needs, each behind a name of ours."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -135,7 +136,8 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """A number that each write in place advances."""
-    return int(tensor._version)
+    with without_subclass_functions():
+        return int(tensor._version)
 
 
 def set_allocator_settings(settings: str) -> None:
@@ -205,7 +207,7 @@ def shares_memory(tensor: Tensor, harmless: Tensor | None = None) -> bool:
     known = [] if harmless is None else [harmless, harmless._base]
     excused = sum(each is not None and have_same_storage(each, tensor) for each in known)
     in_python, in_cpp = _storage_references(tensor)
-    return (in_python, in_cpp - excused) != _storage_references(_sole_owner("grad"))
+    return (in_python, in_cpp - excused) != _sole_storage_references()
 
 
 def _references(owner: Any, name: str) -> tuple[int, int]:
@@ -216,6 +218,11 @@ def _references(owner: Any, name: str) -> tuple[int, int]:
 def _storage_references(tensor: Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
     return sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def _sole_storage_references() -> tuple[int, int]:
+    return _storage_references(_sole_owner("grad"))
 
 
 def _sole_owner(name: str) -> Any:
@@ -300,6 +307,12 @@ def is_under_ddp() -> bool:
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def own_parts(module: torch.nn.Module) -> tuple[object, ...]:
+    """Its dict of parameters, and then its children, parameters and buffers."""
+    params = module._parameters
+    return params, *module._modules.values(), *dict.values(params), *module._buffers.values()
 
 
 def set_own_parameters(module: torch.nn.Module, params: dict[str, Any]) -> None:

@@ -105,16 +105,21 @@ class HostSum:
         link, before = self._link, self._last_use
         made = summed = links.callers_queue(self.device).run(None)
         size = links.CHUNK_BYTES // values.element_size()
-        places = self.memory.as_strided(values.shape, (1,)).split(size)
+        place = self.memory.as_strided(values.shape, (1,))
+        count = values.numel()
         try:
-            for chunk, place in zip(values.split(size), places, strict=True):
+            for start in range(0, max(count, 1), size):
+                chunk, host = values[start : start + size], place[start : start + size]
                 if adds:
-                    summed = link.add_from_host(chunk, made, place, before)
-                link.send(chunk, place, summed, before)
-            summed = link.kernels.run(lambda: self._measure(values), made, before)
+                    summed = link.add_from_host(chunk, made, host, before)
+                if start + size >= count:
+                    summed = link.kernels.run(lambda: self._measure(values), made, before)
+                self._last_use = link.send(chunk, host, summed, before)
             self._is_zero = False
+        except BaseException:
+            self._last_use = link.outward.run(None, summed, before)
+            raise
         finally:
-            self._last_use = link.outward.run(None, summed)
             link.keep_until(values, self._last_use)
 
     def _measure(self, values: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The weights' copies on the device: which to have, which to fetch ahead, and which to drop."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -21,6 +22,7 @@ class Copy:
     own_version: int  # of `values`, which moves on if the model writes to the copy
     # Between passes: true while the parameter's guard shows that nobody has used its memory.
     is_current: bool = True
+    user: links.Queue | None = None  # the last to have waited for its arrival
 
     def spoil(self) -> None:
         self.is_current = False
@@ -49,38 +51,43 @@ class Copies:
     def __init__(self, link: links.Link) -> None:
         self._link = link
         self._copies: dict[Weight, Copy] = {}
+        self._visiting: dict[Weight, Copy] = {}  # those that do not stay
         self._by_storage: dict[int, Copy] = {}
         # The host's memory that the copies under way read, and the end of the last of them.
         self._sources: list[Tensor] = []
         self._last_arrival: links.Mark = None
-        #: The weights whose copies stay from one pass to the next.
-        self.staying: set[Weight] = set()
+        self._staying: set[Weight] = set()
 
-    def provide(self, now: Sequence[Weight], ahead: Sequence[Weight]) -> None:
-        """Starts to fetch those weights, and drops the copies that are no longer needed."""
-        wanted = {*now, *ahead}
-        for copy in list(self._copies.values()):
-            if copy.weight in wanted or copy.weight not in self.staying:
+    def let_stay(self, weights: Iterable[Weight]) -> None:
+        """The copies of these weights stay from one pass to the next."""
+        self._staying = set(weights)
+        self._visiting = {w: copy for w, copy in self._copies.items() if w not in self._staying}
+
+    def provide(self, now: Sequence[Weight], ahead: Sequence[Sequence[Weight]]) -> None:
+        """Starts to fetch those blocks' weights, and drops the copies that are no longer needed."""
+        wanted = {each: self._copies.get(each) for each in itertools.chain(now, *ahead)}
+        for weight, copy in (wanted | self._visiting).items():
+            if copy:
                 self._write_back(copy)
-                is_idle = copy.weight not in wanted and not self._is_in_use(copy)
+                is_idle = weight not in wanted and not self._is_in_use(copy)
                 if is_idle or not self._is_fresh(copy):
                     self._drop(copy)
-        for weight in now:
-            if weight not in self._copies:
-                self._fetch(weight)
-        for weight in ahead:
-            if weight not in self._copies:
-                if not weight.is_updated():  # waiting for that now would leave the device idle
-                    break
-                self._fetch(weight)
+        self._fetch(now)
+        for block in ahead:
+            # Waiting for a step now would leave the device idle.
+            if not all(weight.is_updated() for weight in block):
+                break
+            self._fetch(block)
 
     def values_of(self, weight: Weight) -> Tensor:
         """The caller's queue waits for them to arrive."""
-        copy = self._copies.get(weight) or self._fetch(weight)
-        queue = links.callers_queue(self._link.device)
-        if copy.arrival is not None:
-            queue.run(None, copy.arrival)
-        queue.keep(copy.values)
+        if weight not in self._copies:
+            self._fetch([weight])
+        copy, queue = self._copies[weight], links.callers_queue(self._link.device)
+        if copy.user != queue:
+            queue.follow(copy.arrival)
+            queue.keep(copy.values)
+            copy.user = queue
         return copy.values
 
     def behind(self, tensor: Tensor) -> Copy | None:
@@ -91,12 +98,12 @@ class Copies:
         """Afterwards anybody may write to the parameters, so no copy may still be reading one."""
         links.wait_for(self._last_arrival)
         self._sources.clear()
-        kept = self.staying.union(keeping)
+        kept = self._staying.union(keeping)
         for copy in list(self._copies.values()):
             self._write_back(copy)
             copy.arrival, param = None, copy.weight.param
             if (
-                copy.weight in self.staying
+                copy.weight in self._staying
                 and copy.is_current
                 and guards.wait_of(param) != copy.spoil
             ):
@@ -104,20 +111,29 @@ class Copies:
             if copy.weight not in kept or not copy.is_current:
                 self._drop(copy)
 
-    def _fetch(self, weight: Weight) -> Copy:
+    def _fetch(self, weights: Sequence[Weight]) -> None:
+        if not (missing := [each for each in weights if each not in self._copies]):
+            return
         with torch.inference_mode(False), torch.no_grad():
-            self._sources.append(source := weight.param.detach())
-            values, self._last_arrival = self._link.fetch(source)
-        versions = torch_internals.version_of(source), torch_internals.version_of(values)
-        copy = self._copies[weight] = Copy(weight, values, self._last_arrival, *versions)
-        self._by_storage[torch_internals.storage_key(values)] = copy
-        return copy
+            sources = [guards.lift(each.param).detach() for each in missing]
+            self._sources += sources
+            fetched, self._last_arrival = self._link.fetch(sources)
+        for weight, source, values in zip(missing, sources, fetched, strict=True):
+            versions = torch_internals.version_of(source), torch_internals.version_of(values)
+            copy = self._copies[weight] = Copy(weight, values, self._last_arrival, *versions)
+            self._by_storage[torch_internals.storage_key(values)] = copy
+            if weight not in self._staying:
+                self._visiting[weight] = copy
 
     def _drop(self, copy: Copy) -> None:
         """The memory goes back to the caller's queue, which must not reuse it before it is full."""
-        if copy.arrival is not None:
-            links.callers_queue(self._link.device).run(None, copy.arrival)
+        if (
+            copy.arrival is not None
+            and (queue := links.callers_queue(self._link.device)) != copy.user
+        ):
+            queue.follow(copy.arrival)
         del self._copies[copy.weight], self._by_storage[torch_internals.storage_key(copy.values)]
+        self._visiting.pop(copy.weight, None)
         if guards.wait_of(copy.weight.param) == copy.spoil:
             guards.lift(copy.weight.param)
 

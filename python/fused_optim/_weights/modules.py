@@ -72,6 +72,10 @@ def streamer_of(module: Module) -> Streamer | None:
 
 def install(streamer: Streamer) -> None:
     """Surveys the model, and equips any modules that are new."""
+    if streamer.survey.is_fresh():
+        for module in streamer.survey.blocks:
+            _follow_new_forward(module)
+        return
     for module in streamer.survey.model.modules():
         if streamer_of(module) not in (None, streamer):
             raise ValueError(
@@ -93,6 +97,7 @@ def install(streamer: Streamer) -> None:
                 forward=types.MethodType(_forward_like(module.forward), module),
                 _apply=types.MethodType(_apply, module),
             )
+    streamer.survey.note_parts()
 
 
 def _forward_like(stock: Callable[..., Any]) -> Callable[..., Any]:

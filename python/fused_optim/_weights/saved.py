@@ -69,8 +69,8 @@ class Activation:
         host = torch.empty_like(values, device=CPU, pin_memory=values.is_cuda)
         with link.lock:
             link.make_room()
-            link.send(values, host, links.callers_queue(link.device).run(None))
-            link.keep_until(values, sent := link.outward.run(None))
+            sent = link.send(values, host, links.callers_queue(link.device).run(None))
+            link.keep_until(values, sent)
         self._away, self._earlier = (link, host, sent), earlier
         self._tensor.data = values.new_empty(0)  # it still has the version that we must check
 
@@ -81,7 +81,7 @@ class Activation:
         link, host, _ = self._away
         _check_version(self._tensor, self._version, host.shape)
         (values, arrival), self._returning = self.start_returning(), None
-        links.callers_queue(link.device).run(None, arrival)
+        links.callers_queue(link.device).follow(arrival)
         if earlier := self._earlier():
             earlier.start_returning()
         return values
@@ -90,8 +90,9 @@ class Activation:
         assert self._away is not None
         link, host, sent = self._away
         if self._returning is None:
-            self._returning = link.fetch(host, sent)
-            link.inward.keep(self._returning[0])
+            (values,), arrival = link.fetch([host], sent)
+            self._returning = values, arrival
+            link.inward.keep(values)
         return self._returning
 
 

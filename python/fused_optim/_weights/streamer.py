@@ -63,9 +63,7 @@ class Streamer:
         """The survey must be fresh."""
         cuda_graphs.refuse("a model whose weights are on the host")
         survey = self.survey
-        self._copies.staying = set(
-            self._weights_of(blocks.first_within(self.gpu_bytes, survey.sizes))
-        )
+        self._copies.let_stay(self._weights_of(blocks.first_within(self.gpu_bytes, survey.sizes)))
         self._end_pass()  # which a backward pass that fails leaves open
         self._usual_bytes = blocks.usual_bytes(survey.sizes, survey.whole)
         self._activations, self._outermost = saved.Activations(self._link), module
@@ -135,9 +133,9 @@ class Streamer:
         if order.seen and order.seen[-1] is block.module:
             return
         order.note(block.module)
-        ahead = self._weights_of(blocks.ahead(order.coming(), self.survey.sizes, self._usual_bytes))
+        ahead = blocks.ahead(order.coming(), self.survey.sizes, self._usual_bytes)
         self._asked_for.update(dict.fromkeys(block.weights, block))
-        self._copies.provide(block.weights, ahead)
+        self._copies.provide(block.weights, [self._weights_of([each]) for each in ahead])
 
     def _weights_of(self, modules: Iterable[Module]) -> list[Weight]:
         """A module that an earlier pass has seen may have left the model since."""

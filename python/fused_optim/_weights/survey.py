@@ -1,6 +1,7 @@
 """Finding a model's weights and their blocks. Adapters and new heads may come at any time."""
 
 import dataclasses
+import operator
 from collections.abc import Collection
 
 import torch
@@ -33,6 +34,27 @@ class Survey:
         #: The bytes of those blocks that have any weights.
         self.sizes: dict[Module, int] = {}
         self._arena, self._link = host_memory.Arena(gpu=device.index), links.Link(device)
+        self._modules: list[Module] = []
+        self._buffers: list[Tensor] = []
+        self._parts: list[object] = []
+
+    def is_fresh(self) -> bool:
+        """Whether the model has what it had at `note_parts`, with each tensor in its place."""
+        parts = self._find_parts()
+        return (
+            0 < len(parts) == len(self._parts)
+            and all(map(operator.is_, parts, self._parts))
+            and all(each.is_home() for block in self.blocks.values() for each in block.weights)
+            and all(each.device == self.device for each in self._buffers)
+            and not torch_internals.is_being_transformed()
+        )
+
+    def note_parts(self) -> None:
+        self._modules, self._buffers = list(self.model.modules()), list(self.model.buffers())
+        self._parts = self._find_parts()
+
+    def _find_parts(self) -> list[object]:
+        return [part for module in self._modules for part in torch_internals.own_parts(module)]
 
     def refresh(self) -> None:
         """Moves new weights to the host and new buffers to the device, or raises and moves none."""

@@ -61,12 +61,13 @@ class Weight:
         self._move_in()
         _all[id(param)] = self
 
+    def is_home(self) -> bool:
+        return bool(guards.wait_of(self.param)) or self._arena.holds(self.param)
+
     def come_home(self) -> None:
         """Its data may have been replaced. Memory that other tensors share is left as it is."""
         param = self.param
-        if guards.wait_of(param) or self._arena.holds(param):
-            return
-        if not (param.is_cpu and torch_internals.shares_memory(param)):
+        if not (self.is_home() or (param.is_cpu and torch_internals.shares_memory(param))):
             self._move_in()
 
     def new_anchor(self) -> Tensor:
@@ -102,11 +103,13 @@ class Weight:
             if (grad := self.param.grad) is None:
                 grad = self._start_sum()
             assert self._sum is not None
-            # Our own guard can come off at once, since the link orders the uses of a sum.
-            guards.lift(grad, waits=guards.wait_of(grad) != self._sum.settle)
+            # Our own guard can stay on, since the link orders the uses of a sum.
+            if not (is_guarded := guards.wait_of(grad) == self._sum.settle):
+                guards.lift(grad)
             self._sum.add(gradient)
-            guards.put(grad, self._sum.settle)
-            self.param.grad = grad
+            if not is_guarded:
+                guards.put(grad, self._sum.settle)
+                self.param.grad = grad
 
     def _move_in(self) -> None:
         param = self.param
@@ -154,7 +157,8 @@ class _Anchor(torch.autograd.Function):
     def forward(ctx: Any, param: Tensor, weight: Weight) -> Tensor:
         ctx.weight = weight
         ctx.set_materialize_grads(False)
-        return torch.empty((), dtype=param.dtype, device=weight.device).expand(param.shape)
+        shape = param.shape
+        return torch.empty_strided(shape, [0] * len(shape), dtype=param.dtype, device=weight.device)
 
     @staticmethod
     @never_compiled
