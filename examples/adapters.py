@@ -19,6 +19,7 @@ DEVICE = fused_optim.device.get_device_name()
 # Our class, the original's import path, and a rate that suits adapters.
 OPTIMIZERS = {
     "prodigy": (extras.Prodigy, "prodigyopt:Prodigy", 1.0),
+    "prodigy-plus": (extras.ProdigyPlusScheduleFree, "prodigyplus:ProdigyPlusScheduleFree", 1.0),
     "schedule-free": (extras.AdamWScheduleFree, "schedulefree:AdamWScheduleFree", 1e-3),
     "came": (extras.CAME, "came_pytorch:CAME", 1e-4),
 }

@@ -9,6 +9,7 @@
 #include "backend/arrays.h"
 #include "backend/launches.h"
 #include "core/device.h"
+#include "passes/formula.h"
 #include "passes/judge.h"
 
 namespace fo {
@@ -62,6 +63,7 @@ class Backend {
   virtual void* workspace(std::size_t bytes) = 0;
 
   virtual void judge(const JudgeArgs& args) = 0;
+  virtual void evaluate(const Formula& formula) = 0;
 
   // Advances each tensor's step count and derives its scalars.
   virtual void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) = 0;

@@ -69,6 +69,7 @@ void define_step(py::module_& module) {
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const PlanInputs&>())
       .def("params", &Step::params)
+      .def("group_starts", &Step::group_starts)
       .def("routes", &Step::routes)
       .def("blocks", &Step::blocks)
       .def("host_gradients", &Step::host_gradients)

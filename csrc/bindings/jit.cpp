@@ -6,6 +6,7 @@
 #include "cpu/dispatch.h"
 #include "engine/programs.h"
 #include "gpu/backend.h"
+#include "planner/evaluation.h"
 #include "planner/schemas.h"
 #include "rules/rule.h"
 #include "vendor/compiler.h"
@@ -55,6 +56,9 @@ void define_jit(py::module_& module) {
         const int pass = static_cast<int>(program.stages.size());
         program.add({space, is_on_grid, reads, writes, inputs, outputs, pass, 0});
       });
+  py::class_<Formula>(module, "Formula", py::module_local())
+      .def(py::init(&make_formula))
+      .def("evaluate", evaluate_on);
   module.def("traced_schema", traced_schema);
   module.def("headers", headers);
   module.def("isa_flags", [] { return cpu::active_isa().flags; });

@@ -33,7 +33,9 @@ py::tuple describe_state(const GroupPrecision& group, const std::string& dtype, 
   const Formats formats = formats_for(geometry, own, group.precision, wanted, ~0u);
   py::dict of_buffers;
   for (const Buffer& buffer : wanted) {
-    of_buffers[buffer.plain] = state_arrays(buffer, formats.state, blocks);
+    std::vector<StateArray> arrays = state_arrays(buffer, buffer.encoding_in(formats), blocks);
+    arrays[0].is_along_largest = group.least_factored;
+    of_buffers[buffer.plain] = arrays;
   }
   return py::make_tuple(of_buffers, state_arrays(formats, group.precision));
 }
@@ -139,10 +141,18 @@ void define_state(py::module_& module) {
       .def_readonly("extent", &StateArray::extent)
       .def_property_readonly("dtype", dtype_name)
       .def_readonly("blocks", &StateArray::blocks)
-      .def_readonly("space", &StateArray::space);
+      .def_readonly("space", &StateArray::space)
+      .def_readonly("is_along_largest", &StateArray::is_along_largest);
+  py::enum_<Encoding>(module, "Encoding", py::module_local())
+      .value("PLAIN", Encoding::kPlain)
+      .value("BFLOAT16", Encoding::kBFloat16);
   py::class_<GroupPrecision>(module, "GroupPrecision", py::module_local())
       .def("buffers_for",
            [](const GroupPrecision& g, std::size_t ndim) { return buffers_for(*g.form, ndim); })
+      .def("dimensions_seen",
+           [](const GroupPrecision& g, const std::vector<std::int64_t>& shape) {
+             return g.dimensions_seen(shape.data(), static_cast<int>(shape.size()));
+           })
       .def("passes_for",
            [](const GroupPrecision& g, std::size_t ndim) { return passes_for(*g.form, ndim); })
       .def_property_readonly("averages",
@@ -150,6 +160,10 @@ void define_state(py::module_& module) {
       .def_property_readonly("may_be_random",
                              [](const GroupPrecision& g) { return g.precision.may_be_random(); })
       .def("describe_state", describe_state);
+  module.def("largest_two", [](const std::vector<std::int64_t>& shape) {
+    const Axes axes = Axes::largest_two(shape.data(), static_cast<int>(shape.size()));
+    return std::pair(axes.rows, axes.columns);
+  });
   module.def("encodings_of", [](const std::string& buffer) {
     std::vector<std::vector<StateArray>> all;
     for (const NamedEncoding& each : kEncodings) {
@@ -235,6 +249,8 @@ void define_schemas(py::module_& module) {
                              [](const Schema& s) { return s.widest().signed_names; })
       .def_property_readonly("fallback", [](const Schema& s) { return s.fallback.get(); })
       .def_property_readonly("is_elementwise", is_elementwise)
+      .def_readwrite("least_factored", &Schema::least_factored)
+      .def_readwrite("avoids_masters", &Schema::avoids_masters)
       .def_readonly("depends_on_shapes", &Schema::depends_on_shapes);
   for (auto& [name, schema] : built_in_schemas()) module.attr(name) = std::move(schema);
 }

@@ -154,6 +154,11 @@ class CpuBackend final : public Backend {
     fo::judge(args);
   }
 
+  void evaluate(const Formula& formula) override {
+    const FloatMode mode;
+    fo::evaluate(formula);
+  }
+
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const FloatMode mode;
     for (const auto& [kernel, batch] : jobs) {

@@ -1,25 +1,36 @@
 #include "engine/frames.h"
 
-#include <functional>
+#include <algorithm>
 #include <initializer_list>
-#include <numeric>
+#include <utility>
 
 namespace fo {
 
-std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim, bool flattens) {
-  if (flattens)
-    return {1, shape[0], std::accumulate(shape + 1, shape + ndim, i64{1}, std::multiplies())};
-  i64 matrices = 1;
-  for (int dim = 0; dim < ndim - 2; ++dim) matrices *= shape[dim];
-  return {matrices, ndim > 1 ? shape[ndim - 2] : 1, ndim > 0 ? shape[ndim - 1] : 1};
+Axes Axes::largest_two(const std::int64_t* shape, int ndim) {
+  int first = -1, second = -2;
+  for (int dim = 0; dim < ndim; ++dim) {
+    if (first < 0 || shape[dim] >= shape[first]) {
+      second = std::exchange(first, dim);
+    } else if (second < 0 || shape[dim] >= shape[second]) {
+      second = dim;
+    }
+  }
+  return {std::min(first, second), std::max(first, second)};
+}
+
+std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim, Axes axes) {
+  std::array<i64, 3> lengths{1, 1, 1};
+  for (int dim = 0; dim < ndim; ++dim)
+    lengths[dim == axes.rows ? 1 : axes.has(dim) ? 2 : 0] *= shape[dim];
+  return lengths;
 }
 
 bool can_flatten(const View& dense) {
   return dense.size == 0 || dense.shape[0] == 1 || dense.strides[0] == dense.size / dense.shape[0];
 }
 
-Frame frame_of(const View& dense, bool flattens) {
-  const auto [matrices, rows, columns] = lengths_of(dense.shape, dense.ndim, flattens);
+Frame frame_of(const View& dense, Axes axes) {
+  const auto [matrices, rows, columns] = lengths_of(dense.shape, dense.ndim, axes);
   Frame frame{};
   frame.whole_lengths[0] = frame.matrices = matrices;
   frame.whole_lengths[1] = frame.rows = rows;
@@ -28,10 +39,10 @@ Frame frame_of(const View& dense, bool flattens) {
   frame.box = {{}, matrices, rows, columns};
 
   // The stride of an axis of one element means nothing, so it is chosen to fit the other axis.
-  const bool has_strides = dense.size > 0 && !flattens;
-  frame.column_stride = has_strides && columns > 1 ? dense.strides[dense.ndim - 1] : 1;
+  const bool has_strides = dense.size > 0 && !axes.flattens;
+  frame.column_stride = has_strides && columns > 1 ? dense.strides[axes.columns] : 1;
   frame.row_stride =
-      has_strides && rows > 1 ? dense.strides[dense.ndim - 2] : frame.column_stride * columns;
+      has_strides && rows > 1 ? dense.strides[axes.rows] : frame.column_stride * columns;
   frame.is_row_major = frame.column_stride == 1 && frame.row_stride == columns;
   frame.is_transposed = has_strides && frame.row_stride < frame.column_stride;
   const bool swaps = frame.is_transposed;
@@ -66,21 +77,21 @@ Frame piece_of(Frame frame, i64 begin, i64 size) {
   return frame;
 }
 
-bool is_laid_out_as(const View& state, Space space, const View& dense) {
+bool is_laid_out_as(const View& state, Space space, const View& dense, Axes axes) {
   if (space == Space::kTensor) return state.ndim == 0;
   if (state.ndim != dense.ndim) return false;
-  const int gone = dense.ndim - (space == Space::kRows ? 1 : 2);
+  const int gone = space == Space::kRows ? axes.columns : axes.rows;
   for (int dim = 0; dim < dense.ndim; ++dim) {
     if (state.shape[dim] != (dim == gone ? 1 : dense.shape[dim])) return false;
   }
   if (dense.size == 0) return is_row_major(state);
 
-  const i64 line = lengths_of(dense.shape, dense.ndim)[space == Space::kRows ? 1 : 2];
+  const i64 line = lengths_of(dense.shape, dense.ndim, axes)[space == Space::kRows ? 1 : 2];
   for (int dim = 0; dim < dense.ndim; ++dim) {
     i64 stride = 1;
-    if (dim < dense.ndim - 2) {
+    if (!axes.has(dim)) {
       stride = dense.strides[dim] * line;
-      for (const int axis : {dense.ndim - 2, dense.ndim - 1}) {
+      for (const int axis : {axes.rows, axes.columns}) {
         if (dense.strides[axis] < dense.strides[dim]) stride /= dense.shape[axis];
       }
     }

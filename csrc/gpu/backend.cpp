@@ -89,6 +89,11 @@ class GpuBackend final : public Backend {
     launch({judge_step_kernel()}, 1, 1, &args);
   }
 
+  void evaluate(const Formula& formula) override {
+    const vendor::OnDevice on_device(gpu_);
+    launch({evaluate_formula_kernel()}, 1, 1, &formula);
+  }
+
   void prepare(const Jobs& jobs, const void* args, const std::vector<Options>& options) override {
     const vendor::OnDevice on_device(gpu_);
     PrepareTable table;

@@ -35,6 +35,12 @@ __global__ void judge_kernel(const FO_KERNEL_ARGUMENT JudgeArgs args) {
   judge(args);
 }
 
+__global__ void formula_kernel(const FO_KERNEL_ARGUMENT Formula formula) {
+  vendor::admit_next_kernel();
+  vendor::await_previous_kernel();
+  evaluate(formula);
+}
+
 // One thread per item.
 template <class Item>
 __global__ void place_kernel(const FO_KERNEL_ARGUMENT StepArgs args,
@@ -89,6 +95,7 @@ __global__ void __launch_bounds__(kThreads)
 const PassKernels& pass_kernels(int pass) { return find_pass(pass, Passes{}); }
 const void* rule_prepare_kernel(int rule) { return find_rule(rule, Rules{}); }
 const void* judge_step_kernel() { return reinterpret_cast<const void*>(judge_kernel); }
+const void* evaluate_formula_kernel() { return reinterpret_cast<const void*>(formula_kernel); }
 const void* place_shards_kernel() {
   return reinterpret_cast<const void*>(place_kernel<ShardPlace>);
 }

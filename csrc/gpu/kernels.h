@@ -12,6 +12,7 @@ using PassKernels = Pack<Kernel, kMaxVariants>;
 const PassKernels& pass_kernels(int pass);
 const void* rule_prepare_kernel(int rule);
 const void* judge_step_kernel();
+const void* evaluate_formula_kernel();
 const void* place_shards_kernel();
 const void* place_frames_kernel();
 const void* fold_sums_kernel();

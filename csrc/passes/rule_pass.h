@@ -84,11 +84,11 @@ struct RulePass : Body {
     return outline_of(kSpace, Body::kOnGrid, used, kWrites, kInputs, kOutputs, kTakesStatistics);
   }
 
-  // Whether it reads any state that may be narrow.
+  // Whether it reads any state that has the group's encoding.
   static FO_INLINE constexpr bool decodes() {
     bool found = false;
     for (int k = 0; k < Rule::kStates; ++k) {
-      found |= kReads & buffer_role(k) && !Rule::is_exact(k);
+      found |= kReads & buffer_role(k) && Rule::encoding_of(k, Encoding::kInt8) == Encoding::kInt8;
     }
     return found;
   }
@@ -285,7 +285,7 @@ struct RulePass : Body {
   }
 
   static FO_INLINE Formats formats_of(Formats formats, int k) {
-    if (Rule::is_exact(k)) formats.state = Encoding::kPlain;
+    formats.state = Rule::encoding_of(k, formats.state);
     return formats;
   }
 

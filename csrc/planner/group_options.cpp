@@ -69,7 +69,7 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
   options_ = schema.fixed;
   for (const OptionSchema& option : schema.options) {
     if (option.range == Range::kFlag) {
-      options_[option.index] = Number::of(is_on(option.key, option.if_absent));
+      set(option, is_on(option.key, option.if_absent));
     } else if (option.range == Range::kChoice) {
       read_choice(option);
     } else {
@@ -85,6 +85,9 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
     matrix_options_ = std::make_shared<MatrixOptions>(
         read_matrix_options([&](py::handle key) { return find(key); }, where()));
   }
+  static const py::handle factored = intern("factored");
+  if (schema.least_factored)
+    least_factored_ = is_on(factored, true) ? schema.least_factored : kUnknownSize;
   read_precision();
 }
 
@@ -94,7 +97,7 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
     if (!key.is(option.key)) continue;
     if (option.range != Range::kScheduled || !PyFloat_CheckExact(value.ptr())) return false;
     const double amount = PyFloat_AS_DOUBLE(value.ptr());
-    options_[option.index] = Number::of(amount);
+    set(option, amount);
     return unread_.empty() && !key.is(schema_->extending_key) && !fault_of(amount, option.range);
   }
   const auto& [master, stochastic, seed, state, warmup] = precision_keys();
@@ -107,6 +110,10 @@ Options GroupOptions::for_device(Device device, Call& call) const {
   Options options = options_;
   for (const auto& [index, tensor] : unread_) options[index] = call.number(tensor, device);
   return options;
+}
+
+void GroupOptions::set(const OptionSchema& option, double value) {
+  if (option.index >= 0) options_[option.index] = Number::of(value);
 }
 
 py::object GroupOptions::find(py::handle key) const {
@@ -133,7 +140,7 @@ py::object GroupOptions::value_of(const OptionSchema& option) const {
 void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
   py::object value = value_of(option);
   if (option.if_none && value.is_none()) {
-    options_[option.index] = Number::of(*option.if_none);
+    set(option, *option.if_none);
     return;
   }
   if (!PyFloat_CheckExact(value.ptr()) && is_tensor(value)) {
@@ -141,7 +148,7 @@ void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
       throw py::value_error("Tensor " + name_of(option) + " must be 1-element" + where());
     }
     if (!may_wait && value.attr("is_cuda").cast<bool>()) {
-      unread_.emplace_back(option.index, value);
+      if (option.index >= 0) unread_.emplace_back(option.index, value);
       return;
     }
     value = value.attr("item")();
@@ -157,7 +164,7 @@ void GroupOptions::read_amount(const OptionSchema& option, bool may_wait) {
     throw py::value_error("Invalid " + option.label + ": " + std::string(py::str(value)) + where() +
                           "; " + name_of(option) + " must be " + fault);
   }
-  options_[option.index] = Number::of(amount);
+  set(option, amount);
 }
 
 void GroupOptions::read_choice(const OptionSchema& option) {
@@ -172,7 +179,7 @@ void GroupOptions::read_choice(const OptionSchema& option) {
     throw py::value_error(name_of(option) + " " + shown(value) + " is not supported" + where() +
                           "; expected " + expected);
   }
-  options_[option.index] = Number::of(static_cast<double>(found - choices.begin()));
+  set(option, static_cast<double>(found - choices.begin()));
 }
 
 void GroupOptions::read_precision() {

@@ -13,6 +13,13 @@ const NamedEncoding* encoding_named(py::handle value);
 struct GroupPrecision {
   Precision precision;
   const Form* form;
+  i64 least_factored;  // as in Schema, but beyond any length if the group factors nothing
+
+  // How many dimensions the rule sees in a whole parameter of that shape.
+  int dimensions_seen(const std::int64_t* shape, int ndim) const {
+    if (!least_factored || ndim < 2) return ndim;
+    return *std::max_element(shape, shape + ndim) < least_factored ? 1 : ndim;
+  }
 };
 
 class GroupOptions {
@@ -29,11 +36,12 @@ class GroupOptions {
   const Form& form() const { return *form_; }
   // Null unless the form's program has an iteration.
   const std::shared_ptr<const MatrixOptions>& matrix_options() const { return matrix_options_; }
-  GroupPrecision precision() const { return {precision_, form_}; }
+  GroupPrecision precision() const { return {precision_, form_, least_factored_}; }
   // The values in a form that `device` can read. `call` keeps any tensors among them alive.
   Options for_device(Device device, Call& call) const;
 
  private:
+  void set(const OptionSchema& option, double value);
   py::object find(py::handle key) const;
   py::object value_of(const OptionSchema& option) const;
   void read_amount(const OptionSchema& option, bool may_wait);
@@ -50,6 +58,7 @@ class GroupOptions {
   Options options_{};
   std::shared_ptr<const MatrixOptions> matrix_options_;
   Precision precision_;
+  i64 least_factored_ = 0;
   std::vector<std::pair<int, py::object>> unread_;
 };
 

@@ -31,14 +31,13 @@ bool has_single_numbers(const View& view) {
   return view.ndim >= 2 && view.shape[view.ndim - 1] == 1 && view.shape[view.ndim - 2] == 1;
 }
 
-// Of a parameter whose part on this rank is `weights`.
-Frame frame_of_shard(py::handle param, const View& weights, bool flattens) {
+// The shape of a whole parameter whose part on this rank is `weights`.
+std::vector<std::int64_t> whole_shape(py::handle param, const View& weights) {
   static const py::handle name = intern("shape");
-  const auto shape = param.attr(name).cast<std::vector<std::int64_t>>();
-  Frame frame = frame_of(weights, flattens);
-  const auto lengths = lengths_of(shape.data(), static_cast<int>(shape.size()), flattens);
-  std::copy(lengths.begin(), lengths.end(), frame.whole_lengths);
-  return frame;
+  auto shape = param.attr(name).cast<std::vector<std::int64_t>>();
+  // A rank that is outside the mesh has an empty vector.
+  shape.resize(weights.ndim);
+  return shape;
 }
 
 }  // namespace
@@ -68,9 +67,11 @@ Plan::Plan(const PlanInputs& inputs)
       if (!(origin.is_sharded ? try_add_shard(next) : try_add(next, origin))) {
         add_resolved(next, origin, inputs.resolve);
       }
+      group_starts_.resize(next.group_index + 1, params_.size());
       params_.append(next.param);
     }
   }
+  group_starts_.resize(inputs.groups.size() + 1, params_.size());
 }
 
 void Plan::add_resolved(const Parameter& parameter, Origin origin, py::handle resolve) {
@@ -110,12 +111,23 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
                                 : geometry_of(origin.param, weights, state, origin.precision.state);
   if (refusal_of(geometry, origin.precision)) return false;
   const Form& form = group.options.form();
+  const GroupPrecision asked = group.options.precision();
+  Axes axes = Axes::last_two(weights.ndim);
+  int ndim = weights.ndim;
+  if (asked.least_factored) {
+    const auto whole =
+        origin.is_sharded ? whole_shape(origin.param, weights) : std::vector<std::int64_t>{};
+    const std::int64_t* shape = origin.is_sharded ? whole.data() : weights.shape;
+    axes = Axes::largest_two(shape, ndim);
+    ndim = asked.dimensions_seen(shape, ndim);
+  }
   const Program* program = form.for_numbers && !origin.is_sharded && has_single_numbers(weights)
                                ? form.for_numbers.get()
-                               : form.program_for(weights.ndim);
+                               : form.program_for(ndim);
   if (!program || (origin.precision.averages && !state.average)) return false;
   if (origin.precision.warms_up && !state.average_count) return false;
   if (program->flattens && !can_flatten(weights)) return false;
+  if (program->flattens) axes = Axes::first_and_rest();
 
   std::optional<StateLocations::Location> location =
       StateLocations::Location{weights.device, origin.route.value_or(Route::kResident)};
@@ -137,7 +149,7 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   const Arrays& arrays =
       arrays_for({program, formats, where(is_offloaded), where(is_on_host)}, form);
   Operands operands{weights.size, 0, 0, {gradient.data, weights.data}};
-  if (!state.try_bind(model, formats, geometry.blocks, arrays, operands)) return false;
+  if (!state.try_bind(model, axes, formats, geometry.blocks, arrays, operands)) return false;
   if (location->addresses && location->addresses != sum_of_state_addresses(operands, arrays)) {
     return false;
   }
@@ -150,7 +162,7 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   Operands& added =
       group.work->add(program, formats, static_cast<u32>(params_.size()), operands, &arrays);
   added.options = group.options_index;
-  add_shape(group, origin, weights, *program, formats, added);
+  add_shape(group, origin, weights, axes, *program, formats, added);
   if (!param.is(origin.param)) hold(param);  // params_ holds the others
   hold(host_memory ? host_memory : grad);
   if (is_on_host) host_gradients_[group.work].append(grad);
@@ -172,12 +184,15 @@ FO_INLINE const Arrays& Plan::arrays_for(const Kind& wanted, const Form& form) {
 }
 
 FO_INLINE void Plan::add_shape(const Group& group, const Origin& origin, const View& weights,
-                               const Program& program, Formats formats, Operands& tensor) {
+                               Axes axes, const Program& program, Formats formats,
+                               Operands& tensor) {
   Worklist& work = *group.work;
   if (program.needs_frames) {
-    tensor.frame = &work.frames.emplace_back(
-        origin.is_sharded ? frame_of_shard(origin.param, weights, program.flattens)
-                          : frame_of(weights, program.flattens));
+    tensor.frame = &work.frames.emplace_back(frame_of(weights, axes));
+    if (origin.is_sharded) {
+      const auto whole = lengths_of(whole_shape(origin.param, weights).data(), weights.ndim, axes);
+      std::copy(whole.begin(), whole.end(), tensor.frame->whole_lengths);
+    }
   }
   if (origin.shard && formats.is_random() && (origin.shard->map.first || formats.is_scattered)) {
     work.shards.push_back({origin.shard->map, tensor.tensor_index});

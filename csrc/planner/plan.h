@@ -14,6 +14,9 @@ class Plan : public Call {
   // The parameters that have gradients, in the groups' order.
   const py::list& params() const { return params_; }
 
+  // Where each group starts among those, and then where the last one ends.
+  const std::vector<std::size_t>& group_starts() const { return group_starts_; }
+
   // One for each of devices().
   std::vector<Route> routes() const;
   std::vector<std::optional<int>> blocks() const;
@@ -58,7 +61,7 @@ class Plan : public Call {
   void add_resolved(const Parameter& parameter, Origin origin, py::handle resolve);
   const Arrays& arrays_for(const Kind& wanted, const Form& form);
   // Gives a tensor that has just been added what its program and its sharding call for.
-  void add_shape(const Group& group, const Origin& origin, const View& weights,
+  void add_shape(const Group& group, const Origin& origin, const View& weights, Axes axes,
                  const Program& program, Formats formats, Operands& tensor);
 
   // These two are used only by the constructor.
@@ -68,7 +71,7 @@ class Plan : public Call {
   std::vector<std::pair<Kind, Arrays>> described_;
   py::list params_;
   bool has_shards_ = false;
-  std::vector<std::size_t> inseparable_;
+  std::vector<std::size_t> inseparable_, group_starts_;
 };
 
 }  // namespace fo

@@ -217,26 +217,25 @@ std::vector<std::pair<const char*, Schema>> built_in_schemas() {
           {"DEEPSPEED_ADAGRAD", peers_adagrad_schema("exp_avg_sq")}};
 }
 
-Schema traced_schema(const std::vector<std::tuple<std::string, int, int, bool>>& options,
-                     const std::vector<std::tuple<std::string, bool, Space, bool>>& buffers,
+Schema traced_schema(const std::vector<TracedOption>& options,
+                     const std::vector<TracedBuffer>& buffers,
                      const std::vector<std::shared_ptr<Program>>& programs) {
-  if (options.size() > kMaxOptions - kFirstOwnOption || buffers.size() > kMaxStates) {
-    throw py::value_error("too many options or buffers for a rule");
-  }
+  if (buffers.size() > kMaxStates) throw py::value_error("too many buffers for a rule");
   Schema schema{{flag(kMaximize, "maximize", false)}, {}};
-  int index = kFirstOwnOption;
-  for (const auto& [key, item, items, may_be_none] : options) {
+  for (const auto& [key, item, items, may_be_none, place] : options) {
+    const int index = place < 0 ? -1 : kFirstOwnOption + place;
+    if (index >= kMaxOptions) throw py::value_error("too many options for a rule");
     const bool is_lr = key == "lr";
     if (key == "ema_decay") schema.takes_ema_decay = false;
-    schema.options.push_back({index++, intern(key.c_str()), is_lr ? Range::kScheduled : Range::kAny,
+    schema.options.push_back({index, intern(key.c_str()), is_lr ? Range::kScheduled : Range::kAny,
                               is_lr ? "learning rate" : key, item, items});
     if (may_be_none) schema.options.back().if_none = NAN;
   }
   py::list names, signed_names;
-  for (const auto& [key, is_signed, space, is_exact] : buffers) {
+  for (const auto& [key, is_signed, space, fixed] : buffers) {
     names.append(intern(key.c_str()));
     if (is_signed) signed_names.append(intern(key.c_str()));
-    schema.plain.buffers.emplace_back(key, space, is_exact);
+    schema.plain.buffers.emplace_back(key, space, fixed);
   }
   schema.plain.names = py::tuple(names).release();
   schema.plain.signed_names = py::tuple(signed_names).release();

@@ -25,7 +25,7 @@ enum class Range {
 };
 
 struct OptionSchema {
-  int index;  // in Options
+  int index;  // in Options; negative if it is only checked
   py::handle key;
   Range range;
   std::string label = "";                 // for errors, in torch.optim's words
@@ -67,6 +67,9 @@ struct Schema {
   bool avoids_masters = false;
   // Whether flattening a parameter, or taking a complex one as pairs, could change the result.
   bool depends_on_shapes = false;
+  // If not 0, a tensor's rows and columns are its two largest dimensions. One whose dimensions are
+  // all shorter than this counts as a vector, and so does any in a group with `factored` off.
+  i64 least_factored = 0;
 
   // The form with the most buffers.
   const Form& widest() const { return extending_key ? extended : plain; }
@@ -84,10 +87,12 @@ struct Schema {
 std::vector<std::pair<const char*, Schema>> built_in_schemas();
 
 // An option is (key, position in its tuple or -1, the tuple's length, whether it may be None,
-// which the kernels see as NaN). A buffer is (key, whether it can be negative, its space, whether
-// it is exact).
-Schema traced_schema(const std::vector<std::tuple<std::string, int, int, bool>>& options,
-                     const std::vector<std::tuple<std::string, bool, Space, bool>>& buffers,
+// which the kernels see as NaN, its place among the options that they read or -1). A buffer is
+// (key, whether it can be negative, its space, any encoding that it always has).
+using TracedOption = std::tuple<std::string, int, int, bool, int>;
+using TracedBuffer = std::tuple<std::string, bool, Space, std::optional<Encoding>>;
+Schema traced_schema(const std::vector<TracedOption>& options,
+                     const std::vector<TracedBuffer>& buffers,
                      const std::vector<std::shared_ptr<Program>>& programs);
 
 }  // namespace fo

@@ -6,11 +6,6 @@ namespace {
 // A smaller tensor's state stays float32 under state_dtype=int8.
 constexpr i64 kMinQuantizedSize = 4096;
 
-Arrays arrays_of(int k, const Buffer& buffer, Encoding encoding, DType plain, Location location) {
-  return buffer_arrays(k, buffer.space, buffer.is_exact ? Encoding::kPlain : encoding, plain,
-                       location);
-}
-
 StateArray counter(py::handle key, DType dtype) { return {{-1, 0, {}, dtype, Extent::kOne}, key}; }
 
 }  // namespace
@@ -30,7 +25,7 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision,
                     const std::vector<Buffer>& buffers, u32 used) {
   Formats formats{grad, param.dtype};
   for (std::size_t k = 0; k < buffers.size(); ++k) {
-    if (used >> k & 1 && !buffers[k].is_exact) formats.state = precision.state;
+    if (used >> k & 1 && !buffers[k].fixed) formats.state = precision.state;
   }
   if (param.dtype == DType::kFloat64 || (formats.has_scales() && param.size < kMinQuantizedSize)) {
     formats.state = Encoding::kPlain;
@@ -43,9 +38,9 @@ Formats formats_for(const Geometry& param, DType grad, Precision precision,
   return formats;
 }
 
-Buffer::Buffer(const std::string& name, Space space, bool is_exact)
+Buffer::Buffer(const std::string& name, Space space, std::optional<Encoding> fixed)
     : space(space),
-      is_exact(is_exact || space != Space::kElements),
+      fixed(space == Space::kElements ? fixed : Encoding::kPlain),
       plain(intern(name.c_str())),
       bfloat16(intern((name + "_bf16v1").c_str())),
       codes{intern((name + "_q8v1").c_str()), intern((name + "_q8clv1").c_str())},
@@ -65,15 +60,16 @@ Arrays arrays_of(Formats formats, const std::vector<Buffer>& buffers, u32 used, 
   arrays.push_back(average_array(formats, of_state));
   for (std::size_t k = 0; k < buffers.size(); ++k) {
     if (!(used >> k & 1)) continue;
-    const Arrays own = arrays_of(k, buffers[k], formats.state, formats.plain(), of_state);
+    const Arrays own = buffer_arrays(k, buffers[k].space, buffers[k].encoding_in(formats),
+                                     formats.plain(), of_state);
     arrays.insert(arrays.end(), own.begin(), own.end());
   }
   return arrays;
 }
 
 std::vector<StateArray> state_arrays(const Buffer& buffer, Encoding encoding, BlockOrder blocks) {
-  const Arrays own = arrays_of(0, buffer, encoding, DType::kFloat32, {});
-  if (buffer.is_exact || encoding == Encoding::kPlain) return {{own[0], buffer.plain}};
+  const Arrays own = buffer_arrays(0, buffer.space, encoding, DType::kFloat32, {});
+  if (encoding == Encoding::kPlain) return {{own[0], buffer.plain}};
   if (encoding == Encoding::kBFloat16) return {{own[0], buffer.bfloat16}};
   const int order = static_cast<int>(blocks);
   return {{own[0], buffer.codes[order], blocks}, {own[1], buffer.scales[order]}};

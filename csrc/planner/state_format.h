@@ -64,11 +64,17 @@ std::optional<Refusal> refusal_of(const Geometry& param, Precision precision);
 // One of a rule's buffers, with its keys in each encoding.
 struct Buffer {
   Space space;
-  bool is_exact;  // if so it has only the plain encoding, as any of a side space has
+  std::optional<Encoding> fixed;  // whatever its group asks for; never kInt8
   py::handle plain, bfloat16;
   py::handle codes[kBlockOrders], scales[kBlockOrders];
 
-  explicit Buffer(const std::string& name, Space space = Space::kElements, bool is_exact = false);
+  explicit Buffer(const std::string& name, Space space = Space::kElements,
+                  std::optional<Encoding> fixed = {});
+
+  // A float64 parameter has only the plain one.
+  Encoding encoding_in(Formats formats) const {
+    return fixed && !formats.is_double() ? *fixed : formats.state;
+  }
 };
 
 // `used` has a bit for each of the buffers that the parameter has.
@@ -90,6 +96,7 @@ Arrays arrays_of(Formats formats, const std::vector<Buffer>& buffers, u32 used, 
 struct StateArray : Array {
   py::handle key;
   BlockOrder blocks = BlockOrder::kNone;  // if it has 8-bit codes
+  bool is_along_largest = false;          // see Schema::least_factored
 };
 
 // The arrays of one buffer: its values, and then any scales.

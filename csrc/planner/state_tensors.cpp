@@ -1,14 +1,13 @@
 #include "planner/state_tensors.h"
 
-#include "engine/frames.h"
-
 namespace fo {
 namespace {
 
-bool try_bind_side(py::handle tensor, DType dtype, Space space, const View& param, void*& address) {
+bool try_bind_side(py::handle tensor, DType dtype, Space space, const View& param, Axes axes,
+                   void*& address) {
   View view;
   if (!try_view(tensor, view) || view.dtype != dtype || view.device != param.device ||
-      !is_laid_out_as(view, space, param)) {
+      !is_laid_out_as(view, space, param, axes)) {
     return false;
   }
   address = view.data;
@@ -26,8 +25,9 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
   Py_ssize_t found = 0;
   for (const Buffer& key : keys) {
     py::object& buffer = buffers[buffer_count];
-    if (key.is_exact) {
-      found += bool(buffer = find_in(entry, key.plain));
+    if (key.fixed) {
+      if (key.fixed == Encoding::kBFloat16) buffer = find_in(entry, key.bfloat16);
+      found += buffer || (buffer = find_in(entry, key.plain));
       buffer_count += 1;
       continue;
     }
@@ -62,7 +62,7 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
   for (int k = 0; k < buffer_count; ++k) has_leftovers |= is_left_out(keys[k].plain, buffers[k]);
 }
 
-bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order,
+bool StateTensors::try_bind(const View& param, Axes axes, Formats formats, BlockOrder order,
                             const Arrays& arrays, Operands& operands) const {
   if (has_leftovers || (master && !formats.has_master()) || (id && !formats.is_random())) {
     return false;
@@ -88,7 +88,7 @@ bool StateTensors::try_bind(const View& param, Formats formats, BlockOrder order
     const bool fits =
         array.extent == Extent::kEachElement ? try_bind_like(tensor, array.dtype, param, address)
         : array.extent == Extent::kSide
-            ? try_bind_side(tensor, array.dtype, array.space, param, address)
+            ? try_bind_side(tensor, array.dtype, array.space, param, axes, address)
             : try_bind_flat(tensor, array.dtype, blocks_in(param.size), param.device, address);
     if (!fits) return false;
   }

@@ -1,6 +1,7 @@
 // Recognising a parameter's state that is already in the format that its group asks for.
 #pragma once
 
+#include "engine/frames.h"
 #include "planner/state_format.h"
 
 namespace fo {
@@ -20,8 +21,8 @@ struct StateTensors {
   void read(py::handle entry, const std::vector<Buffer>& keys, Precision precision);
 
   // Fills in the state's part of `operands`. False unless every array is as `arrays` describes it.
-  bool try_bind(const View& param, Formats formats, BlockOrder order, const Arrays& arrays,
-                Operands& operands) const;
+  bool try_bind(const View& param, Axes axes, Formats formats, BlockOrder order,
+                const Arrays& arrays, Operands& operands) const;
 
   // The tensor for that position in Operands::arrays, which is not the input's or the output's.
   FO_INLINE py::handle at(int position) const {

@@ -19,7 +19,9 @@ struct Adafactor {
 
   static constexpr int kStates = 3;
   static FO_INLINE constexpr bool is_signed(int) { return false; }
-  static FO_INLINE constexpr bool is_exact(int k) { return k != kVariance; }
+  static FO_INLINE constexpr Encoding encoding_of(int k, Encoding wanted) {
+    return k == kVariance ? wanted : Encoding::kPlain;
+  }
 
   template <class Real>
   struct Scalars {

@@ -2,7 +2,7 @@
 // python/fused_optim/_jit/operations.py builds the rest from them. Truth is 1 and falsehood 0.
 #pragma once
 
-#include "core/math.h"
+#include "formats/numbers.h"
 
 namespace fo::fn {
 
@@ -32,6 +32,19 @@ FO_INLINE V neg(V x) {
 template <class V>
 FO_INLINE V abs(V x) {
   return x == V{} ? V{} : fo::abs(x);
+}
+
+// The nearest number that bfloat16 has. As in torch, a double goes by way of float.
+template <class V>
+FO_INLINE V bfloat16(V x) {
+  if constexpr (kSame<typename Math<V>::Element, float>) {
+    return from_bfloat16<V>(to_bfloat16(x));
+  } else {
+    for (int i = 0; i < Math<V>::kLanes; ++i) {
+      Math<V>::set_lane(x, i, bfloat16(static_cast<float>(Math<V>::lane(x, i))));
+    }
+    return x;
+  }
 }
 
 template <class V>
@@ -69,39 +82,20 @@ FO_OPERATOR(ne, a != b ? one<V>() : V{})
     return x;                                                                                \
   }
 
-FO_EACH_LANE(acos, acos)
-FO_EACH_LANE(acosh, acosh)
-FO_EACH_LANE(asin, asin)
-FO_EACH_LANE(asinh, asinh)
-FO_EACH_LANE(atan, atan)
-FO_EACH_LANE(atan2, atan2)
-FO_EACH_LANE(atanh, atanh)
-FO_EACH_LANE(ceil, ceil)
-FO_EACH_LANE(copysign, copysign)
-FO_EACH_LANE(cos, cos)
-FO_EACH_LANE(cosh, cosh)
-FO_EACH_LANE(erf, erf)
-FO_EACH_LANE(erfc, erfc)
-FO_EACH_LANE(exp, exp)
-FO_EACH_LANE(exp2, exp2)
-FO_EACH_LANE(expm1, expm1)
-FO_EACH_LANE(floor, floor)
-FO_EACH_LANE(fmax, fmax)
-FO_EACH_LANE(fmin, fmin)
-FO_EACH_LANE(fmod, fmod)
-FO_EACH_LANE(hypot, hypot)
-FO_EACH_LANE(log, log)
-FO_EACH_LANE(log10, log10)
-FO_EACH_LANE(log1p, log1p)
-FO_EACH_LANE(log2, log2)
-FO_EACH_LANE(pow, pow)
-FO_EACH_LANE(round, rint)
-FO_EACH_LANE(sin, sin)
-FO_EACH_LANE(sinh, sinh)
-FO_EACH_LANE(tan, tan)
-FO_EACH_LANE(tanh, tanh)
-FO_EACH_LANE(trunc, trunc)
+// By their number of arguments.
+// clang-format off
+#define FO_LIBRARY_FUNCTIONS(ONE, TWO)                                                      \
+  ONE(acos) ONE(acosh) ONE(asin) ONE(asinh) ONE(atan) ONE(atanh) ONE(ceil) ONE(cos)         \
+  ONE(cosh) ONE(erf) ONE(erfc) ONE(exp) ONE(exp2) ONE(expm1) ONE(floor) ONE(log) ONE(log10) \
+  ONE(log1p) ONE(log2) ONE(sin) ONE(sinh) ONE(tan) ONE(tanh) ONE(trunc) TWO(atan2)          \
+  TWO(copysign) TWO(fmax) TWO(fmin) TWO(fmod) TWO(hypot) TWO(pow)
+// clang-format on
 
+#define FO_BY_ITS_NAME(name) FO_EACH_LANE(name, name)
+FO_LIBRARY_FUNCTIONS(FO_BY_ITS_NAME, FO_BY_ITS_NAME)
+FO_EACH_LANE(round, rint)
+
+#undef FO_BY_ITS_NAME
 #undef FO_OPERATOR
 #undef FO_EACH_LANE
 

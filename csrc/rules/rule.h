@@ -3,7 +3,7 @@
 //   enum Option               its hyperparameters, numbered from kFirstOwnOption
 //   kStates                   how many buffers a parameter has
 //   is_signed(k)              whether buffer k can hold negative values
-//   is_exact(k)               whether buffer k is never narrow; NarrowRule says no for all
+//   encoding_of(k, wanted)    how buffer k is stored; NarrowRule always gives the group's choice
 //   Scalars<Real>             what is the same for all elements of a tensor in one step
 //   derive<Real>(option, t)   computes them, in double, for step count t (1 on the first step)
 //
@@ -19,7 +19,7 @@ namespace fo {
 enum CommonOption { kLr, kMaximize, kSeed, kEmaDecay, kFirstOwnOption };
 
 struct NarrowRule {
-  static FO_INLINE constexpr bool is_exact(int) { return false; }
+  static FO_INLINE constexpr Encoding encoding_of(int, Encoding wanted) { return wanted; }
 };
 
 // A gradient with the L2 penalty added. Where the penalty is off, skipping the product keeps an

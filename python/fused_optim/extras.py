@@ -17,6 +17,7 @@ __all__ = [
     "CautiousAdamW",
     "NovoGrad",
     "Prodigy",
+    "ProdigyPlusScheduleFree",
     "StableAdamW",
 ]
 
@@ -205,7 +206,7 @@ def Prodigy(
     return param - (change + decay * weights), exp_avg, exp_avg_sq, s, p0, *shared
 
 
-@published.schedule_free
+@published.schedule_free(published.ScheduleFreeSpec)
 @rule(
     state={
         "z": State(init="param"),
@@ -245,6 +246,114 @@ def AdamWScheduleFree(
     pull = share * (_finite(z) - _finite(param))
     param = param + (pull + scheduled_lr * (betas[0] * (1 - share) - 1) * change)
     return param, z - scheduled_lr * change, exp_avg_sq, k, weight_sum, scheduled_lr, lr_max
+
+
+def _as_bfloat16(values: Tensor) -> Tensor:
+    return values.bfloat16().type_as(values)
+
+
+@published.schedule_free(published.ProdigyPlusSpec)
+@rule(
+    state={
+        "z": State(init="param"),
+        "exp_avg_sq": State(nonnegative=True),
+        "exp_avg_sq_row": State(shape="rows"),
+        "exp_avg_sq_col": State(shape="columns"),
+        **dict.fromkeys(["s", "p0"], State(bfloat16=True)),
+        **dict.fromkeys(["d", "d_prev"], State(shape="group", init="d0")),
+        **dict.fromkeys(["d_numerator", "d_denom", "weight_sum"], State(shape="group")),
+        "effective_lr": State(shape="group", init="lr"),
+        "k": State(shape="group", init=1.0),
+    }
+)
+def ProdigyPlusScheduleFree(
+    param: Tensor, grad: Tensor, z: Tensor, exp_avg_sq: Tensor, row: Tensor, col: Tensor,
+    s: Tensor, p0: Tensor, d: Tensor, d_prev: Tensor, d_numerator: Tensor, d_denom: Tensor,
+    weight_sum: Tensor, effective_lr: Tensor, k: Tensor, *, step: int, lr: float = 1.0,
+    betas: Any = (0.9, 0.99), beta3: float | None = None, weight_decay: float = 0.0,
+    weight_decay_by_lr: bool = True, d0: float = 1e-6, d_coef: float = 1.0,
+    d_limiter: bool = True, prodigy_steps: int = 0, schedulefree_c: float = 0, eps: float = 1e-8,
+    split_groups: bool = True, split_groups_mean: bool = False, factored: bool = True,
+    factored_fp32: bool = True, use_bias_correction: bool = False, use_stableadamw: bool = True,
+    use_schedulefree: bool = True, use_speed: bool = False, fused_back_pass: bool = False,
+    use_cautious: bool = False, use_grams: bool = False, use_adopt: bool = False,
+    use_orthograd: bool = False, use_focus: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Schedule-free AdamW with factored squares, which estimates a rate `d` for each group.
+
+    It is prodigy-plus-schedule-free's class, and loads that class's checkpoints. Call `eval()`
+    before evaluating or saving the model, and `train()` afterwards.
+
+    Args:
+        lr: a factor of `d`. Leave it at 1. Each group shows `d` and `effective_lr`.
+        betas: how near the weights that are trained lie to the average, and the squares' decay.
+        eps, weight_decay: as in AdamW.
+        beta3, d0, d_coef: as in Prodigy.
+        weight_decay_by_lr: multiply the decay by the rate.
+        d_limiter: let the estimate exceed `d` by at most the fourth root of 2.
+        prodigy_steps: if not 0, the step from which `d` stays as it is.
+        schedulefree_c: if not 0, recent steps count this times 1 - betas[0] as much in the average.
+        split_groups: estimate `d` from the group's own parameters, and not from all.
+        factored: keep a matrix's squares as means of rows and columns, if it has 32 of either.
+        use_bias_correction: warm the rate up, and correct the squares for bias, as RAdam does.
+        use_stableadamw: slow a tensor down while its update is unusually large.
+        factored_fp32, use_schedulefree: must be True.
+        split_groups_mean, fused_back_pass, use_speed, use_focus: must be False.
+        use_cautious, use_grams, use_adopt, use_orthograd: must be False.
+    """
+
+    def choose(flag: Any, taken: Any, other: Any) -> Tensor:
+        """With `if`, each flag would double the paths to trace."""
+        return torch.where(torch.ones_like(k) * flag != 0, taken, other)
+
+    # The corrections of RAdam, which holds the rate at zero for the first steps.
+    longest, bias = 2 / (1 - betas[1]) - 1, 1 - betas[1] ** k
+    length = longest - 2 * k * (1 - bias) / bias
+    ratio = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+    rate = d * lr * choose(use_bias_correction, torch.where(length > 4, ratio.sqrt(), 0.0), 1.0)
+    share = (1 - betas[1]) / choose(use_bias_correction, bias, 1.0)
+
+    if param.ndim >= 2:
+        row = (1 - share) * row + share * d * d * grad.square().mean(dim=-1, keepdim=True)
+        col = (1 - share) * col + share * d * d * grad.square().mean(dim=-2, keepdim=True)
+        # Where there are more rows than columns, the original divides each column by itself.
+        is_tall = param.size(-2) > param.size(-1)
+        of_row = row / choose(is_tall, 1.0, row.mean(dim=-2, keepdim=True) + 1e-30)
+        root = of_row.sqrt() * (col / choose(is_tall, col + 1e-30, 1.0)).sqrt()
+    else:
+        exp_avg_sq = (1 - share) * exp_avg_sq + share * d * d * grad.square()
+        root = exp_avg_sq.sqrt()
+    update = d * grad / (root + d * eps)
+    slowing = choose(use_stableadamw, update.square().mean().sqrt().clamp(min=1).rsqrt(), 1.0)
+    decay = weight_decay * choose(weight_decay_by_lr, rate, 1.0)
+    change = rate * slowing * update + decay * _finite(param)
+
+    total = weight_sum + rate * rate
+    pull = torch.where(total == 0, 0.0, rate * rate / total)
+    pull = choose(schedulefree_c, (pull * (1 - betas[0]) * schedulefree_c).clamp(max=1), pull)
+    stride = 1 - betas[0] * (1 - pull)
+    param = param + (pull * (_finite(z) - _finite(param)) - stride * change)
+
+    # The estimate goes by a sample of the weights. For all the others, p0 is infinite.
+    beta3 = math.sqrt(betas[1]) if beta3 is None else beta3
+    p0 = torch.where(p0.isfinite() & (step == 1), _as_bfloat16(z), p0)
+    sample = torch.where(p0.isfinite(), grad, 0.0) * (d * d / math.sqrt(d0))
+    s = _as_bfloat16(_as_bfloat16(beta3 * s) + sample)
+    terms = (sample * _finite(p0 - _finite(z))).sum(), _as_bfloat16(s.abs().sum())
+    count, *own = (sum_over_parameters(x, in_group=True) for x in (torch.ones_like(k), *terms))
+    progress, denominator = (
+        choose(split_groups, of_group, sum_over_parameters(x))
+        for of_group, x in zip(own, terms, strict=True)
+    )
+    numerator = beta3 * d_numerator + torch.where((d > d0) | (progress > 0), progress, 0.0)
+    estimate = (numerator / denominator).minimum(choose(d_limiter, d * 2**0.25, math.inf))
+    grown = torch.where(denominator > 0, d.maximum(d_coef * estimate), d)
+    adapts = (k < prodigy_steps) | (prodigy_steps == 0)
+    old, new = (d, d_prev, d_numerator, d_denom), (grown, d, numerator, denominator)
+    estimates = [torch.where(adapts, after, before) for after, before in zip(new, old, strict=True)]
+    weight_sum = torch.where(count > 0, total, weight_sum)
+    shown = torch.where(count > 0, lr * stride, effective_lr)
+    return param, z - change, exp_avg_sq, row, col, s, p0, *estimates, weight_sum, shown, k + 1
 
 
 def _factored(values: Tensor, row: Tensor, col: Tensor, beta: float) -> tuple[Tensor, ...]:

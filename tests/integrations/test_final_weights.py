@@ -139,8 +139,9 @@ def fit(folder, make, checkpoint=None, validates=True, weights_only=False, **opt
     return trainer
 
 
-def test_lightning_validates_and_saves_a_schedule_free_run(tmp_path):
-    make = functools.partial(extras.AdamWScheduleFree, lr=0.05)
+@pytest.mark.parametrize("cls", [extras.AdamWScheduleFree, extras.ProdigyPlusScheduleFree])
+def test_lightning_validates_and_saves_a_schedule_free_run(tmp_path, cls):
+    make = functools.partial(cls, lr=0.05)
     validated, silent = fit(tmp_path / "a", make), fit(tmp_path / "b", make, validates=False)
     assert_same(silent.optimizers[0], validated.optimizers[0])
     assert_same(dict(silent.model.state_dict()), validated.model.seen[-1])

@@ -9,8 +9,8 @@ import torch
 
 import rules
 from eager import check_steps
-from fused_optim import State, convert, rule, sum_over_parameters
-from fused_optim._jit import nodes, source, symbol, trace
+from fused_optim import State, convert, extras, rule, sum_over_parameters
+from fused_optim._jit import nodes, symbol, trace
 from harness import (
     NAN,
     assert_same,
@@ -24,11 +24,43 @@ from harness import (
 )
 
 pytestmark = pytest.mark.compiler
+ONE_ARGUMENT = [
+    "abs",
+    "acos",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "ceil",
+    "cos",
+    "cosh",
+    "erf",
+    "erfc",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "neg",
+    "round",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+]
+TWO_ARGUMENTS = ["atan2", "copysign", "fmax", "fmin", "fmod", "hypot", "maximum", "minimum", "pow"]
 SHAPES = [(65, 67), (0, 3), (), (17001,)]
 
 
 def shared_of(optimizer):
-    return [[float(g[key]) for key in ("reach", "count")] for g in optimizer.param_groups]
+    keys = ("reach", "count", "d", "d_numerator")
+    return [[float(g[key]) for key in keys if key in g] for g in optimizer.param_groups]
 
 
 def in_two_groups(params, **options):
@@ -74,6 +106,65 @@ def test_a_parameter_without_a_gradient_has_no_part_in_a_total(device):
         give_grads(chosen)
         optimizer.step()
         assert optimizer.param_groups[0]["seen"] == expected
+
+
+def test_a_total_within_each_group(offloading):
+    @rule({"seen": State(shape="group")})
+    def Normalized(p, g, seen):
+        own = sum_over_parameters(g.square().sum(), in_group=True)
+        return p - g / own.sqrt(), own / sum_over_parameters(g.square().sum())
+
+    params = parameters(offloading, shapes=SHAPES * 2) + parameters("cpu")
+    groups = [params[:3], [], params[3:5], params[5:6], params[6:]]
+    optimizer = Normalized([{"params": g} for g in groups], offload={"gpu_state_bytes": 20})
+    give_grads(params)
+    params[5].grad, before = None, {param: param.detach().clone() for param in params}
+    optimizer.step()
+    trained = [[param for param in group if param.grad is not None] for group in groups]
+    squares = [sum(float(param.grad.square().sum()) for param in group) for group in trained]
+    for group, own, square in zip(optimizer.param_groups, trained, squares, strict=True):
+        assert float(group["seen"]) == pytest.approx(square / sum(squares), rel=1e-5)
+        for param in own:
+            torch.testing.assert_close(param.detach(), before[param] - param.grad / square**0.5)
+
+
+def test_every_function_advances_shared_state_as_torch_would(device):
+    def function(x):
+        ones = [getattr(torch, name)(x) for name in sorted(ONE_ARGUMENT)]
+        twos = [getattr(torch, name)(x, x / 3) for name in sorted(TWO_ARGUMENTS)]
+        others = [(x + 1).acosh(), x.nan_to_num(), x.bfloat16().type_as(x), x % 0.25]
+        return sum((at + 1) * each for at, each in enumerate(ones + twos + others))
+
+    optimizer = rule({"x": State(0.7, shape="shared")})(lambda p, g, x: (p, function(x)))(
+        parameters(device)
+    )
+    step_together(optimizer)
+    expected = float(function(torch.tensor(0.7, dtype=torch.float64)))
+    assert float(optimizer.param_groups[0]["x"]) == pytest.approx(expected, rel=1e-13)
+
+
+def test_only_the_numbers_that_the_update_reads_are_limited():
+    def reading(count):
+        return rule()(lambda p, g, *, many=(1.0,) * 30: p - sum(many[-count:]))
+
+    step_together(optimizer := reading(20)([torch.zeros(1, requires_grad=True)]))
+    assert params_of(optimizer)[0] == -20
+    with pytest.raises(ValueError, match="may read 20 numbers"):
+        reading(21)
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_state_that_is_always_bfloat16(device, state_dtype):
+    summing = rule({"rough": State(bfloat16=True), "usual": State()})(
+        lambda p, g, rough, usual: (p, rough + g, usual + g)
+    )
+    optimizer = summing(params := parameters(device, shapes=[(65, 67)]), state_dtype=state_dtype)
+    expected = torch.zeros_like(params[0], dtype=torch.bfloat16)
+    for _ in range(3):
+        step_together(optimizer)
+        expected = (expected + params[0].grad).bfloat16()
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_same(optimizer.state[params[0]]["rough_bf16v1"], expected)
 
 
 def test_a_skipped_step_leaves_the_shared_state(device):
@@ -173,6 +264,12 @@ SHARED, GROUP = State(shape="shared"), State(shape="group")
         ({"d": SHARED}, lambda p, g, d: (p, d + 1 if p.numel() > 3 else d), "not one parameter's"),
         ({"d": SHARED}, lambda p, g, d: (p, d + p.ndim), "in one way"),
         ({"d": SHARED, "e": GROUP}, lambda p, g, d, e: (p, d + e, e), "one group's"),
+        (
+            {"d": SHARED},
+            lambda p, g, d: (p, sum_over_parameters(g.sum(), in_group=True)),
+            "sum over one group",
+        ),
+        ({}, lambda p, g: p - g.bfloat16().sum(), "convert the rounded values back"),
         ({}, lambda p, g: p - sum_over_parameters(g), "reduce the whole tensor"),
         ({}, lambda p, g: p - (sum_over_parameters(g.sum()) if p.ndim else 0), "as often"),
         ({"maximize": SHARED}, lambda p, g, maximize: (p, maximize), "cannot be named"),
@@ -216,7 +313,7 @@ def test_a_flag_that_chooses_a_number_is_no_choice_for_each_element():
     def function(p, g, *, flag):
         return p - (g * 2).tanh() if flag else p - (g * 3).tanh()
 
-    results = trace.trace(function, [], {"flag": source.option(0)}, symbol.Shape(2))
+    results = trace.trace(function, [], {"flag": nodes.Node("flag")}, symbol.Shape(2))
     names = [node.name for node in nodes.reached(results) if node.arguments and node.level]
     assert names == ["mul", "tanh", "sub"]
 
@@ -240,9 +337,19 @@ def test_std_and_var(device, spread):
 
 
 @pytest.mark.cuda
-def test_a_step_never_waits_and_a_graph_replays_it():
+@pytest.mark.parametrize(
+    "make",
+    [
+        in_two_groups,
+        lambda params, **options: extras.ProdigyPlusScheduleFree(
+            [{"params": params[:1]}, {"params": params[1:]}], **options
+        ),
+    ],
+    ids=["shared", "in each group"],
+)
+def test_a_step_never_waits_and_a_graph_replays_it(make):
     params = parameters("cuda", shapes=SHAPES)
-    eager, graphed = (in_two_groups(clones(params), skip_nonfinite=True) for _ in range(2))
+    eager, graphed = (make(clones(params), skip_nonfinite=True) for _ in range(2))
     step_together(eager, graphed)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         graphed.step()

@@ -1,4 +1,4 @@
-"""Prodigy, AdamWScheduleFree and CAME, beside their own packages in real training."""
+"""Prodigy, the schedule-free optimizers and CAME, beside their own packages in real training."""
 
 import copy
 import importlib
@@ -22,10 +22,23 @@ from harness import (
 
 pytestmark = pytest.mark.compiler
 
-PACKAGES = {"Prodigy": "prodigyopt", "AdamWScheduleFree": "schedulefree", "CAME": "came_pytorch"}
-USUAL = {"Prodigy": {}, "AdamWScheduleFree": {"lr": 0.01}, "CAME": {"lr": 1e-3}}
+PLUS = "ProdigyPlusScheduleFree"
+PACKAGES = {
+    PLUS: "prodigyplus",
+    "Prodigy": "prodigyopt",
+    "AdamWScheduleFree": "schedulefree",
+    "CAME": "came_pytorch",
+}
+USUAL = {PLUS: {}, "Prodigy": {}, "AdamWScheduleFree": {"lr": 0.01}, "CAME": {"lr": 1e-3}}
 # Another value for each argument.
 OTHERS = {
+    PLUS: [
+        *({"lr": 0.5}, {"betas": (0.8, 0.9)}, {"beta3": 0.9}, {"eps": 1e-3}, {"d0": 1e-4}),
+        *({"weight_decay": 0.1}, {"weight_decay": 0.01, "weight_decay_by_lr": False}),
+        *({"d_coef": 0.9}, {"d_limiter": False}, {"prodigy_steps": 40}, {"schedulefree_c": 20}),
+        *({"split_groups": False}, {"factored": False}, {"use_bias_correction": True}),
+        *({"use_stableadamw": False}, {"stochastic_rounding": False}),
+    ],
     "Prodigy": [
         *(
             {"lr": 0.5},
@@ -47,7 +60,14 @@ OTHERS = {
         {"betas": (0.8, 0.9, 0.99)},
     ],
 }
-REFUSED = {"Prodigy": [{"slice_p": 11}, {"fsdp_in_use": True}]}
+_USES = ("speed", "cautious", "grams", "adopt", "orthograd", "focus")
+REFUSED = {
+    "Prodigy": [{"slice_p": 11}, {"fsdp_in_use": True}],
+    PLUS: [
+        *({"factored_fp32": False}, {"use_schedulefree": False}, {"split_groups_mean": True}),
+        *({"fused_back_pass": True}, *({f"use_{name}": True} for name in _USES)),
+    ],
+}
 every_name = pytest.mark.parametrize("name", PACKAGES)
 
 
@@ -59,9 +79,14 @@ def theirs(name):
 class Run:
     """A small network that learns a function, at a rate that rises from zero and then falls."""
 
-    def __init__(
-        self, cls, device="cpu", dtype=torch.float64, prepare=lambda model: None, **options
-    ):
+    def __init__(self, cls, device="cpu", dtype=None, prepare=lambda model: None, **options):
+        # prodigy-plus-schedule-free does not support float64, and says so.
+        dtype = dtype or (torch.float32 if cls.__name__ == PLUS else torch.float64)
+        self.errors = (1e-7, 1e-6)  # of the weights, and relative to the state in the groups
+        if cls.__name__ == PLUS:
+            # Its estimate has sums in bfloat16. Where a gradient's last bit tips a rounding, `d`
+            # moves by up to 1%, in the original too. Only the CPU has the same bits in each run.
+            self.errors = (1e-5, 1e-4) if device == "cpu" else (2e-2, 2e-2)
         torch.manual_seed(0)
         layers = (
             nn.Conv1d(2, 8, 3),
@@ -96,13 +121,22 @@ class Run:
 
     def assert_near(self, other):
         torch.testing.assert_close(
-            self.model.state_dict(), other.model.state_dict(), rtol=0, atol=1e-7
+            self.model.state_dict(), other.model.state_dict(), rtol=0, atol=self.errors[0]
         )
         for ours, group in zip(
             self.optimizer.param_groups, other.optimizer.param_groups, strict=True
         ):
-            for key in group.keys() & {"d", "d_max", "d_hat", "k", "weight_sum", "scheduled_lr"}:
-                assert float(ours[key]) == pytest.approx(float(group[key]), rel=1e-6)
+            for key in group.keys() & {
+                "d",
+                "d_max",
+                "d_hat",
+                "k",
+                "weight_sum",
+                "scheduled_lr",
+                "effective_lr",
+                "d_prev",
+            }:
+                assert float(ours[key]) == pytest.approx(float(group[key]), rel=self.errors[1])
 
 
 @every_name
@@ -114,9 +148,9 @@ def test_hundreds_of_steps_with_the_defaults(device, name):
 
 @pytest.mark.parametrize(("name", "options"), [(n, o) for n in OTHERS for o in OTHERS[n]], ids=str)
 def test_each_argument(name, options):
-    Run(getattr(extras, name), **options).train(60).assert_near(
-        Run(theirs(name), **options).train(60)
-    )
+    steps = 15 if "d_limiter" in options else 60  # without the limit, a rounding soon tips
+    ours, original = (Run(cls, **options) for cls in (getattr(extras, name), theirs(name)))
+    ours.train(steps).assert_near(original.train(steps))
 
 
 @every_name
@@ -126,9 +160,10 @@ def test_every_argument_is_followed_or_refused(name):
     )
     tried = {key for options in OTHERS[name] + REFUSED.get(name, []) for key in options}
     assert tried == given.keys() - {"params"}
-    shared = [key for key in given if key != "foreach" and given[key].default is not None]
-    assert [ours[key].default for key in shared] == [given[key].default for key in shared]
-    assert list(ours)[: len(given) - 1] == list(given)[:-1]
+    shared = [key for key in given if key not in ("foreach", "stochastic_rounding")]
+    usual = {key: given[key].default for key in shared if (name, key) != ("CAME", "lr")}
+    assert {key: ours[key].default for key in usual} == usual
+    assert list(ours)[: len(shared)] == shared
     for options in REFUSED.get(name, []):
         with pytest.raises(ValueError, match=f"cannot follow {min(options)}"):
             Run(getattr(extras, name), **options)
@@ -180,13 +215,55 @@ def test_weights_on_the_host(name):
     hosted.train(20).assert_near(Run(cls, dtype=torch.float32).train(20))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("way", ["from the start", "from a checkpoint"])
+def test_prodigy_plus_factors_the_two_largest_dimensions(offloading, layout, way):
+    shapes = [
+        (40, 8, 3, 3),
+        (8, 40, 3, 3),
+        (32, 32, 1, 1),
+        (40, 4, 1, 1),
+        (2, 3, 33, 5),
+        (2, 3, 5, 33),
+    ]
+    shapes += [(31, 31), (5, 6, 3, 3), (64, 1), (1, 64), (3, 40, 50), (50, 3, 1)]
+    params = parameters(offloading, shapes=shapes)
+    original, own = theirs(PLUS)(params, d0=1e-3), clones(params)
+    if way == "from a checkpoint":
+        step_together(original, steps=3)
+        own = clones(params)
+    for param in (each for each in own if each.ndim == 4):
+        param.data = param.data.contiguous(memory_format=layout)
+    ours = extras.ProdigyPlusScheduleFree(own, d0=1e-3, offload={"gpu_state_bytes": 30000})
+    ours.load_state_dict(through_a_file(original.state_dict()))
+    step_together(original, ours, steps=4)
+    torch.testing.assert_close(own, params)
+    for key in ("d", "d_numerator", "d_denom"):
+        expected = pytest.approx(original.param_groups[0][key], rel=1e-3)
+        assert float(ours.param_groups[0][key]) == expected
+
+
+def test_groups_that_share_an_estimate_must_agree_on_it():
+    run = Run(extras.ProdigyPlusScheduleFree, split_groups=False)
+    run.optimizer.param_groups[1]["d_coef"] = 2.0
+    with pytest.raises(ValueError, match="differ in `d_coef`"):
+        run.train(1)
+
+
 def schedule_free(params, **options):
     return extras.AdamWScheduleFree(params, lr=0.05, **options)
 
 
-def trained(device, mode):
+def prodigy_plus(params, **options):
+    return extras.ProdigyPlusScheduleFree(params, d0=0.05, **options)
+
+
+each_with_modes = pytest.mark.parametrize("make", [schedule_free, prodigy_plus])
+
+
+def trained(device, mode, make=schedule_free):
     dtype, options = MODES[mode]
-    optimizer = schedule_free(parameters(device, dtype, [(65, 67), (5, 7)]), **options)
+    optimizer = make(parameters(device, dtype, [(65, 67), (5, 7)]), **options)
     optimizer.train()
     step_together(optimizer, steps=4)
     return optimizer
@@ -198,8 +275,9 @@ each_mode = pytest.mark.parametrize(
 
 
 @each_mode
-def test_evaluating_leaves_no_trace(offloading, mode):
-    before = snapshot(optimizer := trained(offloading, mode))
+@each_with_modes
+def test_evaluating_leaves_no_trace(offloading, mode, make):
+    before = snapshot(optimizer := trained(offloading, mode, make))
     masters = [optimizer.master_weight(param) for param in params_of(optimizer)]
     for _ in range(2):
         optimizer.eval()
@@ -215,9 +293,10 @@ def test_evaluating_leaves_no_trace(offloading, mode):
 
 @each_mode
 @pytest.mark.parametrize("saved_in", ["train", "eval"])
-def test_a_checkpoint_of_either_mode_resumes_exactly(offloading, mode, saved_in):
-    getattr(unbroken := trained(offloading, mode), saved_in)()
-    resumed = schedule_free(clones(params_of(unbroken)), **MODES[mode][1])
+@each_with_modes
+def test_a_checkpoint_of_either_mode_resumes_exactly(offloading, mode, saved_in, make):
+    getattr(unbroken := trained(offloading, mode, make), saved_in)()
+    resumed = make(clones(params_of(unbroken)), **MODES[mode][1])
     resumed.load_state_dict(through_a_file(unbroken.state_dict(), "cpu"))
     for optimizer in (twin := copy.deepcopy(unbroken)), unbroken, resumed:
         optimizer.train()

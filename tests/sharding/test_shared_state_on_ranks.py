@@ -34,6 +34,9 @@ def schedule_free(params, **options):
 
 MAKERS = {
     "prodigy": lambda params, **options: extras.Prodigy(params, d0=0.01, **options),
+    "prodigy-plus": lambda params, **options: extras.ProdigyPlusScheduleFree(
+        params, d0=0.01, **options
+    ),
     "schedule-free": schedule_free,
     "came": lambda params, **options: extras.CAME(params, lr=0.01, **options),
 }
@@ -47,11 +50,12 @@ def like_unsharded(maker, offload):
             step_on_known_gradients(optimizer, [0, 0, 0, 1])
             getattr(optimizer, "eval", lambda: None)()
         assert_alike(*pair)
-        if maker == "prodigy":
+        if maker.startswith("prodigy"):
             assert float(pair[0].param_groups[0]["d"]) == pytest.approx(
                 float(pair[1].param_groups[0]["d"])
             )
             assert pair[0].param_groups[0]["d"] > 0.01
+        if maker == "prodigy":
             with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
                 step_on_known_gradients(pair[0], [2])
             assert all_reduce.call_count == 2 * mesh.ndim  # to agree on the step, and for the sums
@@ -99,7 +103,27 @@ def under_zero():
     )
 
 
-@pytest.mark.parametrize("scenario", [across_the_stages_of_a_pipeline, under_zero])
+def with_an_estimate_for_each_group():
+    _, rank, size = row()
+    torch.manual_seed(0)
+    params = parameters(DEVICE, shapes=[(40, 7)] * (2 * size))
+    own, make = clones(params[rank::size]), MAKERS["prodigy-plus"]
+    alone = make([{"params": params[:size]}, {"params": params[size:], "lr": 0.5}])
+    stage = make([{"params": own[:1]}, {"params": own[1:], "lr": 0.5}], norm_group="world")
+    give_grads(params)
+    own[0].grad, own[1].grad = (param.grad for param in params[rank::size])
+    for _ in range(6):
+        alone.step()
+        stage.step()
+    torch.testing.assert_close(own, params[rank::size])
+    found, expected = ([float(g["d_numerator"]) for g in o.param_groups] for o in (stage, alone))
+    assert found == pytest.approx(expected)
+    assert found[0] != found[1]
+
+
+@pytest.mark.parametrize(
+    "scenario", [across_the_stages_of_a_pipeline, under_zero, with_an_estimate_for_each_group]
+)
 def test_ranks_with_different_parameters(ranks, device, scenario):
     ranks.run(device, 3, scenario)
 
@@ -139,6 +163,8 @@ def resuming(folder, maker, mode, loader):
     [
         ("prodigy", "train", "torch"),
         ("prodigy", "train", "ours"),
+        ("prodigy-plus", "train", "torch"),
+        ("prodigy-plus", "eval", "ours"),
         ("schedule-free", "train", "torch"),
         ("schedule-free", "eval", "ours"),
     ],

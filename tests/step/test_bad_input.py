@@ -145,12 +145,12 @@ def test_errors_use_the_parameters_name(kind):
 
 @pytest.mark.parametrize("kind", cases(kind for kind in TABLE if kind.buffers))
 def test_bad_state(kind, device):
-    trial = Trial(kind, parameters(device, shapes=[(3, 3), (1, 9), (5, 7)]))
+    trial = Trial(kind, parameters(device, shapes=[(3, 3), (1, 9), (5, 37)]))
     trial.run()
     entry = trial.optimizer.state[trial.params[2]]
     for key in kind.buffers:
         good = entry[key]
-        shapes = [(*good.shape, 2), (7, 5), (2, 7)]
+        shapes = [(*good.shape, 2), (37, 5), (2, 37)]
         damages = [(good.new_ones(shape), re.escape(f"shape {shape}")) for shape in shapes]
         for entry[key], cause in [
             *damages,

@@ -52,6 +52,8 @@ class Kind:
     offloads: bool = False
     # What bfloat16 weights get by default: "master", "stochastic" or "nearest".
     rounding: str = "master"
+    # Buffers that are always bfloat16, which the float64 form therefore leaves out.
+    rough_buffers: tuple = ()
 
     @property
     def compiles(self):
@@ -210,6 +212,17 @@ TABLE = [
         extras.AdamWScheduleFree,
         rule=reference.schedule_free,
         buffers=("z", "exp_avg_sq"),
+    ),
+    ADAMW.variant(
+        "prodigy-plus",
+        extras.ProdigyPlusScheduleFree,
+        {"d0": 0.5, "prodigy_steps": 1},
+        rule=reference.prodigy_plus,
+        buffers=("z", "exp_avg_sq_row", "exp_avg_sq_col"),
+        rough_buffers=("s", "p0"),
+        has_plain_state=False,
+        rounding="stochastic",
+        **_REDUCING,
     ),
     ADAMW.variant("apex-adam", apex.FusedAdam, **_PEERS),
     LAMB.variant("apex-lamb", apex.FusedLAMB, **_PEERS),
@@ -506,7 +519,9 @@ class Trial:
             "stochastic": {"random_id_philoxv1"},
             "nearest": set(),
         }
-        assert actual.keys() == expected.keys() | for_rounding[self._rounding(param, group)]
+        suffix = "" if param.dtype == torch.float64 else "_bf16v1"
+        rough = {name + suffix for name in self.kind.rough_buffers}
+        assert actual.keys() == expected.keys() | rough | for_rounding[self._rounding(param, group)]
         count = actual["step"]
         assert (count.dtype, count.shape, count.item()) == (torch.float32, (), expected["step"])
         for key in expected.keys() - {"step"}:

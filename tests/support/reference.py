@@ -188,6 +188,36 @@ def schedule_free(items, groups):
     return new
 
 
+def prodigy_plus(items, groups):
+    """While `d` stays at d0, so that the samples have no effect. The package tests the estimate."""
+    for o in groups:
+        if any(group is o for *_, group in items):
+            o["weight_sum"] = o.get("weight_sum", 0) + float(o["lr"]) ** 2
+    new = []
+    for y, g, state, o in items:
+        (beta1, beta2), z, d = o["betas"], state.get("z", y), o["d0"]
+
+        def running(key, values, state=state, beta2=beta2):
+            state[key] = beta2 * state.get(key, 0) + (1 - beta2) * values
+            return state[key]
+
+        if y.ndim >= 2 and max(y.shape) >= 32:
+            down, across = sorted(sorted(range(y.ndim), key=y.size)[-2:])
+            rows = running("exp_avg_sq_row", (d * g).square().mean(across, keepdim=True))
+            columns = running("exp_avg_sq_col", (d * g).square().mean(down, keepdim=True))
+            is_tall = y.size(down) > y.size(across)
+            v = rows * columns / ((columns if is_tall else rows.mean(down, keepdim=True)) + 1e-30)
+        else:
+            v = running("exp_avg_sq", (d * g).square())
+        u = d * g / (v.sqrt() + d * o["eps"])
+        u = u / max(1, mean(u * u)) ** 0.25 + o["weight_decay"] * y
+        x = (y - (1 - beta1) * z) / beta1
+        z = state["z"] = z - d * float(o["lr"]) * u
+        x = x + (z - x) * (o["weight_sum"] and float(o["lr"]) ** 2 / o["weight_sum"])
+        new.append(beta1 * x + (1 - beta1) * z)
+    return new
+
+
 def orthogonalized(x, rounds, eps=1e-7):
     """Muon's iteration."""
     if x.shape[0] > x.shape[1]:
@@ -254,6 +284,7 @@ DEFAULTS = {
     novograd: {"betas": (0.95, 0.98), "eps": 1e-8},
     came: {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16), "clip_threshold": 1},
     prodigy: {"betas": (0.9, 0.999), "eps": 1e-8},
+    prodigy_plus: {"betas": (0.9, 0.99), "eps": 1e-8},
     schedule_free: {"betas": (0.9, 0.999), "eps": 1e-8},
 }
 
@@ -275,9 +306,9 @@ def step(rule, p, g, state, options):
 def steps(rule, items, groups):
     """As `step`, for the weights, gradient, state and group of each parameter.
 
-    Two rules take all parameters at once, and keep further state in the groups.
+    Three rules take all parameters at once, and keep further state in the groups.
     """
-    if rule not in (prodigy, schedule_free):
+    if rule not in (prodigy, prodigy_plus, schedule_free):
         return [step(rule, *item) for item in items]
     for *_, state, _ in items:
         state["step"] = state.get("step", 0) + 1

@@ -18,7 +18,7 @@ REDUCED = (
 
 def check_options(core: Core) -> None:
     settings = core.settings
-    if core.spec.total_exchanges:
+    if core.spec.totals:
         refuse(f"{core.name} needs a sum over all parameters before it can end a step")
     if settings.max_grad_norm:
         refuse("max_grad_norm needs the norm of all gradients before the first update")

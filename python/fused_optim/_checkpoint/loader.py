@@ -169,13 +169,14 @@ class Loader:
             peers.drop_what_torch_has_cast(entry, param)
             bitsandbytes.convert(entry, param, group, schema, what)
         shown = deferred.with_stand_ins(entry) if isinstance(entry, dict) else entry
-        checks.check_entry(shown, param, schema, core.counts.is_needed(group), what)
+        precision = core.store.precision_of(group, tables)
+        checks.check_entry(shown, param, schema, precision, core.counts.is_needed(group), what)
         if peers.KEY not in core.spec.buffers:
             peers.check_master(shown, param, what)
         foreign.check_entry(core, entry, what)
         if entry.get("step") is not None:
             checks.check_count(entry["step"], what)
-        formats.format_for(param, core.store.precision_of(group, tables), what)
+        formats.format_for(param, precision, what)
         device = core.store.locate(param, group, tables).device
         for key in (
             entry.keys() - formats.keys_of(schema.buffers) - {peers.KEY, *core.spec.other_arrays}

@@ -25,8 +25,8 @@ def convert(optimizer: torch.optim.Optimizer, **options: Any) -> FusedOptimizer:
 
     Args:
         optimizer: one of torch, bitsandbytes, torchao, transformers, apex, DeepSpeed, optimi,
-            torchtitan, prodigyopt, schedulefree or came-pytorch. One of ours is given the options,
-            and returned.
+            torchtitan, prodigyopt, prodigy-plus-schedule-free, schedulefree or came-pytorch. One of
+            ours is given the options, and returned.
         **options: keywords of our class, such as `max_grad_norm`. They overrule the optimizer's
             own, but a group that was given a value of its own keeps that value.
     """

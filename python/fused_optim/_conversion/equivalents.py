@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from .. import extras
+from .._optimizers import published
 from .._optimizers.adafactor import FusedAdafactor
 from .._optimizers.adagrad import FusedAdagrad
 from .._optimizers.adam import FusedAdam, FusedAdamW
@@ -59,6 +60,9 @@ EQUIVALENTS = {
     "torchao.*._AdamW": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
     "optimi.*.StableAdamW": Equivalent(extras.StableAdamW, None, peers.OPTIMI),
     "prodigyopt.*.Prodigy": Equivalent(extras.Prodigy),
+    "prodigyplus.*.ProdigyPlusScheduleFree": Equivalent(
+        extras.ProdigyPlusScheduleFree, None, Translation(published.translate_prodigy_plus)
+    ),
     "schedulefree.*.AdamWScheduleFree": Equivalent(extras.AdamWScheduleFree),
     "came_pytorch.*.CAME": Equivalent(extras.CAME),
     "apex.optimizers.*.FusedAdam": Equivalent(

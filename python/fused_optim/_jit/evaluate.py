@@ -9,12 +9,14 @@ from .nodes import Level, Node, Value, operand_of, reached
 
 # The other functions have torch's own names.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "bfloat16": lambda values: values.bfloat16(),
     "largest": lambda like: torch.full_like(like, torch.finfo(like.dtype).max),
     "scalar_pow": torch.pow,
     "where": lambda condition, taken, other: torch.where(condition != 0, taken, other),
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.sum,
+    "add_in_group": torch.sum,
     "add_squares": lambda values, dims, keepdim: values.square().sum(dims, keepdim),
     "max": torch.amax,
 }
@@ -28,29 +30,13 @@ def shape_of(level: Level, shape: Sequence[int]) -> list[int]:
     return [1 if len(shape) - dim in gone else size for dim, size in enumerate(shape)]
 
 
-def together(values: list[Tensor], device: torch.device | None = None) -> list[Tensor]:
-    """On that device, or else on the first GPU that has one. A CUDA graph can capture the moves."""
-    device = device or next((each.device for each in values if not each.is_cpu), None)
-    if device is None:
-        return values
-    return [
-        torch.full((), each.item(), dtype=each.dtype, device=device)
-        if each.is_cpu
-        else each.to(device)
-        for each in values
-    ]
-
-
 def evaluate(
     results: Sequence[Value],
     inputs: Mapping[str, Tensor | float],
     dtype: torch.dtype,
     shape: Sequence[int],
 ) -> list[Tensor]:
-    """`inputs` is keyed by the names of nodes. What would be a Python number is float64.
-
-    Single numbers may be on a GPU, which it then never waits for.
-    """
+    """`inputs` is keyed by the names of nodes. What would be a Python number is float64."""
     known: dict[Node, Tensor] = {}
 
     def value_of(value: Value) -> Tensor:
@@ -64,7 +50,7 @@ def evaluate(
             return given.to(own) if isinstance(given, Tensor) else value_of(given).to(own)
         if node.fold is None:
             function = _FUNCTIONS.get(node.name) or getattr(torch, node.name)
-            return function(*together([value_of(each).to(own) for each in node.arguments])).to(own)
+            return function(*(value_of(each).to(own) for each in node.arguments)).to(own)
         operand, is_whole = operand_of(node), node.level == Level.TENSOR
         values = known[operand].to(own).expand(shape_of(operand.level, shape))
         is_down = (operand.level ^ node.level) & Level.ROWS

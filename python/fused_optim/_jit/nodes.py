@@ -38,11 +38,6 @@ class Node:
     # Only a reduction has this. Its one argument is a Node of a finer level, except in a total.
     fold: _C.Fold | None = None
 
-    @property
-    def is_total(self) -> bool:
-        """Whether it is a sum over the parameters."""
-        return self.fold is not None and level_of(self.arguments[0]) == self.level
-
 
 Value = Node | float
 
@@ -56,9 +51,9 @@ def state_input(index: int, level: Level) -> Node:
 
 
 @functools.cache
-def total_input(index: int) -> Node:
+def total_input(index: int, in_group: bool) -> Node:
     """Stands for what a rule's call of sum_over_parameters returns, by the number of that call."""
-    return Node(f"total[{index}]", level=Level.TENSOR, is_tensor=True)
+    return Node(f"total[{index}, {in_group}]", level=Level.TENSOR, is_tensor=True)
 
 
 def level_of(value: Value) -> Level:

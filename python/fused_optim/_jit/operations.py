@@ -152,6 +152,10 @@ def item(input: Value) -> Node:
     return Node("clone", (input,), level_of(input), is_truth=_is_truth(input))
 
 
+def to_bfloat16(input: Value) -> Node:
+    return _call("bfloat16", input)
+
+
 def _filled(like: Value, fill_value: Value) -> Node:
     level = Level(level_of(like) | level_of(fill_value))
     return Node("where", (True, fill_value, fill_value), level, is_tensor(like))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .. import _C
 from . import kernels, nodes, shared, source, symbol, trace, verify
 from .nodes import Level, Node, Value
-from .operations import OPERATIONS, where
+from .operations import OPERATIONS, to_bfloat16, where
 from .schedule import schedule
 
 # A rule that looks at dimensions is traced for each number of them up to this.
@@ -20,7 +20,7 @@ class Buffer(NamedTuple):
     name: str
     level: Level
     is_signed: bool
-    is_exact: bool
+    encoding: _C.Encoding | None  # if it does not follow `state_dtype`
     starts_as_weights: bool
 
 
@@ -29,6 +29,7 @@ class Programs(NamedTuple):
     by_ndim: list[_C.Program | None]
     refusals: dict[int, str]  # why each None is there
     sharing: shared.Sharing
+    places: dict[Node, int]  # of the options that the kernels read
 
 
 def programs_of(
@@ -44,17 +45,22 @@ def programs_of(
     keywords = {key: node for key, node in options.items() if node not in inputs}
     may_be_none = [key for key, value in defaults.items() if value is None]
     signed = [each.is_signed for each in arrays]
-    exact = [each.is_exact or each.level != Level.ELEMENTS for each in arrays]
+    encodings = [each.encoding for each in arrays]
+    places: dict[Node, int] = {}
     known: dict[tuple[source.Source, int, bool], _C.Program] = {}
     sharings: list[shared.Sharing] = []
 
     def program_for(shape: symbol.Shape) -> _C.Program:
         traced = nodes.merged(trace.trace(function, inputs, keywords, shape, may_be_none))
-        results, totals = shared.with_totals(traced, 1 + len(inputs))
+        results, by_input = shared.with_totals(traced, 1 + len(inputs))
+        totals = list(by_input.values())
         pairs = zip([nodes.PARAM, *inputs], results, strict=True)
         changes = {
             old: new for old, new in pairs if old is nodes.PARAM or (old.level and old is not new)
         }
+        for state, encoding in zip(states, encodings, strict=True):
+            if encoding == _C.Encoding.BFLOAT16 and state in changes:
+                changes[state] = to_bfloat16(changes[state])
         if isinstance(lr := keywords.get("lr"), Node):
             changes[nodes.PARAM] = _without_nan_at_rest(changes[nodes.PARAM], lr)
         used = _used_states(states, arrays, changes, totals, shape)
@@ -63,15 +69,15 @@ def programs_of(
         ]
         changes, totals = _starting_as_weights(copies, changes, totals)
         passes = schedule(changes, totals)
-        written = source.write(passes, states, signed, exact)
+        written = source.write(passes, totals, states, signed, encodings, places)
         updates = {b.name: new for b, new in zip(buffers, traced[1:], strict=False) if not b.level}
-        sharings.append(shared.sharing_of(updates, options, totals, passes))
-        shared.check_alike(sharings[0], sharings[-1])
+        by_input = dict(zip(by_input, totals, strict=True))
+        sharings.append(shared.sharing_of(updates, options, by_input, passes))
         if (key := (written.source, used, bool(shape.flattens))) not in known:
             is_signed = [each.is_signed for each in buffers]
             verify.verify(function, results, inputs, is_signed, keywords, defaults, shape)
             name = getattr(function, "__name__", "Rule")
-            known[key] = _program(name, written, used, bool(shape.flattens), sharings[0])
+            known[key] = _program(name, written, used, bool(shape.flattens), sharings[-1])
         return known[key]
 
     by_ndim: dict[int, _C.Program] = {}
@@ -82,16 +88,15 @@ def programs_of(
         except symbol.Misfit as error:
             misfits[ndim] = error
         if not (misfits or shape.matters):
-            return Programs([by_ndim[ndim]], {}, sharings[0])
+            return Programs([by_ndim[ndim]], {}, shared.of_all_programs(sharings), places)
     if not by_ndim:
         raise misfits[2]
     refusals = {ndim: str(error) for ndim, error in misfits.items()}
     refusals[MOST_DIMENSIONS + 1] = (
         f"a rule that looks at dimensions takes {MOST_DIMENSIONS} at most"
     )
-    return Programs(
-        [by_ndim.get(ndim) for ndim in range(MOST_DIMENSIONS + 2)], refusals, sharings[0]
-    )
+    programs = [by_ndim.get(ndim) for ndim in range(MOST_DIMENSIONS + 2)]
+    return Programs(programs, refusals, shared.of_all_programs(sharings), places)
 
 
 def _without_nan_at_rest(weights: Value, lr: Node) -> Value:
@@ -153,6 +158,6 @@ def _program(
         for _ in range(exchanges, exchanges := stage.turn):
             program.add_exchange()
         program.add_pass(*stage[1:])
-    if exchanges in sharing.exchanges:  # the last pass takes a total
+    if any(each.exchange == exchanges for each in sharing.totals):  # the last pass takes one
         program.add_exchange()  # though only the shared state waits for it
     return program

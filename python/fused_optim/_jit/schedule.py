@@ -56,7 +56,7 @@ class Pass:
 def schedule(changes: Mapping[Node, Value], totals: Sequence[Node] = ()) -> list[Pass]:
     """`changes` has the new value of the parameter, and of each state that changes."""
     of_elements = {old: new for old, new in changes.items() if old.level == Level.ELEMENTS}
-    passes = _take_reductions([*totals, *changes.values()], of_elements)
+    passes = _take_reductions(totals, list(changes.values()), of_elements)
     passes = min(_ways_to_store(passes), key=_arrays_moved)
     passes = list(_with_kept_values(passes))
     for level in _SIDE_LEVELS:
@@ -75,8 +75,14 @@ def _needs(values: Sequence[Value]) -> set[Node]:
     return {node for node in nodes if node.fold is not None}
 
 
-def _take_reductions(results: list[Value], of_elements: dict[Node, Value]) -> list[Pass]:
-    waiting = {node: _needs(node.arguments) for node in reached(results) if node.fold is not None}
+def _take_reductions(
+    totals: Sequence[Node], results: list[Value], of_elements: dict[Node, Value]
+) -> list[Pass]:
+    nodes = reached([*totals, *results])
+    waiting = {node: _needs(node.arguments) for node in nodes if node.fold is not None}
+    # A sum that only the state in the groups needs can wait for the pass that reads every array.
+    fine = [operand for operand in map(operand_of, waiting) if operand.level == Level.ELEMENTS]
+    can_wait = {node for node in waiting if node.level == Level.TENSOR} - {*reached(results + fine)}
     done: set[Node] = set()
     passes: list[Pass] = []
     has_moved = False
@@ -97,6 +103,7 @@ def _take_reductions(results: list[Value], of_elements: dict[Node, Value]) -> li
                 and not _any_along_an_axis(ready)
                 and _needs(list(of_elements.values())) <= done
             )
+            ready = [node for node in ready if has_moved or node not in can_wait]
             new = [Pass(Level.ELEMENTS, turn, ready, stored=of_elements if has_moved else {})]
         passes += new
         for node in (node for current in new for node in current.reductions):

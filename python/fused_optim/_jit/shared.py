@@ -1,97 +1,136 @@
 """The parts of a trace that span parameters: totals, and the state that lives in the groups.
 
 A *total* is what sum_over_parameters returns. The kernels read a state of the groups as they read a
-hyperparameter, and Python advances that state after the step.
+hyperparameter, and a formula advances that state after the step.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import _C
-from .evaluate import evaluate
+from .formula import formula_of
 from .nodes import Level, Node, Value, merged, reached, substituted, total_input
-from .operations import OPERATIONS
+from .operations import OPERATIONS, where
 from .schedule import Pass
 from .symbol import Unsupported
+
+_SKIPPED = Node("skipped")
+
+
+class Total(NamedTuple):
+    in_group: bool
+    exchange: int  # the number of the one that adds it up
+    is_awaited: bool  # by a pass, and not only by the state in the groups
 
 
 class Sharing(NamedTuple):
     # The new value of each state, in terms of the group's options and of total_input.
     updates: Mapping[str, Value]
-    # By the name of its node, the key of each option that is read, and its place in any tuple.
-    options: Mapping[str, tuple[str, int | None]]
-    # For each total, its slot among the sums over whole tensors.
-    slots: Sequence[int]
-    # For each of those slots, the number of the exchange that adds it up.
-    exchanges: Sequence[int]
+    # The key of each option, and its place in any tuple.
+    options: Mapping[Node, tuple[str, int | None]]
+    # For each total_input, its slot among the sums over whole tensors.
+    slots: Mapping[Node, int]
+    totals: Sequence[Total]  # by their slots
 
     def keys_read_by(self, names: Sequence[str]) -> set[str]:
         read = reached(self.updates[name] for name in names)
-        return {self.options[node.name][0] for node in read if node.name in self.options}
+        return {self.options[node][0] for node in read if node in self.options}
 
-    def advanced(
-        self, names: Sequence[str], group: Mapping[str, Any], totals: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The new values of those states. `totals` is in the order of the slots."""
-        inputs: dict[str, Any] = {
-            total_input(at).name: totals[slot] for at, slot in enumerate(self.slots)
-        }
-        for name, (key, item) in self.options.items():
-            value = group[key] if item is None else group[key][item]
-            inputs[name] = math.nan if value is None else value
-        new = evaluate([self.updates[name] for name in names], inputs, torch.float64, ())
-        return [each.reshape(()) for each in new]
+    def reads_a_groups_total(self, name: str) -> bool:
+        read = reached([self.updates[name]])
+        return any(self.totals[self.slots[node]].in_group for node in read if node in self.slots)
+
+    def advancing(self, names: Sequence[str]) -> Callable[..., None]:
+        """A function that writes the new values of those states into float64 tensors."""
+        old = {key: node for node, (key, _) in self.options.items()}
+        formula = formula_of([where(_SKIPPED, old[name], self.updates[name]) for name in names])
+
+        def advance(
+            group: Mapping[str, Any], totals: Sequence[Tensor], skipped: Any, results: list[Tensor]
+        ) -> None:
+            def value_of(node: Node) -> Any:
+                if node not in self.options:
+                    return skipped if node is _SKIPPED else totals[self.slots[node]]
+                key, item = self.options[node]
+                value = group[key] if item is None else group[key][item]
+                return math.nan if value is None else value
+
+            inputs = [*map(value_of, formula.inputs), *formula.constants]
+            formula.calls.evaluate(results[0].get_device(), inputs, results)
+
+        return advance
 
 
-def with_totals(traced: Sequence[Value], results: int) -> tuple[list[Value], list[Node]]:
-    """Puts a reduction in the place of each total_input. The terms follow the results."""
-    values = list(traced)
+def with_totals(traced: Sequence[Value], results: int) -> tuple[list[Value], dict[Node, Node]]:
+    """Puts a reduction in the place of each total_input. In `traced`, the terms follow the results.
+
+    Returns the results, and the reduction for each total_input.
+    """
+    values, inputs, used = list(traced), [], set(reached(traced))
     for at in range(len(traced) - results):
-        term = OPERATIONS["full_like"](total_input(at), values[results + at])  # even a constant
-        total = Node("add", (term,), Level.TENSOR, is_tensor=True, fold=_C.Fold.ADD)
-        values[results + at] = total_input(at)
-        values = merged(substituted(values, {total_input(at): total}))
-    return values[:results], [each for each in values[results:] if isinstance(each, Node)]
+        of_all, of_group = total_input(at, False), total_input(at, True)
+        for given in [each for each in (of_all, of_group) if each in used] or [of_all]:
+            term = OPERATIONS["full_like"](given, values[results + at])  # even a constant
+            name = "add_in_group" if given is of_group else "add"
+            total = Node(name, (term,), Level.TENSOR, is_tensor=True, fold=_C.Fold.ADD)
+            values = merged(substituted([*values, given], {given: total}))
+            inputs.append(given)
+    totals = [each for each in values[len(traced) :] if isinstance(each, Node)]
+    return values[:results], dict(zip(inputs, totals, strict=True))
 
 
 def sharing_of(
     updates: Mapping[str, Value],
     options: Mapping[str, Any],
-    totals: Sequence[Node],
+    totals: Mapping[Node, Node],
     passes: Sequence[Pass],
 ) -> Sharing:
     """Raises if a state depends on anything that belongs to one parameter."""
     places = {
-        node.name: (key, item if isinstance(given, tuple) else None)
+        node: (key, item if isinstance(given, tuple) else None)
         for key, given in options.items()
         for item, node in enumerate(given if isinstance(given, tuple) else [given])
         if key != "step"
     }
-    allowed = {*places, *(total_input(at).name for at in range(len(totals)))}
     for name, new in updates.items():
-        if any(not (node.arguments or node.name in allowed) for node in reached([new])):
+        if any(not (node.arguments or node in places or node in totals) for node in reached([new])):
             raise Unsupported(
                 f"the state {name!r} is not one parameter's, so it may depend only on "
                 "hyperparameters, on other such state and on sum_over_parameters. To count the "
                 "steps, give it a further state"
             )
-    read = {
-        node.name: places[node.name] for node in reached(updates.values()) if node.name in places
-    }
-    turns = {node: each.turn for each in passes for node in each.reductions if node.is_total}
-    return Sharing(updates, read, [list(turns).index(each) for each in totals], [*turns.values()])
+    turns = {node: each.turn for each in passes for node in each.reductions}
+    awaited = {node for each in passes for node in each.given()}
+    distinct = list(dict.fromkeys(totals.values()))
+    return Sharing(
+        updates,
+        places,
+        {given: distinct.index(total) for given, total in totals.items()},
+        [Total(each.name == "add_in_group", turns[each], each in awaited) for each in distinct],
+    )
 
 
-def check_alike(first: Sharing, other: Sharing) -> None:
-    """Of two programs of one rule."""
-    both = merged([*first.updates.values(), *other.updates.values()])
-    count = len(first.updates)
-    if both[:count] != both[count:] or first[2:] != other[2:]:
-        raise Unsupported(
-            "whatever a parameter's number of dimensions is, a rule must compute its shared state "
-            "in one way, and call sum_over_parameters as often and after as many passes"
-        )
+def of_all_programs(sharings: Sequence[Sharing]) -> Sharing:
+    """The totals that no pass awaits are added up together, once all programs have their terms."""
+    first, count = sharings[0], len(sharings[0].updates)
+    for other in sharings:
+        both = merged([*first.updates.values(), *other.updates.values()])
+        if both[:count] != both[count:] or first.slots != other.slots:
+            raise _unlike()
+    totals, last = [], max((t.exchange for each in sharings for t in each.totals), default=0)
+    for same in zip(*(each.totals for each in sharings), strict=True):
+        awaited_in = {each.exchange for each in same if each.is_awaited}
+        if awaited_in and awaited_in != {max(same).exchange}:
+            raise _unlike()
+        totals.append(Total(same[0].in_group, max(awaited_in, default=last), bool(awaited_in)))
+    return first._replace(totals=totals)
+
+
+def _unlike() -> Unsupported:
+    return Unsupported(
+        "whatever a parameter's number of dimensions is, a rule must compute its shared state "
+        "in one way, and call sum_over_parameters as often and after as many passes"
+    )

@@ -24,7 +24,10 @@ namespace fo {{
 struct Traced {{
   static constexpr int kStates = {states};
   static FO_INLINE constexpr bool is_signed(int k) {{ return {signed_bits} >> k & 1; }}
-  static FO_INLINE constexpr bool is_exact(int k) {{ return {exact_bits} >> k & 1; }}
+  static FO_INLINE constexpr Encoding encoding_of(int k, Encoding wanted) {{
+    return {plain_bits} >> k & 1 ? Encoding::kPlain
+           : {bfloat16_bits} >> k & 1 ? Encoding::kBFloat16 : wanted;
+  }}
 
   template <class Real>
   using Scalars = Pack<Real, {scalars}>;
@@ -99,14 +102,16 @@ class Written(NamedTuple):
     scalars_bytes: int
 
 
-def option(position: int, is_tensor: bool = False) -> Node:
-    return Node(f"option[kFirstOwnOption + {position}]", is_tensor=is_tensor)
-
-
 def write(
-    passes: Sequence[Pass], states: Sequence[Node], signed: Sequence[bool], exact: Sequence[bool]
+    passes: Sequence[Pass],
+    totals: Sequence[Node],
+    states: Sequence[Node],
+    signed: Sequence[bool],
+    encodings: Sequence[_C.Encoding | None],
+    options: dict[Node, int],
 ) -> Written:
-    scalars, slots = _Scalars(), _Slots(passes, states)
+    """`options` has the place of each option that the kernels read, and gains any new one."""
+    scalars, slots = _Scalars(options), _Slots(passes, totals, states)
     stages = [slots.stage_of(current) for current in passes]
     texts = [
         _write_pass(index, current, stages[index], scalars, slots)
@@ -120,7 +125,8 @@ def write(
     rule = _RULE.format(
         states=len(states),
         signed_bits=_bits(signed),
-        exact_bits=_bits(exact),
+        plain_bits=_bits([each == _C.Encoding.PLAIN for each in encodings]),
+        bfloat16_bits=_bits([each == _C.Encoding.BFLOAT16 for each in encodings]),
         scalars=count,
         derive="\n    ".join(derive),
         scalars_bytes=scalars_bytes,
@@ -133,13 +139,15 @@ def write(
 class _Slots:
     """Numbers the sums and the kept values of each space. The totals come first, in their order."""
 
-    def __init__(self, passes: Sequence[Pass], states: Sequence[Node]) -> None:
+    def __init__(
+        self, passes: Sequence[Pass], totals: Sequence[Node], states: Sequence[Node]
+    ) -> None:
         self._states = states
         self._of: dict[tuple[_C.SlotKind, Node], _C.Slot] = {}
         counts = collections.Counter[tuple[_C.SlotKind, Level]]()
         sums = [node for current in passes for node in current.reductions]
         for kind, nodes in (
-            (_C.SlotKind.SUM, sorted(sums, key=lambda node: not node.is_total)),
+            (_C.SlotKind.SUM, dict.fromkeys([*totals, *sums])),
             (_C.SlotKind.KEPT, [node for current in passes for node in current.kept]),
         ):
             for node in nodes:
@@ -200,7 +208,8 @@ class _Expressions:
 class _Scalars:
     """What derive() computes once for each tensor, and what passes over whole tensors keep."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: dict[Node, int]) -> None:
+        self._options = options
         self.expressions = _Expressions("u", self._input)
         self.positions: dict[str | Node, int] = {}
 
@@ -211,11 +220,12 @@ class _Scalars:
     def derived(self) -> list[tuple[str, int]]:
         return [(key, index) for key, index in self.positions.items() if isinstance(key, str)]
 
-    @staticmethod
-    def _input(value: Value) -> str | None:
+    def _input(self, value: Value) -> str | None:
         if not isinstance(value, Node):
             return _constant(value)
-        return None if value.arguments else value.name
+        if value.arguments or value is STEP:
+            return None if value.arguments else value.name
+        return f"option[kFirstOwnOption + {self._options.setdefault(value, len(self._options))}]"
 
 
 def _write_pass(index: int, current: Pass, stage: Stage, scalars: _Scalars, slots: _Slots) -> str:

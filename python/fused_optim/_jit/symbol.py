@@ -10,7 +10,7 @@ import torch
 
 from .._runtime import callers
 from .nodes import Level, Node, Value, is_tensor, level_of, total_input
-from .operations import OPERATIONS, as_number, item
+from .operations import OPERATIONS, as_number, item, to_bfloat16
 from .reductions import REDUCTIONS, Axes, count_of
 
 
@@ -179,14 +179,15 @@ def _reduce(name: str, args: Sequence[object], kwargs: dict[str, object]) -> Val
     return reduce(value, axes)
 
 
-def total_of(term: object) -> "Symbol":
+def total_of(term: object, in_group: object) -> "Symbol":
+    in_group = bool(in_group)
     if level_of(value := unwrap(term)) > Level.TENSOR:
         refuse(
             "sum_over_parameters on several numbers",
             "reduce the whole tensor first, as with .sum()",
         )
     terms.get().append(as_number(value))
-    return Symbol(total_input(len(terms.get()) - 1))
+    return Symbol(total_input(len(terms.get()) - 1, in_group))
 
 
 class _Sizes(Sequence["Symbol"]):
@@ -287,9 +288,26 @@ class Symbol:
 
     type_as = to
 
+    def bfloat16(self) -> "_Rounded":
+        return _Rounded(Symbol(to_bfloat16(self._node)))
+
     def float(self) -> "Symbol":
         is_number = isinstance(self._node, Node) and not self._node.is_truth
         return self if is_number else Symbol(as_number(self._node))
+
+
+class _Rounded:
+    """What `bfloat16` gives. The kernels have no arithmetic in that dtype."""
+
+    def __init__(self, values: Symbol) -> None:
+        self.float, self.to, self.type_as = values.float, values.to, values.type_as
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        refuse(
+            f"`{name}` after `bfloat16`", "convert the rounded values back first, with `type_as`"
+        )
 
 
 def _define(method: str, operation: str) -> None:

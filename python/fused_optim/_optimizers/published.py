@@ -1,16 +1,20 @@
 """What the rules in `extras` need, beside their arithmetic, to stand in for their own packages."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .._options.groups import Group
+from .._options.rule_spec import Initial
 from .._options.tables import Tables
 from .._runtime.entry import entry_point
+from .._state import shared
 from .._step import modes
+from .._tensors import shards
 from .base import core_of
 from .rule import RuleOptimizer, TracedSpec, like_adam
 
@@ -94,6 +98,100 @@ class ScheduleFreeSpec(TracedSpec):
             saved["step"] = group["k"]
 
 
+class ProdigyPlusSpec(ScheduleFreeSpec):
+    _UNFOLLOWED: ClassVar[dict[str, bool]] = {
+        **dict.fromkeys(["factored_fp32", "use_schedulefree"], True),
+        **dict.fromkeys(["split_groups_mean", "use_speed", "fused_back_pass", "use_focus"], False),
+        **dict.fromkeys(["use_cautious", "use_grams", "use_adopt", "use_orthograd"], False),
+    }
+    _OF_THE_ESTIMATE = (
+        "split_groups",
+        "betas",
+        "beta3",
+        "d0",
+        "d_coef",
+        "d_limiter",
+        "prodigy_steps",
+    )
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        self.schema.least_factored, self.schema.avoids_masters = 32, True
+
+    @property
+    def constant_keys(self) -> Group:
+        return {**super().constant_keys, modes.MODE: True}
+
+    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, Initial]:
+        def unset_samples(param: Tensor) -> Tensor:
+            samples = torch.zeros((), device=shards.local_part(param).device)
+            return shards.own_part(_spread(samples, math.inf, param), param)
+
+        return {"p0": unset_samples}
+
+    def check_group(self, group: Group, index: int) -> None:
+        super().check_group(group, index)
+        _check_positive(index, d0=group["d0"], eps=group["eps"])
+        for key in ("prodigy_steps", "schedulefree_c"):
+            if group[key] < 0:
+                raise ValueError(f"Invalid {key}: {group[key]} in group {index}; 0 turns it off")
+        for key, usual in self._UNFOLLOWED.items():
+            if bool(group[key]) != usual:
+                raise ValueError(
+                    f"ProdigyPlusScheduleFree cannot follow {key}={group[key]} in group {index}"
+                )
+
+    def check_step(self, groups: list[Group]) -> None:
+        super().check_step(groups)
+        for index, group in enumerate(groups):
+            for key in self._OF_THE_ESTIMATE[: 1 if groups[0]["split_groups"] else None]:
+                if not shared.are_equal(group[key], groups[0][key]):
+                    raise ValueError(
+                        f"groups 0 and {index} differ in `{key}`. That needs split_groups=True in "
+                        "every group, since the groups otherwise share one estimate"
+                    )
+
+    def adapt_saved_group(self, saved: Group, index: int) -> None:
+        translate_prodigy_plus(saved)
+
+    def adapt_saved_entry(self, saved: dict[str, Any], param: Tensor, group: Group) -> None:
+        """The original keeps only its samples, and names as rows whichever factor is shorter."""
+        if "step" in saved:
+            return
+        saved["step"] = max(group["k"] - 1, 1)
+        rows, columns = saved.pop("exp_avg_sq_metadata", (1, 0))
+        if rows < columns:
+            keys = "exp_avg_sq_row", "exp_avg_sq_col"
+            saved.update(zip(keys, [saved.get(key) for key in reversed(keys)], strict=True))
+        for key, unsampled in ("s", 0.0), ("p0", math.inf):  # it frees both at prodigy_steps
+            saved[key] = _spread(torch.as_tensor(saved.get(key, unsampled)).cpu(), unsampled, param)
+
+
+def translate_prodigy_plus(group: Group) -> None:
+    """Drops what means nothing between two steps, or only with options that we do not follow."""
+    if "shared_d" not in group:
+        return
+    if group.pop("optimiser_version", (1,))[0] != 2:
+        raise ValueError("only version 2 of prodigy-plus-schedule-free can be followed")
+    for key in ("shared_d", "running_weight_sum", "running_d_denom"):
+        group.pop(key, None)
+    for kind in ("running", "prev", "max"):
+        group.pop(f"{kind}_d_numerator", None)
+    if group.get("stochastic_rounding"):  # which is our default, and leaves float16 its masters
+        del group["stochastic_rounding"]
+
+
+def _spread(samples: Tensor, others: float, param: Tensor) -> Tensor:
+    """A whole tensor like the parameter, with the samples at every eleventh element."""
+    flat = samples.new_full((param.numel(),), others, dtype=torch.bfloat16)
+    if samples.shape not in ((), flat[::11].shape):
+        raise ValueError(
+            f"{samples.numel()} samples do not fit a parameter of shape {tuple(param.shape)}"
+        )
+    flat[::11] = samples
+    return flat.view(param.shape)
+
+
 class ScheduleFree(RuleOptimizer):
     """Its parameters hold either the weights to train, or those to evaluate."""
 
@@ -108,7 +206,11 @@ class ScheduleFree(RuleOptimizer):
         modes.to_evaluation(core_of(self), Tables.of(self))
 
 
-def schedule_free(cls: type[RuleOptimizer]) -> type[ScheduleFree]:
+def schedule_free(spec: type[TracedSpec]) -> Callable[[type[RuleOptimizer]], type[ScheduleFree]]:
     """For a rule that has the state `z`, and takes betas[0] as schedulefree does."""
-    members = {key: vars(cls)[key] for key in ("__module__", "__doc__", "__init__", "_spec")}
-    return following(ScheduleFreeSpec)(type(cls.__name__, (ScheduleFree,), members))  # type: ignore[return-value]
+
+    def change(cls: type[RuleOptimizer]) -> Any:
+        members = {key: vars(cls)[key] for key in ("__module__", "__doc__", "__init__", "_spec")}
+        return following(spec)(type(cls.__name__, (ScheduleFree,), members))
+
+    return change

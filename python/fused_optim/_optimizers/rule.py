@@ -12,11 +12,12 @@ from torch import Tensor
 
 from .. import _C
 from .._jit import programs, source, symbol
+from .._jit.nodes import Node
 from .._options import signatures
 from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
-from .._options.rule_spec import NAME_KEY, RuleSpec
+from .._options.rule_spec import NAME_KEY, Initial, RuleSpec
 from .._tensors import layouts, shards
 from .adam import FusedAdam
 from .base import FusedOptimizer
@@ -33,7 +34,7 @@ class TracedSpec(RuleSpec):
     def has_same_bits_everywhere(self) -> bool:
         return False
 
-    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
+    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, Initial]:
         return {
             name: float(s.init) for name, s in self.states.items() if not isinstance(s.init, str)
         }
@@ -92,13 +93,14 @@ def rule(
     return functools.partial(_make_class, states=read_states(state))
 
 
-def sum_over_parameters(x: Tensor) -> Tensor:
+def sum_over_parameters(x: Tensor, *, in_group: bool = False) -> Tensor:
     """In a rule, the sum of `x` over all of the optimizer's parameters that have a gradient.
 
     The sum spans devices, shards and the ranks of `norm_group`. Called eagerly, it returns `x`.
 
     Args:
         x: one number, such as a reduction of a whole tensor.
+        in_group: add up only the parameters of the same group.
 
     >>> import torch
     >>> @rule()
@@ -110,7 +112,7 @@ def sum_over_parameters(x: Tensor) -> Tensor:
     >>> first.detach(), second.detach()
     (tensor([-0.6000]), tensor([-0.8000]))
     """
-    return x if symbol.terms.get(None) is None else cast(Tensor, symbol.total_of(x))
+    return x if symbol.terms.get(None) is None else cast(Tensor, symbol.total_of(x, in_group))
 
 
 def like_adam(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
@@ -131,22 +133,23 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
     check_shared(shared, usual)
     options = [option for each in own for option in _options_of(each)]
     options += [(name, -1, 0, False) for name in shared]
-    if len(options) > _C.MAX_OWN_OPTIONS:
-        raise ValueError(
-            f"a rule may have {_C.MAX_OWN_OPTIONS} numbers as hyperparameters and shared state"
-        )
-
+    nodes = [Node(f"option {at}", is_tensor=key in shared) for at, (key, *_) in enumerate(options)]
     inputs: dict[str, Any] = {"step": source.STEP} if len(own) < len(keywords) else {}
-    for position, (key, item, *_) in enumerate(options):
-        node = source.option(position, is_tensor=key in shared)
+    for node, (key, item, *_) in zip(nodes, options, strict=True):
         inputs[key] = node if item < 0 else (*inputs.get(key, ()), node)
     buffers = [
         programs.Buffer(
-            name, LEVELS[each.shape], not each.nonnegative, bool(each.exact), each.init == "param"
+            name, LEVELS[each.shape], not each.nonnegative, each.encoding, each.init == "param"
         )
         for name, each in states.items()
     ]
-    by_ndim, refusals, sharing = programs.programs_of(function, buffers, inputs, usual)
+    by_ndim, refusals, sharing, places = programs.programs_of(function, buffers, inputs, usual)
+    if len(places) > _C.MAX_OWN_OPTIONS:
+        raise ValueError(
+            f"a rule's update may read {_C.MAX_OWN_OPTIONS} numbers of the hyperparameters and the "
+            f"shared state, not {len(places)}"
+        )
+    placed = [(*option, places.get(node, -1)) for option, node in zip(options, nodes, strict=True)]
 
     name = getattr(function, "__name__", "Rule")
     members = {
@@ -156,18 +159,18 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         "__init__": _constructor(own, shared),
     }
     described = [
-        (each.name, each.is_signed, each.level.space, each.is_exact)
+        (each.name, each.is_signed, each.level.space, each.encoding)
         for each in buffers
         if each.level
     ]
     spec = TracedSpec(
-        _C.traced_schema(options, described, by_ndim),
+        _C.traced_schema(placed, described, by_ndim),
         (*usual, *shared),
         uses_count="step" in inputs or any(each.starts_as_weights for each in buffers),
         lookalikes=(),  # the function may restate any optimizer
         marks={NAME_KEY: name},
         shared=shared_state(shared, sharing) if shared else None,
-        total_exchanges=sharing.exchanges,
+        totals=[(each.exchange, each.in_group) for each in sharing.totals],
         states=states,
         refusals=refusals,
     )

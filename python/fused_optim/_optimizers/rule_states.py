@@ -39,12 +39,14 @@ class State:
             three stay float32. "shared" is one number for the whole optimizer, and "group" one for
             each group. These two are float64, and live in `param_groups` under their names.
         exact: keeps it float32 whatever `state_dtype` is.
+        bfloat16: rounds it to the nearest bfloat16, and keeps it so whatever `state_dtype` is.
     """
 
     init: float | str = 0.0
     nonnegative: bool = False
     shape: str = "param"
     exact: bool = False
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         if (shape := str(self.shape).lower()) not in LEVELS:
@@ -64,9 +66,18 @@ class State:
             self.init == "param" or not (isinstance(self.init, str) or self.init >= 0)
         ):
             raise ValueError(f"a nonnegative state cannot have init={self.init}")
-        for name, flag in ("nonnegative", self.nonnegative), ("exact", self.exact):
-            if isinstance(flag, str):
+        for name in ("nonnegative", "exact", "bfloat16"):
+            if isinstance(flag := getattr(self, name), str):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
+        if self.bfloat16 and (self.exact or shape != "param"):
+            raise ValueError("a bfloat16 state has the parameter's shape, and cannot be exact")
+
+    @property
+    def encoding(self) -> _C.Encoding | None:
+        """None if it follows `state_dtype`."""
+        if self.exact or self.shape != "param":
+            return _C.Encoding.PLAIN
+        return _C.Encoding.BFLOAT16 if self.bfloat16 else None
 
 
 def read_states(given: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
@@ -108,4 +119,9 @@ def shared_state(shared: Mapping[str, State], sharing: Sharing) -> SharedState:
         raise symbol.Unsupported(
             f"the whole optimizer's state cannot depend on {min(mixed)!r}, which is one group's"
         )
-    return SharedState(of_optimizer, of_group, tuple(sorted(read)), starts, sharing.advanced)
+    if name := next(filter(sharing.reads_a_groups_total, of_optimizer), None):
+        raise symbol.Unsupported(
+            f"{name!r} is the whole optimizer's state, and cannot depend on a sum over one group"
+        )
+    advance = sharing.advancing(of_optimizer + of_group), sharing.advancing(of_group)
+    return SharedState(of_optimizer, of_group, tuple(sorted(read)), starts, *advance)

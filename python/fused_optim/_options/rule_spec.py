@@ -13,6 +13,8 @@ from .common import GROUP_DEFAULTS
 from .groups import Group, may_get_gradient
 
 NAME_KEY = "rule_name"
+# What a buffer starts as: a number, or a function that gives this rank's part for a parameter.
+Initial = float | Callable[[Tensor], Tensor]
 
 
 class Lookalike(NamedTuple):
@@ -40,8 +42,10 @@ class SharedState(NamedTuple):
     agreed: tuple[str, ...]
     # For each that starts as an option, that option's key.
     starts: Mapping[str, str]
-    # Gives the new values of some of them, from a group and the sums over all parameters.
-    advanced: Callable[[Sequence[str], Group, Sequence[Tensor]], list[Tensor]]
+    # These write the new values of all the keys, and of one group's own. Each takes a group, the
+    # sums over parameters, whether the step was skipped, and the tensors to write.
+    advance_all: Callable[..., None]
+    advance_own: Callable[..., None]
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -77,8 +81,9 @@ class RuleSpec:
     # Where the rule leaves each tensor's trust ratio, among the sums over whole tensors.
     ratio_slot: int | None = None
     shared: SharedState | None = None
-    # The first sums over whole tensors are added up over all parameters, each in this exchange.
-    total_exchanges: Sequence[int] = ()
+    # The first sums over whole tensors are added up over all parameters, each in some exchange,
+    # and perhaps within each group.
+    totals: Sequence[tuple[int, bool]] = ()
 
     @functools.cached_property
     def exchanges(self) -> list[_C.Exchange]:
@@ -131,7 +136,7 @@ class RuleSpec:
             if option in group:
                 group[key] = group[option]
 
-    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, float]:
+    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, Initial]:
         """Of the buffers that do not start at zero."""
         return {}
 

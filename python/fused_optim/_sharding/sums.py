@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _C
+from .._options.tables import Tables
+from .._state import formats, sides
 from .._tensors import shards
 
 # Of one parameter: the index of the tensor that holds its sums, and the first and count of each.
@@ -36,18 +38,20 @@ class SumExchange:
 
     replicas: Sequence[tuple[Any, str]] = ()
 
-    def __init__(self, number: int, schema: _C.Schema, params: Iterable[Tensor]) -> None:
+    def __init__(self, number: int, schema: _C.Schema, tables: Tables | None) -> None:
+        """`tables` is None if they have no DTensor."""
         self._number = number
         self._sums: dict[_Collective, list[_Sum]] = {}
         known: dict[object, list[tuple[_Collective, int, list[int]]]] = {}
-        for param in params:
-            if spec := shards.spec_of(param):
-                if (key := (id(spec.mesh), spec.placements, ndim := param.ndim)) not in known:
-                    known[key] = list(
-                        _crossings(schema.sums_for(ndim, number), spec, ndim, schema.flattens(ndim))
-                    )
-                for collective, position, dims in known[key]:
-                    self._sums.setdefault(collective, []).append(_Sum(position, dims, param))
+        for param, ndim in _sharded_in(schema, tables) if tables else ():
+            spec = shards.spec_of(param)
+            axes = (
+                None if schema.flattens(ndim) else sides.axes_of(param, bool(schema.least_factored))
+            )
+            if (key := (id(spec.mesh), spec.placements, param.ndim, ndim, axes)) not in known:
+                known[key] = list(_crossings(schema.sums_for(ndim, number), spec, param.ndim, axes))
+            for collective, position, dims in known[key]:
+                self._sums.setdefault(collective, []).append(_Sum(position, dims, param))
         self.is_shared = bool(known)
         for members in self._sums.values():  # as the module lays out the sums over whole tensors
             members.sort(key=operator.attrgetter("position"))
@@ -68,15 +72,25 @@ class SumExchange:
             _combine(collective, members, sums, places)
 
 
+def _sharded_in(schema: _C.Schema, tables: Tables) -> Iterable[tuple[Tensor, int]]:
+    """Each DTensor, with the number of dimensions that the rule sees in it."""
+    for at, group in enumerate(tables.groups):
+        precision = (
+            schema.precision_of(group, tables.defaults, at) if schema.least_factored else None
+        )
+        for param in filter(shards.spec_of, group["params"]):
+            yield param, formats.ndim_of(param, precision) if precision else param.ndim
+
+
 def _crossings(
-    sums: list[tuple[_C.Space, _C.Slot]], spec: Any, ndim: int, flattens: bool
+    sums: list[tuple[_C.Space, _C.Slot]], spec: Any, ndim: int, axes: tuple[int, int] | None
 ) -> Iterable[tuple[_Collective, int, list[int]]]:
     mesh = spec.mesh
     for position, (passed, slot) in enumerate(() if mesh.get_coordinate() is None else sums):
-        kept = _dimensions(slot.space, ndim, flattens)
+        kept = _dimensions(slot.space, ndim, axes)
         for at, cut in enumerate(shards.cuts_of(spec)):
             if (
-                cut.dim in _dimensions(passed, ndim, flattens)
+                cut.dim in _dimensions(passed, ndim, axes)
                 and cut.dim not in kept
                 and mesh.size(at) > 1
             ):
@@ -84,12 +98,15 @@ def _crossings(
                 yield _Collective(mesh.get_group(at), mesh.device_type, is_max), position, kept
 
 
-def _dimensions(space: _C.Space, ndim: int, flattens: bool) -> list[int]:
-    """Those along which a value of that space differs."""
-    if flattens and space == _C.Space.ROWS:
+def _dimensions(space: _C.Space, ndim: int, axes: tuple[int, int] | None) -> list[int]:
+    """Those along which a value of that space differs. Without axes, the first has the rows."""
+    if axes is None and space == _C.Space.ROWS:
         return [0]
-    gone = {_C.Space.ROWS: (1,), _C.Space.COLUMNS: (2,), _C.Space.MATRICES: (1, 2)}.get(space, ())
-    return [] if space == _C.Space.TENSOR else [d for d in range(ndim) if ndim - d not in gone]
+    rows, columns = axes or (-1, -1)
+    gone = {_C.Space.ROWS: [columns], _C.Space.COLUMNS: [rows], _C.Space.MATRICES: [rows, columns]}
+    return (
+        [] if space == _C.Space.TENSOR else [d for d in range(ndim) if d not in gone.get(space, ())]
+    )
 
 
 def _combine(

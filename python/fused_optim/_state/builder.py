@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._options.rule_spec import Initial
 from .._runtime.threads import thread_count
 from .._tensors import layouts, shards
 from . import formats, geometry, masters, sides
@@ -34,7 +35,7 @@ class Builder:
     # Whether the group's precision may round at random, which decides the layout of a shard.
     may_be_random: bool = False
     # What new buffers start from, if not zero.
-    initial: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    initial: Mapping[str, Initial] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._local: Tensor = shards.local_part(self.param)
@@ -61,9 +62,9 @@ class Builder:
 
     def buffer(self, name: str, encoding: Encoding) -> dict[str, Tensor]:
         """The buffer's arrays in that encoding: kept, converted or new."""
-        if (space := self.schema.side_spaces.get(name)) is None:
+        if name not in self.schema.side_spaces:
             return self._buffer_like_param(name, encoding)
-        outline = sides.outline(space, self.param, self._strides)
+        outline = sides.outline(self.schema, name, self.param, self._strides)
         builder = dataclasses.replace(self, param=outline, may_be_random=False)
         return Builder._buffer_like_param(builder, name, encoding)
 
@@ -104,7 +105,9 @@ class Builder:
         return {key: shards.spread_like(self.param, codes), scales[0].key: grid}
 
     def _initial(self, name: str) -> Tensor:
-        value = self.initial[name] * (1 + 1j if self.param.is_complex() else 1)
+        if callable(initial := self.initial[name]):
+            return initial(self.param)
+        value = initial * (1 + 1j if self.param.is_complex() else 1)
         dtype = formats.plain_dtype(self.param)
         return torch.full((), value, dtype=dtype, device=self.location.device).expand(
             self._local.shape

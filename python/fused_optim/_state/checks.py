@@ -14,7 +14,12 @@ from . import formats, geometry, sides
 
 
 def check_entry(
-    entry: object, param: Tensor, schema: _C.Schema, needs_count: bool, what: str
+    entry: object,
+    param: Tensor,
+    schema: _C.Schema,
+    precision: _C.GroupPrecision,
+    needs_count: bool,
+    what: str,
 ) -> None:
     """Raises unless a Builder can make the parameter's state from the entry."""
     if not isinstance(entry, Mapping):
@@ -23,16 +28,17 @@ def check_entry(
         return
     formats.check_versions(entry, schema.buffers, what)
     for name in schema.buffers:
-        if (space := schema.side_spaces.get(name)) is None:
+        if name not in schema.side_spaces:
             _check_buffer(entry, name, param, what)
         elif entry.get(name) is not None:
-            _check_side(entry[name], space, param, f"{name!r} of {what}")
+            _check_side(entry[name], schema, name, param, f"{name!r} of {what}")
     for array in (*formats.MASTERS.values(), _C.RANDOM_ID, _C.AVERAGE, _C.AVERAGE_COUNT):
         if array.key in entry:
             _check_array(entry, array, param, what)
     if entry.get("step") is not None:
         check_step(entry["step"], f"'step' of {what}")
-    _check_whole(entry, schema.required_buffers(formats.ndim_of(param)), needs_count, what)
+    required = schema.required_buffers(formats.ndim_of(param, precision))
+    _check_whole(entry, required, needs_count, what)
 
 
 def check_count(step: Tensor | float, what: str) -> None:
@@ -76,8 +82,8 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
         _check_scales(entry, array, values, param, what)
 
 
-def _check_side(value: Any, space: _C.Space, param: Tensor, what: str) -> None:
-    outline = sides.outline(space, param, shards.local_part(param).stride())
+def _check_side(value: Any, schema: _C.Schema, name: str, param: Tensor, what: str) -> None:
+    outline = sides.outline(schema, name, param, shards.local_part(param).stride())
     check_like_param(value, outline, what, f"a parameter of shape {tuple(param.shape)} needs")
     check_dtype(value, formats.plain_dtype(param), what)
 

@@ -49,14 +49,13 @@ def format_for(
     dtype = "float64" if param.is_complex() else str(param.dtype).removeprefix("torch.")
     size = _C.UNKNOWN_SIZE if shards.is_under_fsdp1(param) else param.numel()
     blocks = geometry.block_order_of(param) if precision.may_be_random else _C.BlockOrder.NONE
-    names = precision.buffers_for(ndim_of(param)) if buffers is None else buffers
+    names = precision.buffers_for(ndim_of(param, precision)) if buffers is None else buffers
     return Format(*precision.describe_state(dtype, size, blocks, what, names))
 
 
-def ndim_of(param: Tensor) -> int:
-    """As the kernels see it. A rank that is outside a DTensor's mesh holds an empty vector."""
-    ndim: int = shards.local_part(param).ndim
-    return ndim
+def ndim_of(param: Tensor, precision: _C.GroupPrecision) -> int:
+    """As the rule sees it. A rank that is outside a DTensor's mesh holds an empty vector."""
+    return precision.dimensions_seen(param.shape[: shards.local_part(param).ndim])
 
 
 def dtype_of(array: _C.StateArray, param: Tensor) -> torch.dtype:
@@ -71,7 +70,8 @@ def size_of(array: _C.StateArray, param: Tensor) -> int:
     """The elements of the array that this process holds."""
     elements: int = shards.local_part(param).numel()
     if array.extent == _C.Extent.SIDE:
-        return math.prod(sides.shape_of(array.space, shards.local_part(param).shape))
+        axes = sides.axes_of(param, array.is_along_largest)
+        return math.prod(sides.shape_of(array.space, shards.local_part(param).shape, axes))
     if array.extent == _C.Extent.EACH_BLOCK:
         return -(-elements // _C.SCALE_BLOCK)
     return elements if array.extent == _C.Extent.EACH_ELEMENT else 1

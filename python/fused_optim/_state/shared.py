@@ -4,13 +4,12 @@ A step replaces such a tensor, so that a script may keep the old one in a log. O
 graph holds the addresses are the tensors overwritten.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._jit.evaluate import together
 from .._options.groups import Group
 from .._options.rule_spec import SharedState
 from .._options.tables import Tables
@@ -24,14 +23,14 @@ def move_to_gpu(shared: SharedState, tables: Tables) -> None:
         (each.device for each in map(shards.local_part, tables.params()) if each.is_cuda), None
     )
     for group in tables.groups if gpu else ():
-        group.update({key: together([_as_tensor(group[key])], gpu)[0] for key in shared.keys})
+        group.update({key: _as_tensor(group[key]).to(gpu, copy=True) for key in shared.keys})
 
 
 def before_step(shared: SharedState, groups: list[Group]) -> None:
     """Gives every group the first one's copy of what belongs to the whole optimizer, or raises."""
     for index, group in enumerate(groups[1:], 1):
         for key in shared.agreed:
-            if not _are_equal(group[key], groups[0][key]):
+            if not are_equal(group[key], groups[0][key]):
                 raise ValueError(
                     f"group {index} has {key}={group[key]!r} and group 0 has {groups[0][key]!r}, "
                     f"but all groups share the state {shared.of_optimizer}, which depends on "
@@ -50,24 +49,27 @@ def before_step(shared: SharedState, groups: list[Group]) -> None:
 def advance(
     shared: SharedState,
     groups: list[Group],
-    totals: Sequence[Tensor],
+    totals_for: Callable[[int], Sequence[Tensor]],
     device: torch.device,
     skipped: Tensor | None,
     in_place: bool,
 ) -> None:
     """`device` is that of the state. `skipped` is None if the step could not have been."""
-    for group in groups:  # the later ones still have the first one's old values
-        keys = shared.keys if group is groups[0] else shared.of_group
-        if keys:
-            new = torch.stack(together(shared.advanced(keys, group, totals), device))
-            if skipped is not None:
-                old = torch.stack(together([_as_tensor(group[key]) for key in keys], device))
-                new = torch.where(skipped, old, new)
-            for key, value in zip(keys, new.tolist() if new.is_cpu else new.unbind(), strict=True):
-                if in_place and isinstance(group[key], Tensor):
-                    group[key].fill_(value)
-                else:
-                    group[key] = value
+    for at, group in reversed(
+        list(enumerate(groups))
+    ):  # the others read the first one's old values
+        keys, write = (
+            (shared.of_group, shared.advance_own) if at else (shared.keys, shared.advance_all)
+        )
+        if not keys:
+            continue
+        arguments = group, totals_for(at), 0.0 if skipped is None else skipped
+        if in_place and all(isinstance(group[key], Tensor) for key in keys):
+            write(*arguments, [group[key] for key in keys])
+        else:
+            new = torch.empty(len(keys), dtype=torch.float64, device=device)
+            write(*arguments, numbers := list(new.unbind()))
+            group.update(zip(keys, new.tolist() if new.is_cpu else numbers, strict=True))
     _copy_from_first(shared, groups)
 
 
@@ -82,9 +84,9 @@ def _as_tensor(value: Tensor | float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
     """Two tensors on a GPU differ, since comparing them would wait."""
     if isinstance(first, tuple | list) and isinstance(second, tuple | list):
-        return all(map(_are_equal, first, second))
+        return all(map(are_equal, first, second))
     is_on_gpu = any(isinstance(each, Tensor) and not each.is_cpu for each in (first, second))
     return first is second or (not is_on_gpu and bool(first == second))

@@ -46,11 +46,11 @@ class StateStore:
         schema = self._spec.schema.for_group(group)
         if isinstance(live, dict):
             entry = formats.without_replaced(live, schema.buffers)
-        checks.check_entry(entry, param, schema, self._counts.is_needed(group), what)
+        precision = self.precision_of(group, tables)
+        checks.check_entry(entry, param, schema, precision, self._counts.is_needed(group), what)
         count = self._counts.current(entry, group)
         if not isinstance(count, Tensor) or count.is_cpu:
             checks.check_count(count, what)
-        precision = self.precision_of(group, tables)
         lacks_average = precision.averages and formats.AVERAGE not in entry
         if lacks_average and not cuda_graphs.is_running() and count == 0:
             count = UNSTARTED

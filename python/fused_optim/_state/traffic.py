@@ -45,7 +45,7 @@ def passes_of(param: Tensor, precision: _C.GroupPrecision, what: str) -> list[Pa
             *(sum(size for key, size in beside.items() if key in each) for each in (reads, writes)),
             *(sum(size for key, size in state.items() if key in each) for each in (reads, writes)),
         )
-        for reads, writes in precision.passes_for(formats.ndim_of(param))
+        for reads, writes in precision.passes_for(formats.ndim_of(param, precision))
     ]
 
 

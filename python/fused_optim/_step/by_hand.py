@@ -25,7 +25,9 @@ def state_of(core: Core, tables: Tables, param: Tensor) -> dict[str, Tensor]:
         raise ValueError("state_of was given a tensor that this optimizer does not have")
     schema = core.spec.schema.for_group(group)
     entry = formats.without_replaced(tables.state.get(param, {}), schema.buffers)
-    checks.check_entry(entry, param, schema, False, "the parameter")
+    checks.check_entry(
+        entry, param, schema, core.store.precision_of(group, tables), False, "the parameter"
+    )
     return plain_buffers(core, tables, param, group, entry)
 
 

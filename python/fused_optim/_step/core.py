@@ -150,7 +150,10 @@ class Core:
                 shared.move_to_gpu(self.spec.shared, tables)
 
     def advance_shared_state(
-        self, tables: Tables, may_skip: bool, totals: Sequence[Tensor] = ()
+        self,
+        tables: Tables,
+        may_skip: bool,
+        totals_for: Callable[[int], Sequence[Tensor]] = lambda _: (),
     ) -> None:
         """After the last parameter of a step."""
         if self.spec.shared:
@@ -158,7 +161,7 @@ class Core:
             device = outcome.skipped.device if outcome else torch.device("cpu")
             skipped = outcome.skipped if outcome and may_skip else None
             shared.advance(
-                self.spec.shared, tables.groups, totals, device, skipped, self._is_in_a_graph()
+                self.spec.shared, tables.groups, totals_for, device, skipped, self._is_in_a_graph()
             )
 
     def move_state(self, params: list[Tensor], tables: Tables) -> None:

@@ -1,5 +1,6 @@
 """The points of a step at which ranks need each other, after they have agreed to take it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -45,12 +46,13 @@ def exchanges_of(
     found: list[Exchange] = []
     has_owners = has_shards or delegates or core.settings.replica_group is not None
     for number, kind in enumerate(core.spec.exchanges):
-        if kind == _C.Exchange.SUMS and (has_shards or core.spec.total_exchanges):
-            sums = SumExchange(number, core.spec.schema, tables.params() if has_shards else ())
-            slots = [at for at, turn in enumerate(core.spec.total_exchanges) if turn == number]
-            if slots:
-                found.append(TotalExchange(slots[0], len(slots), tables, core.norm_group))
-            found.append(sums)
+        if kind == _C.Exchange.SUMS and (has_shards or core.spec.totals):
+            end = 0
+            for (exchange, in_group), alike in itertools.groupby(core.spec.totals):
+                slots = range(end, end := end + len(list(alike)))
+                if exchange == number:
+                    found.append(TotalExchange(slots, in_group, tables, core.norm_group))
+            found.append(SumExchange(number, core.spec.schema, tables if has_shards else None))
         elif kind == _C.Exchange.MATRICES and has_owners:
             found.append(Delegation(number, core, tables))
     if core.settings.statistics:

@@ -4,6 +4,8 @@ The weights to train lie a share betas[0] of the way from `z` to those to evalua
 cannot be inverted exactly, so in evaluation mode the state keeps a copy of the first.
 """
 
+import collections
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -62,10 +64,16 @@ def _check(core: Core, tables: Tables, caller: str) -> list[tuple[Tensor, Group]
 
 
 def _started(tables: Tables) -> Iterator[tuple[Tensor, Group]]:
+    """It waits for each GPU once."""
+    by_device = collections.defaultdict(list)
     for group in tables.groups:
         for param in group["params"]:
-            if "z" in (entry := tables.state.get(param, {})) and entry["step"] != 0:
-                yield param, group
+            if "z" in (entry := tables.state.get(param, {})):
+                count = torch.as_tensor(entry["step"]).reshape(())
+                by_device[count.device].append((count, (param, group)))
+    for pairs in by_device.values():
+        counts, members = zip(*pairs, strict=True)
+        yield from itertools.compress(members, torch.stack(counts).tolist())
 
 
 def _z_of(tables: Tables, param: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def take_step(core: Core, tables: Tables, request: StepRequest) -> None:
                 step.offload()
                 step.finish()
             if core.spec.shared:
-                core.advance_shared_state(tables, step.may_skip, step.totals())
+                core.advance_shared_state(tables, step.may_skip, step.totals_for)
         except BaseException as error:
             is_after_the_call = step.is_one_call and not isinstance(error, Exception)
             if step.has_started() and not is_after_the_call:
@@ -115,14 +115,11 @@ class Step:
     def has_started(self) -> bool:
         return self._plan.has_started()
 
-    def totals(self) -> list[Tensor]:
-        """The rule's sums over all parameters, once the step has finished."""
-        return [
-            total
-            for each in self._exchanges
-            if isinstance(each, TotalExchange)
-            for total in each.totals
-        ]
+    def totals_for(self, group: int) -> list[Tensor]:
+        """The rule's sums over parameters, once the step has finished."""
+        found = [each for each in self._exchanges if isinstance(each, TotalExchange)]
+        found.sort(key=lambda each: each.slots.start)
+        return [total for each in found for total in each.totals_for(group)]
 
     def launch(self) -> None:
         """Takes the norm, advances the counts, and updates the parameters with resident state."""

@@ -57,6 +57,18 @@ def prodigy(params: list[Tensor], d0: float, **_: float) -> Iterator[Tensor]:
         yield param - d0 * 0.1 * grad / (math.sqrt(0.001) * grad.abs() + 1e-8)
 
 
+def prodigy_plus(params: list[Tensor], d0: float) -> Iterator[Tensor]:
+    for param, grad in zip(params, grads_of(params), strict=True):
+        squares = 0.01 * grad.square()
+        if grad.ndim > 1 and max(grad.shape) >= 32:
+            down, across = sorted(sorted(range(grad.ndim), key=grad.size)[-2:])
+            rows, columns = (squares.mean(dim, keepdim=True) for dim in (across, down))
+            is_tall = grad.size(down) > grad.size(across)
+            squares = rows if is_tall else rows / rows.mean(down, keepdim=True) * columns
+        update = grad / (squares.sqrt() + 1e-8)
+        yield param - d0 * update / max(norm([update]) / math.sqrt(grad.numel()), 1) ** 0.5
+
+
 def came(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
     def factored(values: Tensor) -> Tensor:
         rows, columns = (values.mean(dim, keepdim=True) for dim in (-1, -2))

@@ -108,6 +108,13 @@ CASES = {
         _beside_original("prodigyopt:Prodigy", _PRODIGY),
         functools.partial(_expected.prodigy, **_PRODIGY),
     ),
+    "prodigy-plus": Case(
+        "ProdigyPlusScheduleFree",
+        28 + 8 / 11,  # the original keeps only its samples, where we keep whole arrays
+        # With a coefficient of 0, `d` is estimated but stays as it is.
+        _beside_original("prodigyplus:ProdigyPlusScheduleFree", {"d0": 1e-3, "d_coef": 0.0}),
+        functools.partial(_expected.prodigy_plus, d0=1e-3),
+    ),
     "schedule-free": Case(
         "AdamWScheduleFree",
         28,

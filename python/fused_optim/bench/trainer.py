@@ -1,4 +1,4 @@
-"""Times clipping and AdamW in a Hugging Face Trainer, and in a plain loop over the same model."""
+"""Times clipping and the step within whole iterations, in a Hugging Face Trainer and in a loop."""
 
 import argparse
 import dataclasses
@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.nn import Module
 from tqdm import tqdm
 
-from .. import FusedAdamW
+from .. import FusedAdamW, extras
 from .._runtime import machine
-from . import _models, _report
+from . import _models, _peers, _report
 from ._offload_peers import is_installed
 
 _WARM_UPS, _CONTEXT, _LR = 3, 2048, 1e-4
+_LORA = "LoRA on Llama 3 8B"
 
 
 @dataclasses.dataclass
@@ -57,18 +58,29 @@ def _lora() -> Module:
 
 # How to make each model, and the sequences in its batch.
 _WORKLOADS: dict[str, tuple[Callable[[], Module], int]] = {
-    "LoRA on Llama 3 8B": (_lora, 1),
+    _LORA: (_lora, 1),
     "Llama 3.2 1B": (functools.partial(_models.llama, _models.LLAMA_1B, torch.float32), 4),
 }
 
 
-def _in_a_loop(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
+# The originals of the classes in `extras`, each with a rate that suits adapters.
+_PUBLISHED = {
+    "prodigyopt:Prodigy": 1.0,
+    "prodigyplus:ProdigyPlusScheduleFree": 1.0,
+    "schedulefree:AdamWScheduleFree": _LR,
+    "came_pytorch:CAME": _LR,
+}
+
+
+def _in_a_loop(model: Module, batches: Tensor, is_ours: bool, original: str = "") -> _Clock:
     params, clock = [param for param in model.parameters() if param.requires_grad], _Clock()
-    optimizer = (
-        FusedAdamW(params, _LR, max_grad_norm=1.0)
-        if is_ours
-        else torch.optim.AdamW(params, _LR, fused=True)
-    )
+    options = {"max_grad_norm": 1.0} if is_ours else {}
+    if original:
+        path = f"{extras.__name__}:{original.partition(':')[2]}" if is_ours else original
+        optimizer = _peers.published(path, params, lr=_PUBLISHED[original], **options)
+    else:
+        make: Any = FusedAdamW if is_ours else functools.partial(torch.optim.AdamW, fused=True)
+        optimizer = make(params, _LR, **options)
     for tokens in batches.cuda():
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(tokens, labels=tokens).loss
@@ -122,11 +134,11 @@ def _in_a_trainer(model: Module, batches: Tensor, is_ours: bool) -> _Clock:
     return clock
 
 
-def _table(name: str, repeats: int) -> list[list[str]]:
+def _table(name: str, peer: str, runs: dict[str, Callable[..., _Clock]], repeats: int) -> str:
     make, sequences = _WORKLOADS[name]
     batches = torch.randint(_models.VOCABULARY, (_WARM_UPS + repeats + 1, sequences, _CONTEXT))
-    lines = [[f"{name}, ms", "torch fused", "ours", "speed-up"]]
-    for place, run in tqdm({"loop": _in_a_loop, "Trainer": _in_a_trainer}.items(), leave=False):
+    lines = [[f"{name}, ms", peer, "ours", "speed-up"]]
+    for place, run in tqdm(runs.items(), leave=False):
         clocks = []
         for is_ours in (False, True):
             gc.collect()
@@ -136,7 +148,7 @@ def _table(name: str, repeats: int) -> list[list[str]]:
             lines.append(
                 [f"{place}: {part}", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
             )
-    return lines
+    return _report.markdown(lines)
 
 
 def main() -> None:
@@ -150,8 +162,16 @@ def main() -> None:
     if not all(map(is_installed, ("transformers", "accelerate", "peft"))):
         parser.error("it needs the models: pip install transformers accelerate peft")
     print(f"{machine.describe(torch.device('cuda', 0))}, torch {torch.__version__}")
+    adamw: dict[str, Callable[..., _Clock]] = {"loop": _in_a_loop, "Trainer": _in_a_trainer}
     for name in _WORKLOADS:
-        print(f"\n{_report.markdown(_table(name, arguments.repeats))}", flush=True)
+        print(f"\n{_table(name, 'torch fused', adamw, arguments.repeats)}", flush=True)
+    published: dict[str, Callable[..., _Clock]] = {
+        path.partition(":")[2]: functools.partial(_in_a_loop, original=path)
+        for path in _PUBLISHED
+        if is_installed(path.partition(":")[0])
+    }
+    if published:
+        print(f"\n{_table(_LORA, 'the original', published, arguments.repeats)}")
 
 
 if __name__ == "__main__":
