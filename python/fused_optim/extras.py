@@ -297,6 +297,8 @@ def ProdigyPlusScheduleFree(
         factored: keep a matrix's squares as means of rows and columns, if it has 32 of either.
         use_bias_correction: warm the rate up, and correct the squares for bias, as RAdam does.
         use_stableadamw: slow a tensor down while its update is unusually large.
+        stochastic_rounding: round bfloat16 parameters without bias. This is on unless
+            `master_weights` is given. With False, they get masters.
         factored_fp32, use_schedulefree: must be True.
         split_groups_mean, fused_back_pass, use_speed, use_focus: must be False.
         use_cautious, use_grams, use_adopt, use_orthograd: must be False.

@@ -47,6 +47,16 @@ def test_the_trainer_saves_the_weights_that_schedulefree_would_evaluate(tmp_path
     assert_same(optimizer_of(resumed), optimizer_of(unbroken))
 
 
+@pytest.mark.parametrize("name", ["Prodigy", "ProdigyPlusScheduleFree"])
+def test_a_rate_for_adam_is_refused_for_an_optimizer_that_finds_its_own(tmp_path, name):
+    attach(trainer := trainer_of(tmp_path, learning_rate=5e-5), name)
+    with pytest.raises(ValueError, match=r"Set learning_rate=1\.0"):
+        trainer.train()
+    attach(trainer := trainer_of(tmp_path, learning_rate=1.0), name)
+    trainer.train()
+    assert type(optimizer_of(trainer)).__name__ == name
+
+
 def test_a_schedule_free_run_ends_with_its_best_checkpoint(tmp_path):
     trainer = trained(with_a_metric(tmp_path, **FREE))
     best = load_file(tmp_path / "checkpoint-2/model.safetensors")

@@ -6,9 +6,12 @@ import inspect
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from fused_optim import convert, extras, offload_weights
+from fused_optim.distributed import load_optimizer
 from harness import (
     MODES,
     assert_same,
@@ -241,6 +244,55 @@ def test_prodigy_plus_factors_the_two_largest_dimensions(offloading, layout, way
     for key in ("d", "d_numerator", "d_denom"):
         expected = pytest.approx(original.param_groups[0][key], rel=1e-3)
         assert float(ours.param_groups[0][key]) == expected
+
+
+def test_a_new_group_joins_a_shared_estimate(device):
+    run = Run(extras.ProdigyPlusScheduleFree, device, split_groups=False).train(30)
+    run.optimizer.add_param_group({"params": parameters(device)})
+    first, *others = (float(group["d"]) for group in run.train(2).optimizer.param_groups)
+    assert others == [first, first]
+    assert first > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({}, "random_id_philoxv1"),
+        ({"stochastic_rounding": True}, "random_id_philoxv1"),
+        ({"stochastic_rounding": False}, "master_low16v1"),
+        ({"master_weights": True}, "master_low16v1"),
+    ],
+)
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_how_prodigy_plus_rounds_bfloat16(options, key, is_converted):
+    params = parameters(dtype=torch.bfloat16)
+    if is_converted:
+        optimizer = convert(theirs(PLUS)(params), **options)
+    else:
+        optimizer = extras.ProdigyPlusScheduleFree(params, **options)
+    step_together(optimizer)
+    assert optimizer.state[params[0]].keys() & {"random_id_philoxv1", "master_low16v1"} == {key}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_option_that_is_refused_cannot_be_set_later(name):
+    run = Run(getattr(extras, name))
+    run.optimizer.param_groups[1].update(REFUSED[name][0])
+    with pytest.raises(ValueError, match=r"cannot follow .* in group 1"):
+        run.train(1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@every_name
+def test_going_on_from_a_distributed_checkpoint_of_the_package(name, tmp_path):
+    unbroken, ours = (Run(theirs(name)).train(30) for _ in range(2))
+    dcp.save(
+        {"optimizer": get_optimizer_state_dict(ours.model, ours.optimizer)}, checkpoint_id=tmp_path
+    )
+    groups = [{"params": group["params"]} for group in ours.optimizer.param_groups]
+    ours.optimizer = getattr(extras, name)(groups, **USUAL[name])
+    load_optimizer(ours.model, ours.optimizer, tmp_path)
+    ours.train(30).assert_near(unbroken.train(30))
 
 
 def test_groups_that_share_an_estimate_must_agree_on_it():

@@ -168,7 +168,14 @@ def _entries(
     arrays = formats.keys_of(buffers) - formats.COUNTERS | {peers.KEY}
     for names, param in zip(items, params, strict=True):
         for key, name in names.items():
-            if (found := folder.describe(name)) and found[0] and key in arrays:
+            found = folder.describe(name)
+            # Another library may store a buffer in another shape, which is adapted as a whole.
+            if (
+                found
+                and found[0]
+                and key in arrays
+                and (key not in buffers or found[0] == param.shape)
+            ):
                 shape = _sharded_shape(key, found[0], param, buffers)
                 read[name] = Deferred(
                     *found, functools.partial(_read, folder, name, found[1], param, shape)

@@ -134,6 +134,8 @@ class _TracedDtype:
 def unwrap(value: object) -> Value:
     if isinstance(value, Symbol):
         return value._node
+    if isinstance(value, _Rounded):
+        refuse("values in bfloat16", "convert the rounded values back first, with `type_as`")
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
         value = value.item()
     if isinstance(value, bool):
@@ -283,7 +285,10 @@ class Symbol:
         if not (
             isinstance(dtype, Symbol | _TracedDtype) or dtype in (torch.float32, torch.float64)
         ):
-            refuse(f"`to({dtype})`", "arithmetic is float32, or float64 for such parameters")
+            refuse(
+                f"`to({dtype})`",
+                "arithmetic is float32 or float64. To round, use `x.bfloat16().type_as(x)`",
+            )
         return self.float()
 
     type_as = to

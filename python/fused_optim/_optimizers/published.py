@@ -1,6 +1,7 @@
 """What the rules in `extras` need, beside their arithmetic, to stand in for their own packages."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._options.groups import Group
-from .._options.rule_spec import Initial
+from .._options.rule_spec import NAME_KEY, Initial
 from .._options.tables import Tables
 from .._runtime.entry import entry_point
 from .._state import shared
@@ -25,6 +26,14 @@ def following(spec: type[TracedSpec]) -> Callable[[type[RuleOptimizer]], type[Ru
     def change(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
         old = cls._spec
         cls._spec = spec(**{f.name: getattr(old, f.name) for f in dataclasses.fields(old)})
+        signature = inspect.signature(cls.__init__)
+        usual = cls._spec.saved_if_not
+        vars(cls.__init__)["__signature__"] = signature.replace(
+            parameters=[
+                each.replace(default=usual.get(name, each.default))
+                for name, each in signature.parameters.items()
+            ]
+        )
         return like_adam(cls)
 
     return change
@@ -36,19 +45,44 @@ def _check_positive(index: int, **values: Any) -> None:
             raise ValueError(f"Invalid {name}: {value} in group {index}; it must be above 0")
 
 
-class ProdigySpec(TracedSpec):
+class _EstimatingSpec(TracedSpec):
+    """Of a rule that estimates `d`."""
+
+    # The original's options that must keep their defaults, each with any advice.
+    unfollowed: ClassVar[dict[str, tuple[object, str]]]
+
     def check_group(self, group: Group, index: int) -> None:
+        super().check_group(group, index)
+        self._check_followed(group, index)
         _check_positive(index, d0=group["d0"], eps=group["eps"])
-        if group["slice_p"] != 1:
+        if group["beta3"] is not None and not 0 <= group["beta3"] < 1:
             raise ValueError(
-                f"Prodigy cannot follow slice_p={group['slice_p']} in group {index}. Leave it out: "
-                "`state_dtype` and `offload` save memory here"
+                f"Invalid beta3: {group['beta3']} in group {index}; it must be from 0 to below 1"
             )
-        if group["fsdp_in_use"]:
-            raise ValueError(
-                f"Prodigy cannot follow fsdp_in_use=True in group {index}. Leave it out: the sums "
-                "span the shards of fully_shard anyway, and any other ranks that `norm_group` names"
-            )
+
+    def check_step(self, groups: list[Group]) -> None:
+        super().check_step(groups)
+        for index, group in enumerate(groups):
+            self._check_followed(group, index)
+
+    def _check_followed(self, group: Group, index: int) -> None:
+        for key, (usual, advice) in self.unfollowed.items():
+            if group[key] != usual:
+                raise ValueError(
+                    f"{self.marks[NAME_KEY]} cannot follow {key}={group[key]} in group {index}. "
+                    f"Leave it out{advice}"
+                )
+
+
+class ProdigySpec(_EstimatingSpec):
+    unfollowed: ClassVar = {
+        "slice_p": (1, ": `state_dtype` and `offload` save memory here"),
+        "fsdp_in_use": (
+            False,
+            ": the sums span the shards of fully_shard anyway, and any other ranks that "
+            "`norm_group` names",
+        ),
+    }
 
     def adapt_saved_entry(self, saved: dict[str, Any], param: Tensor, group: Group) -> None:
         """prodigyopt flattens two arrays, keeps one zero for many, and may keep no mean."""
@@ -87,7 +121,7 @@ class ScheduleFreeSpec(TracedSpec):
     def check_step(self, groups: list[Group]) -> None:
         if not groups[0][modes.MODE]:
             raise RuntimeError(
-                "a schedule-free optimizer cannot step in evaluation mode, in which it starts. "
+                "a schedule-free optimizer cannot step in evaluation mode. "
                 "Call optimizer.train() before training, and optimizer.eval() before evaluating "
                 "or saving the model"
             )
@@ -98,23 +132,16 @@ class ScheduleFreeSpec(TracedSpec):
             saved["step"] = group["k"]
 
 
-class ProdigyPlusSpec(ScheduleFreeSpec):
-    _UNFOLLOWED: ClassVar[dict[str, bool]] = {
-        **dict.fromkeys(["factored_fp32", "use_schedulefree"], True),
-        **dict.fromkeys(["split_groups_mean", "use_speed", "fused_back_pass", "use_focus"], False),
-        **dict.fromkeys(["use_cautious", "use_grams", "use_adopt", "use_orthograd"], False),
+class ProdigyPlusSpec(_EstimatingSpec, ScheduleFreeSpec):
+    unfollowed: ClassVar = {
+        **dict.fromkeys(["factored_fp32", "use_schedulefree"], (True, "")),
+        **dict.fromkeys(["split_groups_mean", "use_speed", "use_focus", "use_adopt"], (False, "")),
+        **dict.fromkeys(["use_cautious", "use_grams", "use_orthograd"], (False, "")),
+        "fused_back_pass": (False, ": `offload='gradients'` saves that memory here"),
     }
-    _OF_THE_ESTIMATE = (
-        "split_groups",
-        "betas",
-        "beta3",
-        "d0",
-        "d_coef",
-        "d_limiter",
-        "prodigy_steps",
-    )
 
     def __init__(self, **fields: Any) -> None:
+        fields["saved_if_not"] = {"stochastic_rounding": None}
         super().__init__(**fields)
         self.schema.least_factored, self.schema.avoids_masters = 32, True
 
@@ -131,25 +158,27 @@ class ProdigyPlusSpec(ScheduleFreeSpec):
 
     def check_group(self, group: Group, index: int) -> None:
         super().check_group(group, index)
-        _check_positive(index, d0=group["d0"], eps=group["eps"])
         for key in ("prodigy_steps", "schedulefree_c"):
             if group[key] < 0:
                 raise ValueError(f"Invalid {key}: {group[key]} in group {index}; 0 turns it off")
-        for key, usual in self._UNFOLLOWED.items():
-            if bool(group[key]) != usual:
-                raise ValueError(
-                    f"ProdigyPlusScheduleFree cannot follow {key}={group[key]} in group {index}"
-                )
 
     def check_step(self, groups: list[Group]) -> None:
+        """Groups that share one estimate each compute it, from the first group's old values."""
         super().check_step(groups)
+        splits = groups[0]["split_groups"]
+        of_estimate = (
+            () if splits else ("betas", "beta3", "d0", "d_coef", "d_limiter", "prodigy_steps")
+        )
         for index, group in enumerate(groups):
-            for key in self._OF_THE_ESTIMATE[: 1 if groups[0]["split_groups"] else None]:
+            for key in ("split_groups", *of_estimate):
                 if not shared.are_equal(group[key], groups[0][key]):
                     raise ValueError(
-                        f"groups 0 and {index} differ in `{key}`. That needs split_groups=True in "
-                        "every group, since the groups otherwise share one estimate"
+                        f"groups 0 and {index} differ in `{key}`, but one of them has "
+                        "split_groups=False and so shares its estimate. The original sets that "
+                        "for a lone group. Set split_groups=True in every group, or make them agree"
                     )
+        if not splits:
+            shared.follow_first(("d", "d_prev", "d_numerator", "d_denom"), groups)
 
     def adapt_saved_group(self, saved: Group, index: int) -> None:
         translate_prodigy_plus(saved)

@@ -219,11 +219,12 @@ def _constructor(own: list[Parameter], shared: Mapping[str, State]) -> Callable[
     signature = inspect.Signature([*first, *own, *(p for p in KEYWORDS if p.name not in names)])
 
     def __init__(self: RuleOptimizer, *args: Any, **kwargs: Any) -> None:
-        given = signatures.bind(signature, self, *args, **kwargs).arguments
+        given = signatures.bind(vars(__init__)["__signature__"], self, *args, **kwargs).arguments
         values = {name: given.pop(name) for name in names}
         values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
         for name, state in shared.items():
-            values[name] = values[state.init] if isinstance(state.init, str) else float(state.init)
+            start = values[state.init] if isinstance(state.init, str) else float(state.init)
+            values[name] = start.item() if isinstance(start, Tensor) else start
         FusedOptimizer.__init__(given.pop("self"), given.pop("params"), given, **values)
 
     vars(__init__)["__signature__"] = signature

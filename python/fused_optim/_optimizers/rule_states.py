@@ -70,7 +70,10 @@ class State:
             if isinstance(flag := getattr(self, name), str):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
         if self.bfloat16 and (self.exact or shape != "param"):
-            raise ValueError("a bfloat16 state has the parameter's shape, and cannot be exact")
+            raise ValueError(
+                "a bfloat16 state must have shape='param', and can have neither exact=True "
+                "nor init='param', which keep it float32"
+            )
 
     @property
     def encoding(self) -> _C.Encoding | None:

@@ -134,7 +134,8 @@ class RuleSpec:
         """Gives shared state the values of the group's options that it starts as."""
         for key, option in self.shared.starts.items() if self.shared else ():
             if option in group:
-                group[key] = group[option]
+                value = group[option]  # a scheduler or a graph may overwrite a tensor
+                group[key] = value.item() if isinstance(value, Tensor) else value
 
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, Initial]:
         """Of the buffers that do not start at zero."""

@@ -23,7 +23,7 @@ def move_to_gpu(shared: SharedState, tables: Tables) -> None:
         (each.device for each in map(shards.local_part, tables.params()) if each.is_cuda), None
     )
     for group in tables.groups if gpu else ():
-        group.update({key: _as_tensor(group[key]).to(gpu, copy=True) for key in shared.keys})
+        group.update({key: _as_tensor(group[key]).to(gpu) for key in shared.keys})
 
 
 def before_step(shared: SharedState, groups: list[Group]) -> None:
@@ -55,12 +55,10 @@ def advance(
     in_place: bool,
 ) -> None:
     """`device` is that of the state. `skipped` is None if the step could not have been."""
-    for at, group in reversed(
-        list(enumerate(groups))
-    ):  # the others read the first one's old values
-        keys, write = (
-            (shared.of_group, shared.advance_own) if at else (shared.keys, shared.advance_all)
-        )
+    # The first group comes last, because the others read its old values.
+    for at, group in reversed(list(enumerate(groups))):
+        keys = shared.of_group if at else shared.keys
+        write = shared.advance_own if at else shared.advance_all
         if not keys:
             continue
         arguments = group, totals_for(at), 0.0 if skipped is None else skipped
@@ -71,6 +69,17 @@ def advance(
             write(*arguments, numbers := list(new.unbind()))
             group.update(zip(keys, new.tolist() if new.is_cpu else numbers, strict=True))
     _copy_from_first(shared, groups)
+
+
+def follow_first(keys: Sequence[str], groups: list[Group]) -> None:
+    """Gives the later groups the first one's values of their own state, in their own tensors."""
+    for group in groups[1:]:
+        for key in keys:
+            own, first = group[key], groups[0][key]
+            if isinstance(own, Tensor):
+                own.fill_(first)
+            else:
+                group[key] = first.clone() if isinstance(first, Tensor) else first
 
 
 def _copy_from_first(shared: SharedState, groups: list[Group]) -> None:

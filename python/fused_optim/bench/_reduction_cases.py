@@ -114,6 +114,8 @@ CASES = {
         # With a coefficient of 0, `d` is estimated but stays as it is.
         _beside_original("prodigyplus:ProdigyPlusScheduleFree", {"d0": 1e-3, "d_coef": 0.0}),
         functools.partial(_expected.prodigy_plus, d0=1e-3),
+        # The original treats this one filter otherwise: see docs/published.md.
+        select=lambda shapes: [shape for shape in shapes if tuple(shape) != (64, 3, 7, 7)],
     ),
     "schedule-free": Case(
         "AdamWScheduleFree",

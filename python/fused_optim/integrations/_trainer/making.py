@@ -70,6 +70,7 @@ def converted(trainer: Any, model: Any, wishes: Wishes, stands_for_name: bool) -
         divides = False
         if cls and cls is not blueprint.cls:
             blueprint = rules.with_rule(blueprint, made, cls, trainer.args)
+            rules.check_rate(cls, blueprint, options)
             divides = issubclass(cls, FusedMuon)
         adamw = options.pop("adamw", {}) if divides else {}
         blueprint = blueprint.with_options(options)

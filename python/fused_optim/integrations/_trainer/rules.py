@@ -53,6 +53,16 @@ def with_rule(old: Blueprint, made: Optimizer, cls: type[FusedOptimizer], args: 
     return Blueprint(cls, keywords, [*map(changed, old.groups)], old.state if is_same else {})
 
 
+def check_rate(cls: type[FusedOptimizer], blueprint: Blueprint, options: Mapping[str, Any]) -> None:
+    """An optimizer that estimates its own rate would learn nothing at a rate meant for Adam."""
+    rate = blueprint.keywords.get("lr", 1.0)
+    if "d0" in inspect.signature(cls).parameters and "lr" not in options and rate < 0.01:
+        raise ValueError(
+            f"{cls.__name__} estimates its own rate and multiplies it by the Trainer's, which is "
+            f"{rate}. Set learning_rate=1.0, or give attach the `lr` that you mean"
+        )
+
+
 def _adams_options(cls: type[FusedOptimizer], adam: Group) -> Group:
     if issubclass(cls, FusedMuon):
         return {**adam, "betas": tuple(adam["betas"][:2])}
