@@ -1,4 +1,4 @@
-// A tensor seen as a stack of matrices, which are its last two dimensions. A vector is one row.
+// A tensor seen as a stack of matrices, which engine/frames.h finds in it. A vector is one row.
 #pragma once
 
 #include "core/portable.h"
