@@ -66,6 +66,8 @@ void define_step(py::module_& module) {
            "norm"_a, "loss_scale"_a, "overflow"_a, "max_norm"_a, "skip_nonfinite"_a,
            "takes_statistics"_a, "leaves_blocks"_a, "grad_norm"_a, "skipped"_a, "staging"_a,
            "judged"_a);
+  py::class_<Share>(module, "Share", py::module_local())
+      .def(py::init<std::vector<i64>, i64, i64>());
   py::class_<Step, Call>(module, "Step", py::module_local())
       .def(py::init<const PlanInputs&>())
       .def("params", &Step::params)

@@ -47,14 +47,20 @@ void define_jit(py::module_& module) {
   py::class_<Compiled>(module, "Compiled", py::module_local());
   module.attr("MAX_STATES") = kMaxStates;
   module.attr("MAX_OWN_OPTIONS") = kMaxOptions - kFirstOwnOption;
+  module.attr("ITERATION_OPTIONS") = int{Iteration::kOptions} - kFirstOwnOption;
+  module.attr("ITERATION_BYTES") = sizeof(Iteration::Scalars<double>);
   module.attr("SCALARS_HEAD_BYTES") = sizeof(ScalarsHead);
   py::class_<Program, std::shared_ptr<Program>>(module, "Program", py::module_local())
       .def(py::init(&make_program))
-      .def("add_exchange", [](Program& program) { program.exchanges.push_back(Exchange::kSums); })
+      .def_readonly("iterates", &Program::iterates)
+      .def_readonly("exchanges", &Program::exchanges)
+      .def_property_readonly("looks_at_matrices", &Program::looks_at_matrices)
+      .def("sums_before", &Program::sums_before)
+      .def("add_exchange", [](Program& program, Exchange kind) { program.add(kind); })
       .def("add_pass", [](Program& program, Space space, bool is_on_grid, u16 reads, u16 writes,
-                          std::vector<Slot> inputs, std::vector<Slot> outputs) {
+                          std::vector<Slot> inputs, std::vector<Slot> outputs, bool is_owners) {
         const int pass = static_cast<int>(program.stages.size());
-        program.add({space, is_on_grid, reads, writes, inputs, outputs, pass, 0});
+        program.add({space, is_on_grid, reads, writes, inputs, outputs, pass, 0, 0, is_owners});
       });
   py::class_<Formula>(module, "Formula", py::module_local())
       .def(py::init(&make_formula))

@@ -33,9 +33,7 @@ py::tuple describe_state(const GroupPrecision& group, const std::string& dtype, 
   const Formats formats = formats_for(geometry, own, group.precision, wanted, ~0u);
   py::dict of_buffers;
   for (const Buffer& buffer : wanted) {
-    std::vector<StateArray> arrays = state_arrays(buffer, buffer.encoding_in(formats), blocks);
-    arrays[0].is_along_largest = group.least_factored;
-    of_buffers[buffer.plain] = arrays;
+    of_buffers[buffer.plain] = state_arrays(buffer, buffer.encoding_in(formats), blocks);
   }
   return py::make_tuple(of_buffers, state_arrays(formats, group.precision));
 }
@@ -72,13 +70,20 @@ std::vector<std::pair<py::list, py::list>> passes_for(const Form& form, std::siz
   return passes;
 }
 
-std::vector<std::pair<Space, Slot>> sums_for(const Schema& schema, std::size_t ndim, int exchange) {
-  const Program* program = schema.plain.program_for(ndim);
-  return program ? program->sums_before(exchange) : std::vector<std::pair<Space, Slot>>{};
+// The dimensions that count a parameter's rows, and those that count its columns.
+std::pair<py::tuple, py::tuple> axes_of(const GroupPrecision& group,
+                                        const std::vector<std::int64_t>& shape) {
+  const int ndim = static_cast<int>(shape.size());
+  const Axes axes = group.axes_of(shape.data(), ndim);
+  py::list rows, columns;
+  for (int dim = 0; dim < ndim; ++dim) {
+    if (axes.has(dim)) (dim == axes.rows ? rows : columns).append(dim);
+  }
+  return {rows, columns};
 }
 
 bool is_elementwise(const Schema& schema) {
-  const auto& programs = schema.plain.programs;
+  const auto& programs = schema.plain().programs;
   return std::all_of(programs.begin(), programs.end(),
                      [](const auto& program) { return !program || program->stages.size() == 1; });
 }
@@ -102,7 +107,10 @@ void define_slots(py::module_& module) {
   py::enum_<Role>(module, "Role", py::module_local())
       .value("GRADIENT", kGradient)
       .value("WEIGHTS", kWeights)
-      .value("DIRECTION", kAnyDirections)
+      .value("ANY_DIRECTION", kAnyDirections)
+      .value("DIRECTION", kDirections)
+      .value("UNIT_DIRECTION", kUnitDirections)
+      .value("ORTHOGONAL_DIRECTION", kOrthogonalDirections)
       .value("AVERAGE", kAverages);
   py::enum_<Fold>(module, "Fold", py::module_local())
       .value("ADD", Fold::kAdd)
@@ -141,8 +149,7 @@ void define_state(py::module_& module) {
       .def_readonly("extent", &StateArray::extent)
       .def_property_readonly("dtype", dtype_name)
       .def_readonly("blocks", &StateArray::blocks)
-      .def_readonly("space", &StateArray::space)
-      .def_readonly("is_along_largest", &StateArray::is_along_largest);
+      .def_readonly("space", &StateArray::space);
   py::enum_<Encoding>(module, "Encoding", py::module_local())
       .value("PLAIN", Encoding::kPlain)
       .value("BFLOAT16", Encoding::kBFloat16);
@@ -153,6 +160,15 @@ void define_state(py::module_& module) {
            [](const GroupPrecision& g, const std::vector<std::int64_t>& shape) {
              return g.dimensions_seen(shape.data(), static_cast<int>(shape.size()));
            })
+      .def("axes_of", axes_of)
+      .def("cuts_blocks",
+           [](const GroupPrecision& g, const std::vector<std::int64_t>& shape) {
+             return g.cuts_blocks(shape.data(), static_cast<int>(shape.size()));
+           })
+      .def(
+          "program_for",
+          [](const GroupPrecision& g, std::size_t ndim) { return g.form->program_for(ndim); },
+          py::return_value_policy::reference)
       .def("passes_for",
            [](const GroupPrecision& g, std::size_t ndim) { return passes_for(*g.form, ndim); })
       .def_property_readonly("averages",
@@ -160,10 +176,6 @@ void define_state(py::module_& module) {
       .def_property_readonly("may_be_random",
                              [](const GroupPrecision& g) { return g.precision.may_be_random(); })
       .def("describe_state", describe_state);
-  module.def("largest_two", [](const std::vector<std::int64_t>& shape) {
-    const Axes axes = Axes::largest_two(shape.data(), static_cast<int>(shape.size()));
-    return std::pair(axes.rows, axes.columns);
-  });
   module.def("encodings_of", [](const std::string& buffer) {
     std::vector<std::vector<StateArray>> all;
     for (const NamedEncoding& each : kEncodings) {
@@ -227,18 +239,17 @@ void define_schemas(py::module_& module) {
       .def_property_readonly("exchanges", &Schema::exchanges)
       .def("for_group", &Schema::for_group, py::return_value_policy::reference)
       .def("required_buffers",
-           [](const Schema& s, std::size_t ndim) { return buffers_for(s.plain, ndim); })
+           [](const Schema& s, std::size_t ndim) { return buffers_for(s.plain(), ndim); })
       .def("take_ranges_of", &Schema::take_ranges_of)
-      .def("sums_for", sums_for)
       .def("flattens",
            [](const Schema& s, std::size_t ndim) {
-             const Program* program = s.plain.program_for(ndim);
+             const Program* program = s.plain().program_for(ndim);
              return program && program->flattens;
            })
       .def_property_readonly("side_spaces",
                              [](const Schema& s) {
                                py::dict spaces;
-                               for (const Buffer& buffer : s.plain.buffers) {
+                               for (const Buffer& buffer : s.widest().buffers) {
                                  if (buffer.space != Space::kElements)
                                    spaces[buffer.plain] = buffer.space;
                                }

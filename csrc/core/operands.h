@@ -35,7 +35,7 @@ inline constexpr int kFirstState = 7;
 inline constexpr int kFirstScales = kFirstState + kMaxStates;
 inline constexpr int kMaxArrays = kFirstScales + kMaxStates;
 
-// What an array is for. The three directions are Muon's, and are in the workspace.
+// What an array is for. The three directions are those of rules/iteration.h, in the workspace.
 enum Role : u16 {
   kGradient = 1,
   kWeights = 2,  // with any master

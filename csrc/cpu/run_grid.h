@@ -121,7 +121,7 @@ class GridWalk {
           tensor_.template read<Value>(Pass::input(j), Pass::kSpace, site, operands_.arrays);
     }
     Pass::compute(tensor_, work);
-    FO_UNROLL
+#pragma GCC unroll 16
     for (int j = 0; j < Pass::kOutputs; ++j) {
       const Slot slot = Pass::output(j);
       if (is_sum(j)) {

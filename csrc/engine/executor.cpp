@@ -13,7 +13,7 @@ Executor::Executor(Worklist& work, std::unique_ptr<Windows> windows,
   make_records();
   make_sides(wishes);
   for (const auto& [program, batch] : work.entries) {
-    if (program->fit_to) continue;
+    if (program->iterates) continue;
     for (const Stage& stage : program->stages) {
       add_task(*program, stage, batch, {wishes.exchanges_sums ? stage.turn : 0});
     }
@@ -89,7 +89,7 @@ void Executor::add_task(const Program& program, const Stage& stage, const Batch&
 void Executor::add_waves() {
   const auto add = [&](const Wave& wave, bool follows_products) {
     for (const Stage& stage : wave.program->stages) {
-      if (bool(stage.reads & kOrthogonalDirections) != follows_products) continue;
+      if (stage.follows_products != follows_products) continue;
       if (wave.iteration) {
         add_task(*wave.program, stage, wave.batch, {});
       } else if (!stage.is_owners) {

@@ -34,6 +34,8 @@ class Executor {
   // How many slots the sums over whole tensors have. Any statistics are the last of them.
   int tensor_slots() const { return tensor_slots_; }
 
+  const std::vector<Wave>& waves() const { return waves_; }
+
  private:
   void make_records();
   void make_sides(const Wishes& wishes);

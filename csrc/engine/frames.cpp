@@ -55,6 +55,12 @@ Frame frame_of(const View& dense, Axes axes) {
   return frame;
 }
 
+Frame frame_of(i64 rows, i64 columns, bool is_column_major) {
+  const std::int64_t shape[] = {rows, columns};
+  const std::int64_t strides[] = {is_column_major ? 1 : columns, is_column_major ? rows : 1};
+  return frame_of({nullptr, shape, strides, 2, rows * columns, {}, {}}, Axes::last_two(2));
+}
+
 Frame piece_of(Frame frame, i64 begin, i64 size) {
   frame.begin = begin;
   frame.end = begin + size;
@@ -80,9 +86,10 @@ Frame piece_of(Frame frame, i64 begin, i64 size) {
 bool is_laid_out_as(const View& state, Space space, const View& dense, Axes axes) {
   if (space == Space::kTensor) return state.ndim == 0;
   if (state.ndim != dense.ndim) return false;
-  const int gone = space == Space::kRows ? axes.columns : axes.rows;
+  if (axes.flattens && space != Space::kRows) return false;
   for (int dim = 0; dim < dense.ndim; ++dim) {
-    if (state.shape[dim] != (dim == gone ? 1 : dense.shape[dim])) return false;
+    const bool is_gone = space == Space::kRows ? axes.counts_columns(dim) : dim == axes.rows;
+    if (state.shape[dim] != (is_gone ? 1 : dense.shape[dim])) return false;
   }
   if (dense.size == 0) return is_row_major(state);
 

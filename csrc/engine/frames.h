@@ -19,6 +19,7 @@ struct Axes {
   static Axes largest_two(const std::int64_t* shape, int ndim);
 
   bool has(int dim) const { return flattens || dim == rows || dim == columns; }
+  bool counts_columns(int dim) const { return has(dim) && dim != rows; }
 };
 
 // Its matrices, rows and columns.
@@ -26,6 +27,9 @@ std::array<i64, 3> lengths_of(const std::int64_t* shape, int ndim, Axes axes);
 
 // The members up to `box`, for a tensor that is whole.
 Frame frame_of(const View& dense, Axes axes);
+
+// Of one matrix that is a run of memory.
+Frame frame_of(i64 rows, i64 columns, bool is_column_major);
 
 // Whether the first dimension is the slowest in memory, as a Program that flattens needs it to be.
 bool can_flatten(const View& dense);

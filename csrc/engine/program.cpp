@@ -22,6 +22,7 @@ PassShape Stage::shape(std::optional<int> first_statistic) const {
 
 void Program::add(Stage stage) {
   stage.turn = static_cast<int>(exchanges.size());
+  stage.follows_products = iterates;
   needs_frames |= stage.is_on_grid;
   u16 roles = stage.reads | stage.writes;
   for (const Slot& slot : stage.inputs) needs_frames |= slot.kind == Slot::kLength;
@@ -33,6 +34,11 @@ void Program::add(Stage stage) {
   }
   buffers |= roles / buffer_role(0);
   stages.push_back(std::move(stage));
+}
+
+void Program::add(Exchange exchange) {
+  exchanges.push_back(exchange);
+  iterates |= exchange == Exchange::kMatrices;
 }
 
 std::vector<std::pair<Space, Slot>> Program::sums_before(int exchange) const {

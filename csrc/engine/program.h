@@ -26,6 +26,7 @@ struct Stage {
   int pass, pass_with_statistics;
   int turn = 0;            // how many exchanges come before it
   bool is_owners = false;  // whether the next exchange takes its place
+  bool follows_products = false;
 
   // With `first_statistic`, the pass puts the statistics into the tensor's slots from that one.
   PassShape shape(std::optional<int> first_statistic = {}) const;
@@ -39,8 +40,8 @@ struct Program {
 
   std::vector<Stage> stages = {};
   std::vector<Exchange> exchanges = {};
-  // A program that has this runs in waves (engine/waves.h). It fits the options to a matrix.
-  void (*fit_to)(Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration) = nullptr;
+  // Whether it orthogonalises, and so runs in waves (engine/waves.h).
+  bool iterates = false;
   // Whether it sees a tensor as one matrix, whose rows are the first dimension.
   bool flattens = false;
 
@@ -51,6 +52,12 @@ struct Program {
   u8 buffers = 0;
 
   void add(Stage stage);
+  void add(Exchange exchange);
+
+  // Of one that iterates: whether any pass but the owner's needs to know where each matrix ends.
+  bool looks_at_matrices() const {
+    return needs_frames || sums[static_cast<int>(Space::kTensor)] > 1;
+  }
 
   // Each sum that is taken before that exchange and after the last, with the space of its stage.
   std::vector<std::pair<Space, Slot>> sums_before(int exchange) const;

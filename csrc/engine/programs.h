@@ -22,12 +22,12 @@ void add_to(Program& program, Body) {
   program.add(stage);
 }
 
-inline void add_to(Program& program, AddOverRanks) { program.exchanges.push_back(Exchange::kSums); }
+inline void add_to(Program& program, AddOverRanks) { program.add(Exchange::kSums); }
 
 template <class... Body>
 void add_to(Program& program, AtTheOwner<Body...>) {
   ((add_to(program, Body{}), program.stages.back().is_owners = true), ...);
-  program.exchanges.push_back(Exchange::kMatrices);
+  program.add(Exchange::kMatrices);
 }
 
 template <class Rule, class... Item>
@@ -39,14 +39,6 @@ Program program_of(StagesOf<Rule, Item...>) {
         return backend.pass_kernel(pass, formats);
       }};
   (add_to(program, Item{}), ...);
-  if constexpr (kSame<Rule, Muon>) {
-    program.fit_to = [](Options& options, i64 rows, i64 columns, const NewtonSchulz& iteration) {
-      options[Muon::kGain] =
-          Number::of(Muon::gain(read(options[Muon::kAdjustment]), rows, columns));
-      options[Muon::kIsFloat16] = Number::of(iteration.dtype() == DType::kFloat16);
-      options[Muon::kScale] = Number::of(iteration.scale());
-    };
-  }
   return program;
 }
 

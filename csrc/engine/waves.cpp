@@ -5,6 +5,9 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "engine/frames.h"
+#include "rules/iteration.h"
+
 namespace fo {
 namespace {
 
@@ -18,26 +21,73 @@ using Kind = std::tuple<i64, i64, bool, const std::vector<Round>&>;
 struct Alike {
   NewtonSchulz iteration;
   std::vector<Operands> matrices = {};
-  std::optional<u32> given = {};  // the index of the options that were fitted last
-  u32 fitted = 0;
 };
 
-Operands section_of(Worklist& work, const Operands& whole, const Batch& batch, const Matrix& matrix,
-                    const std::map<u32, IndexMap>& maps) {
-  Operands section = whole;
-  section.size = matrix.rows * matrix.columns;
-  section.tensor_index = section.whole_index = work.records();
-  work.section_origins.push_back(work.origins[whole.tensor_index]);
-  for (const Array& array : batch.arrays) {
-    section.arrays[array.position] = array.in(whole, matrix.begin);
+// Makes each matrix of an entry's tensors act as a tensor.
+class Sections {
+ public:
+  Sections(Worklist& work, const Worklist::Entry& entry)
+      : work_(work), entry_(entry), made_{entry.batch.formats, {}} {
+    for (const ShardPlace& shard : work.shards) maps_[shard.tensor_index] = shard.map;
   }
-  const auto map = maps.find(whole.tensor_index);
-  if (batch.formats.is_random() && (matrix.begin > 0 || map != maps.end())) {
-    work.shards.push_back({map == maps.end() ? IndexMap{} : map->second, section.tensor_index,
-                           static_cast<u64>(matrix.begin)});
+
+  // The tensor itself if the matrix is all of it. `scale` is that of the iteration.
+  Operands of(Operands& whole, const Arrays& arrays, const Matrix& matrix, float scale,
+              bool is_only) {
+    const u32 options = fitted(whole.options, matrix, scale);
+    Operands& own = is_only ? whole : made_.tensors.emplace_back(cut(whole, arrays, matrix));
+    own.options = options;
+    if (entry_.program->needs_frames) {
+      own.frame =
+          &work_.frames.emplace_back(frame_of(matrix.rows, matrix.columns, matrix.is_column_major));
+      own.frame->whole_lengths[1] = matrix.whole_rows;
+      own.frame->whole_lengths[2] = matrix.whole_columns;
+    }
+    return own;
   }
-  return section;
-}
+
+  void hand_over() {
+    if (!made_.tensors.empty()) work_.sections.push_back({entry_.program, std::move(made_)});
+  }
+
+ private:
+  u32 fitted(u32 given, const Matrix& matrix, float scale) {
+    const auto [found, is_new] =
+        fitted_.try_emplace({given, matrix.whole_rows, matrix.whole_columns, scale});
+    if (!is_new) return found->second;
+    Options options = work_.options[given];
+    options[Iteration::kGain] = Number::of(Iteration::gain(
+        read(options[Iteration::kAdjustment]), matrix.whole_rows, matrix.whole_columns));
+    options[Iteration::kScale] = Number::of(scale);
+    return found->second = work_.add_options(options);
+  }
+
+  Operands cut(const Operands& whole, const Arrays& arrays, const Matrix& matrix) {
+    Operands section = whole;
+    section.size = matrix.rows * matrix.columns;
+    section.tensor_index = section.whole_index = work_.records();
+    work_.section_origins.push_back(work_.origins[whole.tensor_index]);
+    for (const Array& array : arrays) {
+      const i64 items = array.space == Space::kRows      ? matrix.first_row
+                        : array.space == Space::kColumns ? matrix.index * matrix.columns
+                                                         : 0;
+      section.arrays[array.position] =
+          static_cast<u8*>(array.in(whole, matrix.begin)) + items * size_of(array.dtype);
+    }
+    const auto map = maps_.find(whole.tensor_index);
+    if (made_.formats.is_random() && (matrix.begin > 0 || map != maps_.end())) {
+      work_.shards.push_back({map == maps_.end() ? IndexMap{} : map->second, section.tensor_index,
+                              static_cast<u64>(matrix.begin)});
+    }
+    return section;
+  }
+
+  Worklist& work_;
+  const Worklist::Entry& entry_;
+  Batch made_;
+  std::map<u32, IndexMap> maps_;
+  std::map<std::tuple<u32, i64, i64, float>, u32> fitted_;
+};
 
 // How many matrices each wave takes. A wave that is not full may fill the GPU more evenly.
 std::vector<i64> wave_sizes(i64 matrices, i64 side, i64 bytes_each, const Multiplier& multiplier) {
@@ -70,46 +120,46 @@ Wave empty_wave(const Worklist::Entry& entry, std::optional<NewtonSchulz> iterat
 
 void add_waves(std::vector<Wave>& waves, Worklist& work, Worklist::Entry& entry,
                const Multiplier& multiplier) {
-  std::map<u32, IndexMap> maps;
-  for (const ShardPlace& shard : work.shards) maps[shard.tensor_index] = shard.map;
   std::map<Kind, Alike> kinds;
   std::map<int, Wave> delegated;
-  Batch sections{entry.batch.formats, {}};
+  Sections sections(work, entry);
   for (Operands& tensor : entry.batch.tensors) {
+    const Matrices& matrices = work.matrices[tensor.tensor_index];
+    Wave* wave = nullptr;
     if (const auto found = work.delegations.find(tensor.tensor_index);
         found != work.delegations.end()) {
       const auto [number, direction] = found->second;
       if (!delegated.count(number)) delegated.emplace(number, empty_wave(entry, {}, number));
-      void** arrays = delegated.at(number).batch.tensors.emplace_back(tensor).arrays;
-      arrays[kDirection] = arrays[kOrthogonalDirection] = direction;
+      wave = &delegated.at(number);
+      tensor.arrays[kDirection] = tensor.arrays[kOrthogonalDirection] = direction;
+    }
+    if (wave && !entry.program->looks_at_matrices()) {
+      wave->batch.tensors.push_back(tensor);
       continue;
     }
-    const Matrices& matrices = work.matrices[tensor.tensor_index];
     if (!matrices.can_be_taken_apart()) throw std::logic_error("a tensor had to be delegated");
     matrices.for_each([&](const Matrix& matrix) {
-      const auto [begin, rows, columns, is_column_major] = matrix;
-      const Kind kind{rows, columns, is_column_major, matrices.rounds()};
-      if (!kinds.count(kind)) {
+      if (wave) {
+        Batch& batch = wave->batch;
+        batch.tensors.push_back(sections.of(tensor, batch.arrays, matrix, 1, matrices.is_one()));
+        return;
+      }
+      const i64 rows = matrix.rows, columns = matrix.columns;
+      const Kind kind{rows, columns, matrix.is_column_major, matrices.rounds()};
+      auto found = kinds.find(kind);
+      if (found == kinds.end()) {
         // The iteration commutes with transposing, so it takes each matrix as it lies in memory.
-        kinds.emplace(kind,
-                      Alike{{is_column_major ? columns : rows, is_column_major ? rows : columns,
-                             matrices.rounds(), multiplier}});
+        const NewtonSchulz iteration(matrix.is_column_major ? columns : rows,
+                                     matrix.is_column_major ? rows : columns, matrices.rounds(),
+                                     multiplier);
+        found = kinds.emplace(kind, Alike{iteration}).first;
       }
-      Alike& alike = kinds.at(kind);
-      if (tensor.options != alike.given) {
-        Options options = work.options[*(alike.given = tensor.options)];
-        entry.program->fit_to(options, rows, columns, alike.iteration);
-        alike.fitted = work.add_options(options);
-      }
-      Operands& own =
-          rows * columns == tensor.size
-              ? tensor
-              : sections.tensors.emplace_back(section_of(work, tensor, entry.batch, matrix, maps));
-      own.options = alike.fitted;
-      alike.matrices.push_back(own);
+      Alike& alike = found->second;
+      alike.matrices.push_back(sections.of(tensor, entry.batch.arrays, matrix,
+                                           alike.iteration.scale(), matrices.is_one()));
     });
   }
-  if (!sections.tensors.empty()) work.sections.push_back({entry.program, std::move(sections)});
+  sections.hand_over();
 
   for (const auto& [kind, alike] : kinds) {
     auto next = alike.matrices.begin();
@@ -151,7 +201,7 @@ void place(std::vector<Wave>& waves, Backend& backend, Multiplier& multiplier, i
 std::vector<Wave> make_waves(Worklist& work, Multiplier& multiplier, bool overlap) {
   std::vector<Wave> waves;
   for (Worklist::Entry& entry : work.entries) {
-    if (entry.program->fit_to) add_waves(waves, work, entry, multiplier);
+    if (entry.program->iterates) add_waves(waves, work, entry, multiplier);
   }
   place(waves, *work.backend, multiplier, overlap ? 2 : 1);
   return waves;

@@ -1,4 +1,4 @@
-// A wave is as many of Muon's matrices of one shape as its workspace holds. The waves go through
+// A wave is as many matrices of one shape as the iteration's workspace holds. The waves go through
 // the program one after another. If a tensor holds several matrices, each acts as a tensor of its
 // own, which is called a section.
 #pragma once
@@ -10,7 +10,8 @@ namespace fo {
 struct Wave {
   const Program* program;
   Batch batch;
-  // A delegated wave has whole tensors and a number instead, and the caller does the owner's part.
+  // A delegated wave has a number instead, and the caller does the owner's part. It has whole
+  // tensors, whose gain is left to the owner, unless the program looks at matrices.
   std::optional<NewtonSchulz> iteration;
   int number = -1;
 };

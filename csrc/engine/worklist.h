@@ -73,21 +73,17 @@ struct Worklist {
   // The whole tensors and the sections.
   u32 records() const { return static_cast<u32>(origins.size() + section_origins.size()); }
 
+  // The position of the whole tensor that a record is for.
+  u32 origin_of(u32 record) const {
+    return record < origins.size() ? origins[record] : section_origins[record - origins.size()];
+  }
+
   // Gives each slot its place in Sides, once all tensors and sections have been added.
   void place_slots(int tensor_slots) {
     sums = i64{tensor_slots} * records();
-    for (const auto& [program, batch] : entries) {
-      for (std::size_t at = 0; program->needs_frames && at < batch.tensors.size(); ++at) {
-        Frame& frame = *batch.tensors[at].frame;
-        frame.sums_at[0] = frame.tensor_index = batch.tensors[at].tensor_index;
-        frame.tensors = records();
-        for (int space = 1; space < kSideSpaces; ++space) {
-          const i64 pitch = frame.pitch(static_cast<Space>(space));
-          frame.sums_at[space] = sums;
-          frame.kept_at[space] = kept_bytes;
-          sums += program->sums[space] * pitch;
-          kept_bytes += program->kept[space] * pitch * size_of(batch.formats.plain());
-        }
+    for (const auto* list : {&entries, &sections}) {
+      for (const Entry& entry : *list) {
+        if (entry.program->needs_frames) place_slots_of(entry);
       }
     }
   }
@@ -99,6 +95,22 @@ struct Worklist {
   }
 
  private:
+  void place_slots_of(const Entry& entry) {
+    for (const Operands& tensor : entry.batch.tensors) {
+      if (!tensor.frame) continue;  // its sections have the frames
+      Frame& frame = *tensor.frame;
+      frame.sums_at[0] = frame.tensor_index = tensor.tensor_index;
+      frame.tensors = records();
+      for (int space = 1; space < kSideSpaces; ++space) {
+        const i64 pitch = frame.pitch(static_cast<Space>(space));
+        frame.sums_at[space] = sums;
+        frame.kept_at[space] = kept_bytes;
+        sums += entry.program->sums[space] * pitch;
+        kept_bytes += entry.program->kept[space] * pitch * size_of(entry.batch.formats.plain());
+      }
+    }
+  }
+
   FO_INLINE Batch& batch_for(const Program* program, Formats formats, const Arrays* arrays) {
     for (Entry& entry : entries) {
       if (entry.program == program && entry.batch.formats == formats) return entry.batch;

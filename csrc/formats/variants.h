@@ -61,12 +61,11 @@ using StepVariants = List<Fixed<DType::kFloat32>,                               
                           Fixed<DType::kBFloat16, Encoding::kInt8, Rounding::kStochastic>,      //
                           AnyFormats<float, true>, AnyFormats<double, false>>;
 
-// In place of those, for a pass that takes the statistics too. More would make the wheel too large.
-using StatisticsVariants =
-    List<Fixed<DType::kFloat32>,                                            //
-         Fixed<DType::kBFloat16, Encoding::kPlain, Rounding::kWithMaster>,  //
-         Fixed<DType::kBFloat16, Encoding::kInt8, Rounding::kWithMaster>,   //
-         AnyFormats<float, true>, AnyFormats<double, false>>;
+// In place of those, for a rarer pass, as one with statistics is. More would swell the wheel.
+using CommonVariants = List<Fixed<DType::kFloat32>,                                            //
+                            Fixed<DType::kBFloat16, Encoding::kPlain, Rounding::kWithMaster>,  //
+                            Fixed<DType::kBFloat16, Encoding::kInt8, Rounding::kWithMaster>,   //
+                            AnyFormats<float, true>, AnyFormats<double, false>>;
 
 // For a pass that touches the weights and no narrow state.
 using WeightVariants = List<Fixed<DType::kFloat32>,                                            //

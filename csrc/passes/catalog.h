@@ -18,7 +18,8 @@ namespace fo {
 
 using BuiltIn = List<ElementWise<Adam<false>>, ElementWise<Adam<true>>, ElementWise<Sgd<false>>,
                      ElementWise<Sgd<true>>, ElementWise<Lion>, ElementWise<Adagrad>, lamb::Stages,
-                     muon::Stages, muon::OwnersStages, adafactor::MatrixStages,
+                     CautiousAdamStages<false>, CautiousAdamStages<true>, muon::Stages,
+                     muon::NormalizedStages, iteration::OwnersStages, adafactor::MatrixStages,
                      adafactor::VectorStages, adafactor::NumberStages>;
 
 // The passes and the rules that an item of the list above has.

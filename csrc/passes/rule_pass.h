@@ -73,7 +73,7 @@ struct RulePass : Body {
   using Args = StepArgs;
   using Rule = typename Body::Rule;
   using Variants = Choose<kTakesStatistics && kSame<typename Body::Variants, StepVariants>,
-                          StatisticsVariants, typename Body::Variants>;
+                          CommonVariants, typename Body::Variants>;
   using Body::input, Body::output, Body::kInputs, Body::kOutputs, Body::kSpace;
   using Body::kReads, Body::kWrites;
 

@@ -61,6 +61,27 @@ const NamedEncoding* encoding_named(py::handle value) {
   return nullptr;
 }
 
+Axes GroupPrecision::axes_of(const std::int64_t* shape, int ndim) const {
+  if (least_factored) return Axes::largest_two(shape, ndim);
+  const Program* program = form->program_for(ndim);
+  const bool flattens =
+      program && (program->flattens ||
+                  (program->iterates && ndim > 2 && matrices->reading != MatrixOptions::kBatch));
+  return flattens ? Axes::first_and_rest() : Axes::last_two(ndim);
+}
+
+bool GroupPrecision::cuts_blocks(const std::int64_t* shape, int ndim) const {
+  const Program* program = form->program_for(ndim);
+  if (!(program && program->iterates && program->looks_at_matrices())) return false;
+  const auto [count, rows, columns] = lengths_of(shape, ndim, axes_of(shape, ndim));
+  i64 row = 0;
+  for (const i64 part : matrices->split_sizes) {
+    if (row * columns % kScaleBlock != 0) return true;
+    row += part;
+  }
+  return count > 1 && rows * columns % kScaleBlock != 0;
+}
+
 GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::handle defaults,
                            std::size_t index, bool may_wait)
     : group_(group), defaults_(defaults), index_(index) {
@@ -76,14 +97,17 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
       read_amount(option, may_wait);
     }
   }
-  const bool extended = schema.extending_key && is_on(schema.extending_key, false);
-  form_ = extended ? &schema.extended : &schema.plain;
+  form_ = &schema.plain();
+  for (std::size_t bit = 0; bit < schema.switches.size(); ++bit) {
+    const auto [key, is_on_at_zero] = schema.switches[bit];
+    if (is_on_at_zero ? chosen(key).has_value() : is_on(key, false)) form_ += 1 << bit;
+  }
   const py::object decay = schema.takes_ema_decay ? find(ema_decay().key) : py::object();
   if ((precision_.averages = decay && !decay.is_none())) read_amount(ema_decay(), may_wait);
   precision_.warms_up = precision_.averages && is_on(precision_keys().warmup, false);
   if (form_->iterates()) {
     matrix_options_ = std::make_shared<MatrixOptions>(
-        read_matrix_options([&](py::handle key) { return find(key); }, where()));
+        read_matrix_options([&](py::handle key) { return find_for_iteration(key); }, where()));
   }
   static const py::handle factored = intern("factored");
   if (schema.least_factored)
@@ -98,11 +122,11 @@ bool GroupOptions::try_change(py::handle key, py::handle value) {
     if (option.range != Range::kScheduled || !PyFloat_CheckExact(value.ptr())) return false;
     const double amount = PyFloat_AS_DOUBLE(value.ptr());
     set(option, amount);
-    return unread_.empty() && !key.is(schema_->extending_key) && !fault_of(amount, option.range);
+    return unread_.empty() && !schema_->is_switch(key) && !fault_of(amount, option.range);
   }
   const auto& [master, stochastic, seed, state, warmup] = precision_keys();
   return !(key.is(master) || key.is(stochastic) || key.is(seed) || key.is(state) ||
-           key.is(warmup) || key.is(ema_decay().key) || key.is(schema_->extending_key) ||
+           key.is(warmup) || key.is(ema_decay().key) || schema_->is_switch(key) ||
            Schema::chooses_fallback(key) || is_matrix_key(key));
 }
 
@@ -123,8 +147,16 @@ py::object GroupOptions::find(py::handle key) const {
   return is_given ? value : find_in(defaults_, key);
 }
 
+py::object GroupOptions::find_for_iteration(py::handle key) const {
+  if (!schema_->iteration_keys) return find(key);
+  if (py::object constant = find_in(schema_->iteration_constants, key)) return constant;
+  const py::object own = find_in(schema_->iteration_keys, key);
+  return find(own ? py::handle(own) : key);
+}
+
 py::object GroupOptions::value_of(const OptionSchema& option) const {
   const py::object value = find(option.key);
+  if (!value && option.if_none && option.item < 0) return py::none();
   if (!value) throw py::value_error(shown(option.key) + " is missing" + where());
   if (option.item < 0) return value;
   if (!PySequence_Check(value.ptr()) || py::len(value) != static_cast<std::size_t>(option.items)) {

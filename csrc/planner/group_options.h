@@ -14,6 +14,12 @@ struct GroupPrecision {
   Precision precision;
   const Form* form;
   i64 least_factored;  // as in Schema, but beyond any length if the group factors nothing
+  std::shared_ptr<const MatrixOptions> matrices;  // null unless the form iterates
+
+  // These two are for a whole parameter of that shape. The second is whether its program takes
+  // matrices as tensors that would share a block of 8-bit state.
+  Axes axes_of(const std::int64_t* shape, int ndim) const;
+  bool cuts_blocks(const std::int64_t* shape, int ndim) const;
 
   // How many dimensions the rule sees in a whole parameter of that shape.
   int dimensions_seen(const std::int64_t* shape, int ndim) const {
@@ -36,13 +42,14 @@ class GroupOptions {
   const Form& form() const { return *form_; }
   // Null unless the form's program has an iteration.
   const std::shared_ptr<const MatrixOptions>& matrix_options() const { return matrix_options_; }
-  GroupPrecision precision() const { return {precision_, form_, least_factored_}; }
+  GroupPrecision precision() const { return {precision_, form_, least_factored_, matrix_options_}; }
   // The values in a form that `device` can read. `call` keeps any tensors among them alive.
   Options for_device(Device device, Call& call) const;
 
  private:
   void set(const OptionSchema& option, double value);
   py::object find(py::handle key) const;
+  py::object find_for_iteration(py::handle key) const;
   py::object value_of(const OptionSchema& option) const;
   void read_amount(const OptionSchema& option, bool may_wait);
   void read_choice(const OptionSchema& option);

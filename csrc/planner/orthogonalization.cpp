@@ -7,16 +7,17 @@
 
 namespace fo {
 
-void Orthogonalization::add(py::handle direction, py::handle group) {
-  static const Program program = program_of(muon::OwnersStages{});
+void Orthogonalization::add(py::handle direction, py::handle group, bool applies_gain) {
+  static const Program program = program_of(iteration::OwnersStages{});
   View view;
   if (!try_view(direction, view) || view.dtype != DType::kBFloat16 || !is_row_major(view)) {
     throw py::type_error("a direction must be a contiguous bfloat16 tensor");
   }
-  const GroupOptions given(muon_, group, defaults_, 0, false);
+  const GroupOptions given(schema_, group, defaults_, 0, false);
   if (!given.matrix_options()) throw py::value_error("the group has opted out of Muon");
   Options options = given.for_device(view.device, *this);
   options[kLr] = Number::of(1);
+  if (!applies_gain) options[Iteration::kAdjustment] = Number::of(Iteration::kNoGain);
 
   const Formats formats{view.dtype, view.dtype};
   Worklist& work = work_on(view.device);
@@ -24,7 +25,7 @@ void Orthogonalization::add(py::handle direction, py::handle group) {
   tensor.arrays[kOutput] = view.data;
   tensor.size = view.size;
   tensor.options = work.add_options(options);
-  work.matrices.emplace_back(view, formats, given.matrix_options());
+  work.matrices.emplace_back(view, given.matrix_options(), Matrices::Needs{});
   hold(direction);
 }
 

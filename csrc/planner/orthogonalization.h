@@ -1,4 +1,4 @@
-// Runs muon::OwnersStages (rules/muon.h) on the whole directions that this rank owns.
+// Runs iteration::OwnersStages (rules/iteration.h) on the whole directions that this rank owns.
 #pragma once
 
 #include "planner/call.h"
@@ -8,17 +8,17 @@ namespace fo {
 
 class Orthogonalization : public Call {
  public:
-  Orthogonalization(const Schema& muon, py::dict defaults, int threads)
-      : Call(threads), muon_(muon), defaults_(std::move(defaults)) {}
+  Orthogonalization(const Schema& schema, py::dict defaults, int threads)
+      : Call(threads), schema_(schema), defaults_(std::move(defaults)) {}
 
   // Takes a contiguous bfloat16 tensor, whose matrices and options are as in that group.
-  void add(py::handle direction, py::handle group);
+  void add(py::handle direction, py::handle group, bool applies_gain);
 
-  // Normalises each matrix in place, iterates on it, and multiplies it by the gain of its shape.
+  // Normalises each matrix in place, iterates on it, and multiplies it by any gain of its shape.
   void run();
 
  private:
-  const Schema& muon_;
+  const Schema& schema_;
   py::dict defaults_;
 };
 

@@ -31,6 +31,17 @@ bool has_single_numbers(const View& view) {
   return view.ndim >= 2 && view.shape[view.ndim - 1] == 1 && view.shape[view.ndim - 2] == 1;
 }
 
+// No two matrices may share a block of 8-bit state. Nor may they share the four random words that
+// come together, if the tensor could be sent to an owner whole and so keep its own words.
+Matrices::Needs needs_of(const Program& program, const Form& form, Formats formats) {
+  const bool keeps_words = formats.is_random() && !program.looks_at_matrices();
+  Matrices::Needs needs{formats.has_scales() ? kScaleBlock : keeps_words ? 4 : 1};
+  for (std::size_t k = 0; k < form.buffers.size(); ++k) {
+    needs.refuses_splits |= program.buffers >> k & 1 && form.buffers[k].space == Space::kColumns;
+  }
+  return needs;
+}
+
 // The shape of a whole parameter whose part on this rank is `weights`.
 std::vector<std::int64_t> whole_shape(py::handle param, const View& weights) {
   static const py::handle name = intern("shape");
@@ -106,9 +117,9 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   }
   if (!is_laid_out_like(gradient, weights)) return false;
   if (gradient.dtype == DType::kFloat64 && weights.dtype != DType::kFloat64) return false;
-  const Geometry geometry = origin.shard
-                                ? Geometry{weights.dtype, origin.shard->size, origin.shard->blocks}
-                                : geometry_of(origin.param, weights, state, origin.precision.state);
+  Geometry geometry = origin.shard
+                          ? Geometry{weights.dtype, origin.shard->size, origin.shard->blocks}
+                          : geometry_of(origin.param, weights, state, origin.precision.state);
   if (refusal_of(geometry, origin.precision)) return false;
   const Form& form = group.options.form();
   const GroupPrecision asked = group.options.precision();
@@ -118,7 +129,7 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
     const auto whole =
         origin.is_sharded ? whole_shape(origin.param, weights) : std::vector<std::int64_t>{};
     const std::int64_t* shape = origin.is_sharded ? whole.data() : weights.shape;
-    axes = Axes::largest_two(shape, ndim);
+    axes = asked.axes_of(shape, ndim);
     ndim = asked.dimensions_seen(shape, ndim);
   }
   const Program* program = form.for_numbers && !origin.is_sharded && has_single_numbers(weights)
@@ -127,7 +138,11 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   if (!program || (origin.precision.averages && !state.average)) return false;
   if (origin.precision.warms_up && !state.average_count) return false;
   if (program->flattens && !can_flatten(weights)) return false;
-  if (program->flattens) axes = Axes::first_and_rest();
+  if (program->iterates && origin.precision.state == Encoding::kInt8) {
+    const auto whole = whole_shape(origin.param, weights);
+    if (asked.cuts_blocks(whole.data(), ndim)) geometry.blocks = BlockOrder::kNone;
+  }
+  if (program->flattens || program->iterates) axes = asked.axes_of(weights.shape, ndim);
 
   std::optional<StateLocations::Location> location =
       StateLocations::Location{weights.device, origin.route.value_or(Route::kResident)};
@@ -187,7 +202,7 @@ FO_INLINE void Plan::add_shape(const Group& group, const Origin& origin, const V
                                Axes axes, const Program& program, Formats formats,
                                Operands& tensor) {
   Worklist& work = *group.work;
-  if (program.needs_frames) {
+  if (program.needs_frames && !program.iterates) {
     tensor.frame = &work.frames.emplace_back(frame_of(weights, axes));
     if (origin.is_sharded) {
       const auto whole = lengths_of(whole_shape(origin.param, weights).data(), weights.ndim, axes);
@@ -197,9 +212,10 @@ FO_INLINE void Plan::add_shape(const Group& group, const Origin& origin, const V
   if (origin.shard && formats.is_random() && (origin.shard->map.first || formats.is_scattered)) {
     work.shards.push_back({origin.shard->map, tensor.tensor_index});
   }
-  if (program.fit_to) {
+  if (program.iterates) {
     work.matrices.resize(tensor.tensor_index);
-    work.matrices.emplace_back(weights, formats, group.options.matrix_options());
+    work.matrices.emplace_back(weights, group.options.matrix_options(),
+                               needs_of(program, group.options.form(), formats));
     if (!work.matrices.back().can_be_taken_apart()) inseparable_.push_back(params_.size());
   }
 }

@@ -75,8 +75,12 @@ std::pair<py::handle, py::handle> fallback_keys() {
 }
 
 Schema adam_schema() {
-  return {moments_options(), form<Adam<false>>("exp_avg", "exp_avg_sq"), intern("amsgrad"),
-          form<Adam<true>>("exp_avg", "exp_avg_sq", "max_exp_avg_sq")};
+  return {moments_options(),
+          {form<Adam<false>>("exp_avg", "exp_avg_sq"),
+           form<Adam<true>>("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+           form<Adam<false>, CautiousAdamStages<false>>("exp_avg", "exp_avg_sq"),
+           form<Adam<true>, CautiousAdamStages<true>>("exp_avg", "exp_avg_sq", "max_exp_avg_sq")},
+          {{intern("amsgrad")}, {intern("cautious_weight_decay")}}};
 }
 
 Schema sgd_schema() {
@@ -87,11 +91,12 @@ Schema sgd_schema() {
               flag(SgdOptions::kNesterov, "nesterov", false),
               flag(SgdOptions::kDecayAfterMomentum, "wd_after_momentum", false),
           }),
-          form<Sgd<false>>(), intern("momentum"), form<Sgd<true>>("momentum_buffer")};
+          {form<Sgd<false>>(), form<Sgd<true>>("momentum_buffer")},
+          {{intern("momentum")}}};
 }
 
 Schema lamb_schema() {
-  Schema schema{moments_options(), form<Lamb, lamb::Stages>("exp_avg", "exp_avg_sq")};
+  Schema schema{moments_options(), {form<Lamb, lamb::Stages>("exp_avg", "exp_avg_sq")}};
   schema.options.push_back(flag(Lamb::kGradAveraging, "grad_averaging", true));
   schema.options.push_back(flag(Lamb::kAlwaysAdapt, "use_nvlamb", false));
   return schema;
@@ -112,7 +117,7 @@ Schema lion_schema() {
               beta(Lion::kBeta2, 1),
               scheduled(Lion::kWeightDecay, "weight_decay", "weight_decay value"),
           }),
-          form<Lion>("exp_avg")};
+          {form<Lion>("exp_avg")}};
 }
 
 Schema adagrad_schema() {
@@ -123,7 +128,7 @@ Schema adagrad_schema() {
               amount(Adagrad::kInitialSum, "initial_accumulator_value",
                      "initial_accumulator_value value"),
           }),
-          form<Adagrad>("sum")};
+          {form<Adagrad>("sum")}};
 }
 
 // The peers' Adagrads have fewer options, and their own names for the buffer.
@@ -133,7 +138,7 @@ Schema peers_adagrad_schema(const char* buffer) {
               amount(Adagrad::kEps, "eps", "epsilon value"),
               flag(Adagrad::kDecoupled, "adagrad_w_mode", false),
           }),
-          form<Adagrad>(buffer)};
+          {form<Adagrad>(buffer)}};
 }
 
 Schema adafactor_schema() {
@@ -149,27 +154,39 @@ Schema adafactor_schema() {
           scheduled(Adafactor::kWeightDecay, "weight_decay", "weight_decay value"),
           flag(Adafactor::kScalesParameter, "scale_parameter", true),
       }),
-      form_with<Adafactor>({vector, vector, built_in<adafactor::MatrixStages>()},
-                           Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns),
-                           "variance")};
-  schema.plain.for_numbers = built_in<adafactor::NumberStages>();
+      {form_with<Adafactor>({vector, vector, built_in<adafactor::MatrixStages>()},
+                            Buffer("row_var", Space::kRows), Buffer("col_var", Space::kColumns),
+                            "variance")}};
+  schema.forms[0].for_numbers = built_in<adafactor::NumberStages>();
   schema.avoids_masters = schema.depends_on_shapes = true;
   return schema;
 }
 
+void let_iterate(Schema& schema) {
+  // A matrix's owner applies these two, so they stay 1 for a tensor that is sent to one whole.
+  schema.fixed[Iteration::kGain] = schema.fixed[Iteration::kScale] = Number::of(1);
+  schema.fallback = std::make_shared<Schema>(adam_schema());
+}
+
 Schema muon_schema() {
+  const Buffer variance("variance_neuron", Space::kRows);
+  OptionSchema beta2{Muon::kBeta2, intern("beta2"), Range::kBelowOne, "beta2 value"};
+  beta2.if_none = 0;
+  OptionSchema adjustment{Iteration::kAdjustment, intern("adjust_lr_fn"), Range::kChoice};
+  adjustment.choices = {"original", "match_rms_adamw", "spectral_unclamped"};
   Schema schema{common_options_and({
                     scheduled(Muon::kMomentum, "momentum", "momentum value"),
                     scheduled(Muon::kWeightDecay, "weight_decay", "weight_decay value"),
                     flag(Muon::kNesterov, "nesterov", true),
-                    amount(Muon::kEps, "eps", "epsilon value"),
+                    flag(Muon::kIsCautious, "cautious_weight_decay", false),
+                    amount(Iteration::kLeastNorm, "eps", "epsilon value"),
+                    beta2,
+                    adjustment,
                 }),
-                form<Muon, muon::Stages>("momentum_buffer")};
-  // A matrix's owner applies these two, so they stay 1 for a tensor that is sent to one.
-  schema.fixed[Muon::kGain] = schema.fixed[Muon::kScale] = Number::of(1);
-  schema.options.push_back({Muon::kAdjustment, intern("adjust_lr_fn"), Range::kChoice});
-  schema.options.back().choices = {"original", "match_rms_adamw", "spectral_unclamped"};
-  schema.fallback = std::make_shared<Schema>(adam_schema());
+                {form<Muon, muon::Stages>("momentum_buffer", variance),
+                 form<Muon, muon::NormalizedStages>("momentum_buffer", variance)},
+                {{beta2.key, true}}};
+  let_iterate(schema);
   return schema;
 }
 
@@ -186,11 +203,19 @@ const Schema& Schema::for_group(py::handle group) const {
   return opts_out ? *fallback : *this;
 }
 
+bool Schema::is_switch(py::handle key) const {
+  return std::any_of(switches.begin(), switches.end(),
+                     [&](const Switch& each) { return key.is(each.key); });
+}
+
 std::vector<Exchange> Schema::exchanges() const {
   std::vector<Exchange> most;
-  for (const auto& program : plain.programs) {
-    if (program && program->exchanges.size() > most.size()) most = program->exchanges;
+  for (const auto& program : plain().programs) {
+    if (program && !program->iterates && program->exchanges.size() > most.size()) {
+      most = program->exchanges;
+    }
   }
+  if (plain().iterates()) most.push_back(Exchange::kMatrices);
   return most;
 }
 
@@ -219,9 +244,11 @@ std::vector<std::pair<const char*, Schema>> built_in_schemas() {
 
 Schema traced_schema(const std::vector<TracedOption>& options,
                      const std::vector<TracedBuffer>& buffers,
-                     const std::vector<std::shared_ptr<Program>>& programs) {
+                     const std::vector<std::shared_ptr<Program>>& programs,
+                     py::dict iteration_constants, py::dict iteration_keys) {
   if (buffers.size() > kMaxStates) throw py::value_error("too many buffers for a rule");
-  Schema schema{{flag(kMaximize, "maximize", false)}, {}};
+  Schema schema{{flag(kMaximize, "maximize", false)}, {Form{}}};
+  Form& form = schema.forms[0];
   for (const auto& [key, item, items, may_be_none, place] : options) {
     const int index = place < 0 ? -1 : kFirstOwnOption + place;
     if (index >= kMaxOptions) throw py::value_error("too many options for a rule");
@@ -235,13 +262,20 @@ Schema traced_schema(const std::vector<TracedOption>& options,
   for (const auto& [key, is_signed, space, fixed] : buffers) {
     names.append(intern(key.c_str()));
     if (is_signed) signed_names.append(intern(key.c_str()));
-    schema.plain.buffers.emplace_back(key, space, fixed);
+    form.buffers.emplace_back(key, space, fixed);
   }
-  schema.plain.names = py::tuple(names).release();
-  schema.plain.signed_names = py::tuple(signed_names).release();
+  form.names = py::tuple(names).release();
+  form.signed_names = py::tuple(signed_names).release();
   schema.fixed[kLr] = Number::of(1);  // the rule decides for itself whether the weights move
-  schema.plain.programs.assign(programs.begin(), programs.end());
+  form.programs.assign(programs.begin(), programs.end());
   schema.depends_on_shapes = programs.size() > 1 || programs[0]->stages.size() > 1;
+  if (form.iterates()) {
+    let_iterate(schema);
+    schema.fixed[Iteration::kLeastNorm] = Number::of(1e-7);
+    schema.fixed[Iteration::kAdjustment] = Number::of(Iteration::kNoGain);
+    schema.iteration_constants = iteration_constants;
+    schema.iteration_keys = iteration_keys;
+  }
   return schema;
 }
 

@@ -33,7 +33,7 @@ struct OptionSchema {
   int items = 2;                          // that tuple's length
   bool if_absent = false;                 // a flag's value in a group that leaves it out
   std::vector<std::string> choices = {};  // None stands for the first
-  std::optional<double> if_none = {};     // if an amount may be None
+  std::optional<double> if_none = {};     // if an amount may be None, or be left out
 };
 
 // A rule's programs, with its buffers.
@@ -49,15 +49,21 @@ struct Form {
   const Program* program_for(std::size_t ndim) const {
     return programs[std::min(ndim, programs.size() - 1)].get();
   }
-  bool iterates() const { return programs[0] && programs[0]->fit_to; }
+  // If any of its programs iterates, then the one for matrices does.
+  bool iterates() const { return program_for(2) && program_for(2)->iterates; }
+};
+
+// An option that chooses a form. It is on if it is true or not zero, or else if it is not None.
+struct Switch {
+  py::handle key;
+  bool is_on_at_zero = false;
 };
 
 struct Schema {
   std::vector<OptionSchema> options;
-  Form plain;
-  // A group that has this option on, or not zero, takes `extended` instead.
-  py::handle extending_key = {};
-  Form extended = {};
+  // The index of a group's form has a bit for each switch that is on.
+  std::vector<Form> forms;
+  std::vector<Switch> switches = {};
   // For the groups that opt out of the rule.
   std::shared_ptr<const Schema> fallback = {};
 
@@ -71,9 +77,15 @@ struct Schema {
   // all shorter than this counts as a vector, and so does any in a group with `factored` off.
   i64 least_factored = 0;
 
-  // The form with the most buffers.
-  const Form& widest() const { return extending_key ? extended : plain; }
-  // Those of the program that has most. Any other program's are the first of these.
+  // For a traced rule that iterates. Each of Muon's keys for the rounds is in one of these dicts,
+  // which give its value or the key of the hyperparameter that has it.
+  py::object iteration_constants = {}, iteration_keys = {};
+
+  const Form& plain() const { return forms.front(); }
+  const Form& widest() const { return forms.back(); }  // it has the most buffers
+  bool is_switch(py::handle key) const;
+  // Those of the program that has most, of which any other's are the first. A program that
+  // iterates has its exchanges in each wave, and one kMatrices at the end stands for them all.
   std::vector<Exchange> exchanges() const;
   // This schema, or its fallback if the group has opted out of the rule.
   const Schema& for_group(py::handle group) const;
@@ -93,6 +105,7 @@ using TracedOption = std::tuple<std::string, int, int, bool, int>;
 using TracedBuffer = std::tuple<std::string, bool, Space, std::optional<Encoding>>;
 Schema traced_schema(const std::vector<TracedOption>& options,
                      const std::vector<TracedBuffer>& buffers,
-                     const std::vector<std::shared_ptr<Program>>& programs);
+                     const std::vector<std::shared_ptr<Program>>& programs,
+                     py::dict iteration_constants, py::dict iteration_keys);
 
 }  // namespace fo

@@ -96,7 +96,6 @@ Arrays arrays_of(Formats formats, const std::vector<Buffer>& buffers, u32 used, 
 struct StateArray : Array {
   py::handle key;
   BlockOrder blocks = BlockOrder::kNone;  // if it has 8-bit codes
-  bool is_along_largest = false;          // see Schema::least_factored
 };
 
 // The arrays of one buffer: its values, and then any scales.

@@ -17,19 +17,29 @@ bool Step::calls_back() const {
   });
 }
 
-void Step::delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations) {
+std::vector<u32> Step::delegate(const std::unordered_map<u32, Delegated>& delegations) {
+  std::vector<u32> refused;
   for (Worklist& work : worklists_) {
     for (const auto& [program, batch] : work.entries) {
       for (const Operands& tensor : batch.tensors) {
         const auto found = delegations.find(work.origins[tensor.tensor_index]);
-        if (found == delegations.end() || tensor.size == 0) continue;
-        const auto& [wave, direction] = found->second;
+        if (found == delegations.end()) continue;
+        const auto& [wave, direction, share] = found->second;
+        if (program->looks_at_matrices()) {
+          Matrices& matrices = work.matrices[tensor.tensor_index];
+          if (share) matrices.set_share(*share);
+          if (!matrices.can_be_taken_apart()) refused.push_back(found->first);
+        } else if (tensor.size == 0) {
+          continue;
+        }
         hold(direction);
+        const i64 bytes = tensor.size * size_of(DType::kBFloat16);
         work.delegations[tensor.tensor_index] = {
-            wave, result_memory(direction, work.device, tensor.size * size_of(DType::kBFloat16))};
+            wave, bytes ? result_memory(direction, work.device, bytes) : nullptr};
       }
     }
   }
+  return refused;
 }
 
 template <class T>
@@ -85,7 +95,7 @@ void Step::add_executor(Worklist& work, const StepInputs& inputs) {
   sums_.append(py::none());
   const auto make_sums = [&](i64 count) {
     const py::object sums = empty_doubles(count, device);
-    // A tensor that Muon takes as sections leaves its own statistics unwritten.
+    // A tensor that is taken as sections leaves its own statistics unwritten.
     if (inputs.takes_statistics && !work.matrices.empty()) sums.attr("zero_")();
     sums_[at] = sums;
     return output<double>(sums, device, count);
@@ -136,18 +146,31 @@ void Step::wait() {
   for (Executor& executor : executors_) executor.wait();
 }
 
-py::dict Step::places(int exchange) const {
-  py::dict places;
+std::unordered_map<u64, Step::Places> Step::places(int exchange, int wave) const {
+  std::unordered_map<u64, Places> places;
   for (std::size_t at = 0; at < worklists_.size(); ++at) {
     const Worklist& work = worklists_[at];
-    for (const auto& [program, batch] : work.entries) {
-      const std::vector<std::pair<Space, Slot>> sums = program->sums_before(exchange);
+    const auto add = [&](const Program& program, const Batch& batch) {
+      const std::vector<std::pair<Space, Slot>> sums = program.sums_before(exchange);
       for (const Operands& tensor : batch.tensors) {
-        std::vector<std::pair<i64, i64>> ranges;
-        for (const auto& [space, sum] : sums) ranges.push_back(work.range_of(sum, tensor));
-        const u64 id = bit_cast<u64>(params()[work.origins[tensor.tensor_index]].ptr());
-        places[py::int_(id)] = py::make_tuple(at, ranges);
+        auto& [worklist, slots] =
+            places[bit_cast<u64>(params()[work.origin_of(tensor.tensor_index)].ptr())];
+        worklist = at;
+        slots.resize(sums.size());
+        for (std::size_t j = 0; j < sums.size(); ++j) {
+          const auto [first, count] = work.range_of(sums[j].second, tensor);
+          if (slots[j].empty() || slots[j].back().first + slots[j].back().second != first) {
+            slots[j].emplace_back(first, 0);
+          }
+          slots[j].back().second += count;
+        }
       }
+    };
+    for (const auto& [program, batch] : work.entries) {
+      if (wave < 0 && !program->iterates) add(*program, batch);
+    }
+    for (const Wave& each : executors_[at].waves()) {
+      if (wave >= 0 && each.number == wave) add(*each.program, each.batch);
     }
   }
   return places;

@@ -37,11 +37,15 @@ class Step : public Plan {
   // Whether an update will call Python, for matrix products on the CPU.
   bool calls_back() const;
 
-  // Before start(), these two make stages wait for the programs' exchanges. The second takes, by
-  // their positions, the parameters that go to an owner. Each has the number of its wave, and a
-  // bfloat16 tensor for its direction that is laid out as its weights are.
+  // A parameter that goes to an owner has the number of its wave, a bfloat16 tensor for its
+  // direction that is laid out as its weights are, and a share if it is a shard of its matrices.
+  using Delegated = std::tuple<int, py::object, std::optional<Share>>;
+
+  // Before start(), these two make stages wait for the programs' exchanges. The second takes
+  // parameters by their positions. It returns those whose program looks at matrices that cannot be
+  // taken apart, and the step must then be refused.
   void exchange_sums() { exchanges_sums_ = true; }
-  void delegate(const std::unordered_map<u32, std::pair<int, py::object>>& delegations);
+  std::vector<u32> delegate(const std::unordered_map<u32, Delegated>& delegations);
 
   // Allocates all that the step needs. Only then it judges the step, advances the counts, and runs
   // on resident state the stages that wait for nothing. It lets go of the GIL once, since getting
@@ -62,9 +66,12 @@ class Step : public Plan {
   // Sides::sums of each worklist, as float64 tensors. None stands for one that has no sums.
   const py::list& sums() const { return sums_; }
 
-  // By id(parameter): the index of its worklist, and the first and the count of each slot that is
-  // summed before that exchange and after the last.
-  py::dict places(int exchange) const;
+  // The index of a parameter's worklist, and for each slot the first and the count of its runs.
+  using Places = std::pair<std::size_t, std::vector<std::vector<std::pair<i64, i64>>>>;
+
+  // By id(parameter), for the slots that are summed before that exchange and after the last. It has
+  // the parameters of one delegated wave, or with -1 those whose programs do not iterate.
+  std::unordered_map<u64, Places> places(int exchange, int wave) const;
 
   // For each worklist, the parameter of each column, and a tensor with a row for each of some slots
   // of the sums over whole tensors. That tensor keeps no other sums alive. A negative `first`

@@ -2,7 +2,7 @@
 // (Reddi, Kale and Kumar, 2018).
 #pragma once
 
-#include "rules/rule.h"
+#include "rules/passes.h"
 
 namespace fo {
 
@@ -53,14 +53,15 @@ struct Moments {
   }
 
   // The decay joins the change here, since 1 - lr * weight_decay can round to 1.
-  template <class V, class Real>
+  template <bool kIsCautious = false, class V, class Real>
   static FO_INLINE V change(const Scalars<Real>& s, V p, V m, V v) {
-    const V denominator = fma(s.inverse_root_correction2, sqrt(v), s.eps);
-    return add_decay(s.rate * (m / denominator), s.decay, p);
+    const V direction = m / fma(s.inverse_root_correction2, sqrt(v), s.eps);
+    if constexpr (kIsCautious) return add_cautious_decay(s.rate * direction, s.decay, p, direction);
+    return add_decay(s.rate * direction, s.decay, p);
   }
 };
 
-template <bool kAmsgrad>
+template <bool kAmsgrad, bool kIsCautious = false>
 struct Adam : NarrowRule {
   static constexpr int kStates = kAmsgrad ? 3 : 2;
   static FO_INLINE constexpr bool is_signed(int k) { return k == 0; }
@@ -77,8 +78,13 @@ struct Adam : NarrowRule {
   static FO_INLINE void apply(const Scalars<Real>& s, V& p, V g, V* state) {
     Moments::advance(s, p, g, state[0], state[1]);
     if constexpr (kAmsgrad) state[2] = maximum(state[2], state[1]);
-    p -= Moments::change(s, p, state[0], state[kStates - 1]);
+    p -= Moments::change<kIsCautious>(s, p, state[0], state[kStates - 1]);
   }
 };
+
+// Cautious decay has kernels of its own, so that it costs the others nothing.
+template <bool kAmsgrad>
+using CautiousAdamStages =
+    ElementWise<Adam<kAmsgrad, true>, Choose<kAmsgrad, FewVariants, CommonVariants>>;
 
 }  // namespace fo

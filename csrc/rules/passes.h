@@ -107,16 +107,16 @@ template <class... Pass>
 struct AtTheOwner {};
 
 // The only pass of a rule that has apply(scalars, p, g, state).
-template <class Rule>
+template <class Rule, class Variants>
 struct Update : OverElements<Rule, kGradient | kWeights | buffer_roles(Rule::kStates),
-                             kWeights | buffer_roles(Rule::kStates), StepVariants> {
+                             kWeights | buffer_roles(Rule::kStates), Variants> {
   template <class V, class Scalars>
   static FO_INLINE void apply(const Scalars& s, V& p, V g, V* state, const V*, V*) {
     Rule::apply(s, p, g, state);
   }
 };
 
-template <class Rule>
-using ElementWise = StagesOf<Rule, Update<Rule>>;
+template <class Rule, class Variants = StepVariants>
+using ElementWise = StagesOf<Rule, Update<Rule, Variants>>;
 
 }  // namespace fo

@@ -36,4 +36,10 @@ FO_INLINE V add_decay(V change, Real decay, V p) {
   return decay != 0 ? (is_finite(p) ? fma(decay, p, change) : change) : change;
 }
 
+// Cautious decay (Chen et al., 2025) leaves out each weight that the update pulls away from zero.
+template <class V, class Real>
+FO_INLINE V add_cautious_decay(V change, Real decay, V p, V direction) {
+  return direction * p >= 0 ? add_decay(change, decay, p) : change;
+}
+
 }  // namespace fo

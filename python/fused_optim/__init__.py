@@ -18,6 +18,7 @@ from ._optimizers.lamb import FusedLAMB
 from ._optimizers.lion import FusedLion
 from ._optimizers.muon import FusedMuon
 from ._optimizers.muon_groups import muon_groups
+from ._optimizers.orthogonalize import orthogonalize
 from ._optimizers.rule import rule, sum_over_parameters
 from ._optimizers.rule_states import State
 from ._optimizers.sgd import FusedSGD
@@ -53,6 +54,7 @@ __all__ = [
     "muon_groups",
     "offload_weights",
     "ops",
+    "orthogonalize",
     "rule",
     "sum_over_parameters",
 ]

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from ._optimizers import published
-from ._optimizers.rule import like_adam, rule, sum_over_parameters
+from ._optimizers.orthogonalize import orthogonalize
+from ._optimizers.rule import like_adam, like_muon, rule, sum_over_parameters
 from ._optimizers.rule_states import State
 
 __all__ = [
     "CAME",
     "AdEMAMix",
+    "AdaMuon",
     "AdamWScheduleFree",
     "CautiousAdamW",
+    "Hyperball",
     "NovoGrad",
     "Prodigy",
     "ProdigyPlusScheduleFree",
@@ -134,6 +137,72 @@ def NovoGrad(
     term = grad * (1 / (exp_avg_sq.sqrt() + eps)) + weight_decay * _finite(param)
     exp_avg = betas[0] * exp_avg + (1 - betas[0] if grad_averaging else 1) * term
     return param - lr * exp_avg, exp_avg, exp_avg_sq
+
+
+def _orthogonal_momentum(
+    grad: Tensor, buffer: Tensor, momentum: float, nesterov: bool, ns_steps: int, coefficients: Any
+) -> tuple[Tensor, Tensor]:
+    """Muon's update without its gain, and the new buffer."""
+    buffer = buffer.lerp(grad, 1 - momentum)
+    direction = grad.lerp(buffer, momentum) if nesterov else buffer
+    return orthogonalize(direction, ns_steps, coefficients), buffer
+
+
+@like_muon
+@rule(state={"momentum_buffer": State(), "exp_avg_sq": State(nonnegative=True)})
+def AdaMuon(
+    param: Tensor, grad: Tensor, momentum_buffer: Tensor, exp_avg_sq: Tensor, *,
+    lr: float = 1e-3, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True,
+    beta2: float = 0.95, eps: float = 1e-8, ns_coefficients: Any = (3.4445, -4.775, 2.0315),
+    ns_steps: int = 5,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Muon whose update is divided by the root of its own mean square (Si et al., 2025).
+
+    It is timm's Muon with algo="adamuon". The update has a root mean square of 0.2, so AdamW's
+    rate suits it. It takes FusedMuon's groups.
+
+    Args:
+        beta2: the decay of the mean of the update's squares.
+        eps: added to the root of that mean.
+        ns_coefficients: the iteration's (a, b, c).
+        ns_steps: the number of its rounds.
+    """
+    update, momentum_buffer = _orthogonal_momentum(
+        grad, momentum_buffer, momentum, nesterov, ns_steps, ns_coefficients
+    )
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * update * update
+    update = update / (exp_avg_sq.sqrt() + eps)
+    rate = lr * 0.2 * math.sqrt(param.numel()) / (update.norm() + eps)
+    return param - (rate * update + lr * weight_decay * _finite(param)), momentum_buffer, exp_avg_sq
+
+
+@like_muon
+@rule(state={"momentum_buffer": State(), "radius": State(shape="scalar")})
+def Hyperball(
+    param: Tensor, grad: Tensor, momentum_buffer: Tensor, radius: Tensor, *,
+    lr: float = 1e-2, weight_decay: float = 0.0, momentum: float = 0.95, nesterov: bool = True,
+    ns_coefficients: Any = (3.4445, -4.775, 2.0315), ns_steps: int = 5,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Muon that keeps each matrix at its initial norm, in the place of decay (Wen et al., 2025).
+
+    It is NVIDIA's MuonHyperball, with each matrix's own norm as the radius. It takes FusedMuon's
+    groups. A matrix that starts as zero has no radius, so it takes that of its first update.
+
+    Args:
+        lr: the length of a step, as a share of the radius.
+        weight_decay: that of the AdamW groups. The matrices have none.
+        ns_coefficients: the iteration's (a, b, c).
+        ns_steps: the number of its rounds.
+    """
+    update, momentum_buffer = _orthogonal_momentum(
+        grad, momentum_buffer, momentum, nesterov, ns_steps, ns_coefficients
+    )
+    length = update.norm()
+    radius = torch.where(radius > 0, radius, torch.where(param.norm() > 0, param.norm(), length))
+    if lr == 0:  # rescaling would round the weights anew
+        return param, momentum_buffer, radius
+    moved = param - lr * radius / length.clamp(min=1e-15) * update
+    return moved * (radius / moved.norm().clamp(min=1e-15)), momentum_buffer, radius
 
 
 @published.following(published.ProdigySpec)

@@ -39,7 +39,10 @@ def test_resuming_equals_the_unbroken_run(kind, device, dtype, map_location):
     unbroken = trained(kind, parameters(device, dtype), lr=torch.tensor(0.03, device=device))
     resumed = kind(clones(params_of(unbroken)), lr=torch.tensor(1.0, device=device))
     resumed.load_state_dict(through_a_file(unbroken.state_dict(), map_location))
-    assert_same(resumed.state_dict(), unbroken.state_dict())
+    saved = [each.state_dict() for each in (resumed, unbroken)]
+    notes = [[group.pop("foreach") for group in each["param_groups"]] for each in saved]
+    assert_same(*saved)
+    assert notes[0] == notes[1]
     assert resumed.param_groups[0]["lr"].device.type == device
     step_together(unbroken, resumed, steps=3)
     assert_same(resumed, unbroken)

@@ -82,7 +82,7 @@ void train_in_every_format(const Program& rule) {
 template <class... Stages>
 void train_each(List<Stages...>) {
   for (const Program& rule : {program_of(Stages{})...}) {
-    if (!rule.needs_frames && !rule.fit_to) train_in_every_format(rule);
+    if (!rule.needs_frames && !rule.iterates) train_in_every_format(rule);
   }
 }
 

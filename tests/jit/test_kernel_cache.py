@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rules
-from fused_optim import _C, rule
+from fused_optim import _C, orthogonalize, rule
 from fused_optim._jit import cache, kernels
 from fused_optim._jit.compilers import HostCompiler, Nvrtc
 from harness import ROOT, assert_same, parameters, python, snapshot, step_together
@@ -180,6 +180,15 @@ def test_nvrtc_compiles_sums_along_rows_and_columns(nvrtc):
         return p - factor * g / g.norm(dim=-1, keepdim=True), m + g.amax(-2, keepdim=True) / p.sum()
 
     assert (code := rules.source_of(0.5, function)).passes > 1
+    assert kernels.image_of("Test", code, 0, Nvrtc(nvrtc[0])).startswith(b"\x7fELF")
+
+
+def test_nvrtc_compiles_the_passes_around_an_iteration(nvrtc):
+    def function(p, g, m, factor):
+        u = orthogonalize(m := m + g)
+        return p - factor * u / u.norm(dim=-1, keepdim=True), m
+
+    assert "FindDivisor" in (code := rules.source_of(0.5, function)).rule
     assert kernels.image_of("Test", code, 0, Nvrtc(nvrtc[0])).startswith(b"\x7fELF")
 
 

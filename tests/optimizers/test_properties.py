@@ -61,6 +61,8 @@ OPTIONS = {
 def test_any_step_matches_the_reference(kind, backend, tensors, seed, data):
     torch.manual_seed(seed)
     options = data.draw(st.fixed_dictionaries({**COMMON, **OPTIONS.get(kind.rule, {})}))
+    if kind.options.get("cautious_weight_decay"):
+        options["decoupled_weight_decay"] = True
     params = [LAYOUTS[layout](random(shape, backend, own)) for shape, own, _, layout, _ in tensors]
     trial = Trial(kind, params, **options)
     for _ in range(3):

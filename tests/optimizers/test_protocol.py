@@ -182,7 +182,8 @@ def test_steps_under_torchs_modes(kind, device, mode):
 
 
 def assert_lr_is_read_afresh(kind, device, lr):
-    trial = Trial(kind, parameters(device), lr=lr)
+    own = {"lr": lr} if kind.multiplies and kind.compiles else {}  # for its AdamW group
+    trial = Trial(kind, [{"params": parameters(device), **own}], lr=lr)
     trial.run(steps=1)
     lr.fill_(0.25)
     trial.run(steps=1)

@@ -72,7 +72,7 @@ def small_waves():
     owners.plan_waves.cache_clear()
 
 
-def both(layouts, mesh, dtype=torch.float32, replica_group=None, **options):
+def both(layouts, mesh, dtype=torch.float32, replica_group=None, cls=FusedMuon, **options):
     """An optimizer that uses the other ranks, and one that does everything by itself."""
     torch.manual_seed(0)
     shared, alone = [], []
@@ -82,8 +82,8 @@ def both(layouts, mesh, dtype=torch.float32, replica_group=None, **options):
         if mesh and placements:
             weights = distribute_tensor(weights, mesh, placements, src_data_rank=None)
         shared.append({"params": [torch.nn.Parameter(weights)], **keys})
-    options = {"lr": 0.5, "weight_decay": 0.01, **options}
-    return FusedMuon(shared, replica_group=replica_group, **options), FusedMuon(alone, **options)
+    options = {"lr": 0.5, **({"weight_decay": 0.01} if cls is FusedMuon else {}), **options}
+    return cls(shared, replica_group=replica_group, **options), cls(alone, **options)
 
 
 def masters_of(optimizer):

@@ -54,6 +54,8 @@ class Kind:
     rounding: str = "master"
     # Buffers that are always bfloat16, which the float64 form therefore leaves out.
     rough_buffers: tuple = ()
+    # Buffers that are made from the result of the 16-bit iteration.
+    iterated_buffers: tuple = ()
 
     @property
     def compiles(self):
@@ -160,12 +162,40 @@ MUON = Kind(
     has_plain_state=False,
     multiplies=True,
 )
+# Above a rate of 1e-3, the AdamW groups of a rule would get another rate than its matrices.
+_MATRIX_RULE = {**_BASE, "lr": 2**-10, "ns_coefficients": MUON.options["ns_coefficients"]}
 RULE = ADAMW.variant("rule", rules.AdamW, stands_for_kernels=True)
 _PEERS = {"rounding": "nearest"}
 _PEERS_ON_HOST = {**_PEERS, "offloads": True}
 TABLE = [
     *(ADAMW, AMSGRAD, SGD, MOMENTUM, LAMB, LION, ADAGRAD),
     *(ADAFACTOR, UNSCALED_ADAFACTOR, MUON, RULE),
+    MUON.variant(
+        "normuon",
+        fused_optim.FusedMuon,
+        {"beta2": 0.75},
+        stands_for_kernels=True,
+        buffers=("momentum_buffer", "variance_neuron"),
+        iterated_buffers=("variance_neuron",),
+    ),
+    dataclasses.replace(
+        MUON.variant("adamuon", extras.AdaMuon, rule=reference.adamuon),
+        # With a small eps, the first update is the sign of values that have the iteration's error.
+        options={**_MATRIX_RULE, "eps": 0.25},
+        buffers=("momentum_buffer", "exp_avg_sq"),
+        iterated_buffers=("exp_avg_sq",),
+    ),
+    dataclasses.replace(
+        MUON.variant("hyperball", extras.Hyperball, rule=reference.hyperball),
+        options=_MATRIX_RULE,
+        buffers=("momentum_buffer", "radius"),
+    ),
+    ADAMW.variant(
+        "cautiously-decayed",
+        fused_optim.FusedAdamW,
+        {**_EXACT_BETAS, "cautious_weight_decay": True},
+        stands_for_kernels=True,
+    ),
     ADAMW.variant("cpu-adam", fused_optim.CPUAdam, {"offload_compute": "cpu"}, offloads=True),
     ADAMW.variant("cpu-adamw", fused_optim.CPUAdamW, offloads=True),
     ADAMW.variant(
@@ -534,7 +564,9 @@ class Trial:
             elif key.endswith(("sq", "sum", "var", "variance")):
                 term = grad_size**2
             self.peaks[param, key] = max(self.peaks[param, key], largest(expected[key]), term)
-            assert_rounds_to(actual[key], expected[key], self.peaks[param, key])
+            is_iterated = key in self.kind.iterated_buffers and group["use_muon"]
+            slack = 2 * ITERATION_ERROR * largest(expected[key]) * is_iterated  # of squares
+            assert_rounds_to(actual[key], expected[key], self.peaks[param, key], slack=slack)
 
 
 def python(*arguments, check=True, **environment):

@@ -14,6 +14,8 @@ def adam_direction(p, g, state, o, first_share):
     if o["bias_correction"]:
         m, v = m / (1 - beta1 ** state["step"]), v / (1 - beta2 ** state["step"])
     direction = m / (v.sqrt() + o["eps"])
+    if o.get("cautious_weight_decay"):
+        p = p * (direction * p >= 0)
     return direction + o["weight_decay"] * p if o["decoupled_weight_decay"] else direction
 
 
@@ -233,16 +235,56 @@ def muon_gain(rows, columns):
     return max(1, rows / columns) ** 0.5
 
 
-def muon(p, g, state, o):
-    if not o["use_muon"]:
-        return adam(p, g, state, {**o, **_MOMENTS, "betas": (0.9, 0.95), "eps": 1e-8})
-    beta = o["momentum"]
-    b = state["momentum_buffer"] = beta * state.get("momentum_buffer", 0) + (1 - beta) * g
-    x = (beta * b + (1 - beta) * g if o["nesterov"] else b).flatten(1)
+def _muon_family(own):
+    """`own` takes the orthogonalised momentum, and gives the change of the flattened weights."""
+
+    def change(p, g, state, o):
+        if not o["use_muon"]:
+            return adam(p, g, state, {**o, **_MOMENTS, "betas": (0.9, 0.95), "eps": 1e-8})
+        beta = o["momentum"]
+        b = state["momentum_buffer"] = beta * state.get("momentum_buffer", 0) + (1 - beta) * g
+        x = (beta * b + (1 - beta) * g if o["nesterov"] else b).flatten(1)
+        least = o["eps"] if change is muon else 1e-7
+        x = orthogonalized(x, [o["ns_coefficients"]] * o["ns_steps"], least)
+        return own(p, x, state, o).reshape(p.shape)
+
+    return change
+
+
+def _by_rows(p, values):
+    """In the shape of a parameter's state for each row."""
+    return values.expand(len(p), 1).reshape(len(p), *[1] * (p.ndim - 1))
+
+
+@_muon_family
+def muon(p, x, state, o):
+    if (beta2 := o.get("beta2")) is not None:
+        v = beta2 * state.get("variance_neuron", 0) + (1 - beta2) * _by_rows(p, mean(x * x, 1))
+        state["variance_neuron"] = v
+        y = x / (v.flatten(1).sqrt() + 1e-8)
+        x = y * x.norm() / max(float(y.norm()), 1e-8)
     matches_adamw = o["adjust_lr_fn"] == "match_rms_adamw"
     gain = 0.2 * math.sqrt(max(x.shape)) if matches_adamw else muon_gain(*x.shape)
-    x = orthogonalized(x, [o["ns_coefficients"]] * o["ns_steps"], o["eps"])
-    return gain * x.reshape(p.shape) + o["weight_decay"] * p
+    return gain * x + o["weight_decay"] * p.flatten(1)
+
+
+@_muon_family
+def adamuon(p, x, state, o):
+    x = x.reshape(p.shape)
+    v = state["exp_avg_sq"] = o["beta2"] * state.get("exp_avg_sq", 0) + (1 - o["beta2"]) * x * x
+    y = x / (v.sqrt() + o["eps"])
+    return 0.2 * math.sqrt(p.numel()) * y / (y.norm() + o["eps"]) + o["weight_decay"] * p
+
+
+@_muon_family
+def hyperball(p, x, state, o):
+    if not state.get("radius", p.new_zeros(())).any():
+        state["radius"] = _by_rows(p, p.norm() or x.norm())
+    if not (p.numel() and (lr := float(o["lr"]))):
+        return 0 * p
+    radius = state["radius"].flatten()[0]
+    moved = p - lr * radius * x.reshape(p.shape) / max(float(x.norm()), 1e-15)
+    return (p - radius * moved / max(float(moved.norm()), 1e-15)) / lr
 
 
 _MOMENTS = {"betas": (0.9, 0.999), "decoupled_weight_decay": True, "bias_correction": True}
@@ -287,6 +329,8 @@ DEFAULTS = {
     prodigy_plus: {"betas": (0.9, 0.99), "eps": 1e-8},
     schedule_free: {"betas": (0.9, 0.999), "eps": 1e-8},
 }
+DEFAULTS[adamuon] = {**DEFAULTS[muon], "beta2": 0.95, "eps": 1e-8}
+DEFAULTS[hyperball] = {**DEFAULTS[muon], "eps": None}
 
 
 def norm(tensors):

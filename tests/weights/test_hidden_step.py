@@ -341,9 +341,9 @@ def test_the_optimizers_own_offload_changes_nothing(late, gate, tmp_path, offloa
 def test_muon_multiplies_on_the_device(device, monkeypatch):
     model, devices, add = offload_weights(Net(), device), [], _C.Orthogonalization.add
 
-    def spy(call, direction, group):
+    def spy(call, direction, *others):
         devices.append(direction.device.type)
-        add(call, direction, group)
+        add(call, direction, *others)
 
     monkeypatch.setattr(_C.Orthogonalization, "add", spy)
     train(model, FusedMuon(fused_optim.muon_groups(model)), device, steps=1)

@@ -197,7 +197,7 @@ class Loader:
                 f"group {index} uses Muon here or in the checkpoint, but not in both"
                 + spec.regrouping_advice
             )
-        foreign.check_group(self._core, given, {*live, *defaults}, index)
+        foreign.check_group(self._core, given, {*live, *defaults, *spec.saved_if_not}, index)
         spec.adapt_saved_group(given, index)
         for key in (
             *self._core.setting_keys,

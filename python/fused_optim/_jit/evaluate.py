@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .nodes import Level, Node, Value, operand_of, reached
+from . import iteration
+from .nodes import DIRECTION, ORTHOGONAL, Level, Node, Value, operand_of, reached
 
 # The other functions have torch's own names.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "bfloat16": lambda values: values.bfloat16(),
     "largest": lambda like: torch.full_like(like, torch.finfo(like.dtype).max),
+    ORTHOGONAL: iteration.stand_in,
     "scalar_pow": torch.pow,
     "where": lambda condition, taken, other: torch.where(condition != 0, taken, other),
 }
@@ -48,6 +50,8 @@ def evaluate(
         if not node.arguments:
             given = inputs[node.name]
             return given.to(own) if isinstance(given, Tensor) else value_of(given).to(own)
+        if node.name == DIRECTION:
+            return known[operand_of(node)].to(own).expand(shape)
         if node.fold is None:
             function = _FUNCTIONS.get(node.name) or getattr(torch, node.name)
             return function(*(value_of(each).to(own) for each in node.arguments)).to(own)

@@ -44,6 +44,8 @@ Value = Node | float
 PARAM, GRAD = (Node(name, level=Level.ELEMENTS, is_tensor=True) for name in "pg")
 # How many matrices the whole parameter has, and how many rows and columns each of those has.
 LENGTHS = tuple(Node(name, level=Level.TENSOR) for name in ("matrices", "rows", "columns"))
+# The names of the two nodes that iteration.py makes.
+DIRECTION, ORTHOGONAL = "direction", "orthogonal"
 
 
 def state_input(index: int, level: Level) -> Node:

@@ -51,6 +51,11 @@ def _amax(value: Value, axes: Axes) -> Value:
     return _fold(_C.Fold.MAX, value, axes)
 
 
+def largest(value: Node) -> Node:
+    """Of all its numbers."""
+    return Node("max", (value,), Level.TENSOR, is_tensor=True, fold=_C.Fold.MAX)
+
+
 def _amin(value: Value, axes: Axes) -> Value:
     return _neg(_amax(_neg(value), axes))
 

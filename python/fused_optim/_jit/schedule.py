@@ -9,7 +9,18 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from .. import _C
-from .nodes import GRAD, PARAM, Level, Node, Value, level_of, operand_of, reached
+from .nodes import (
+    DIRECTION,
+    GRAD,
+    ORTHOGONAL,
+    PARAM,
+    Level,
+    Node,
+    Value,
+    level_of,
+    operand_of,
+    reached,
+)
 
 _SIDE_LEVELS = (Level.ROWS, Level.COLUMNS, Level.MATRICES, Level.TENSOR)  # from the finest
 
@@ -31,7 +42,12 @@ class Pass:
         if self.level == Level.ELEMENTS and node.level != Level.ELEMENTS:
             return True
         is_loaded = not node.arguments or node.fold is not None or node in self.reloaded
-        return is_loaded or node.level == Level.OPTIONS
+        return is_loaded or node.level == Level.OPTIONS or node.name == ORTHOGONAL
+
+    @property
+    def direction(self) -> Node | None:
+        """The reduction whose operand it writes for the iteration, if there is one."""
+        return next((node for node in self.reductions if node.name == DIRECTION), None)
 
     def given(self) -> list[Node]:
         """What it loads, with its scalars."""
@@ -50,7 +66,7 @@ class Pass:
         if _any_along_an_axis(self.reductions):
             return True
         levels = {node.level for node in self.given()}
-        return not self.stored and not levels.isdisjoint(_SIDE_LEVELS[:-1])
+        return not (self.stored or self.direction) and not levels.isdisjoint(_SIDE_LEVELS[:-1])
 
 
 def schedule(changes: Mapping[Node, Value], totals: Sequence[Node] = ()) -> list[Pass]:
@@ -104,6 +120,8 @@ def _take_reductions(
                 and _needs(list(of_elements.values())) <= done
             )
             ready = [node for node in ready if has_moved or node not in can_wait]
+            if _any_along_an_axis(ready):  # such a pass cannot write
+                ready = [node for node in ready if node.name != DIRECTION]
             new = [Pass(Level.ELEMENTS, turn, ready, stored=of_elements if has_moved else {})]
         passes += new
         for node in (node for current in new for node in current.reductions):
@@ -185,4 +203,6 @@ def role_of(node: Node, states: Sequence[Node]) -> int:
     """The bit of csrc/core/operands.h for the array that holds an input."""
     if node in states:
         return _C.buffer_role(states.index(node))
+    if node.name == ORTHOGONAL:
+        return int(_C.Role.ORTHOGONAL_DIRECTION)
     return int(_C.Role.GRADIENT if node is GRAD else _C.Role.WEIGHTS)

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from .. import _C
-from .nodes import LENGTHS, PARAM, Level, Node, Value, operand_of
+from .nodes import LENGTHS, ORTHOGONAL, PARAM, Level, Node, Value, operand_of
 from .schedule import Pass, role_of
 
 STEP = Node("static_cast<double>(step)")
 
 _RULE = """\
 #include "rules/functions.h"
-#include "rules/passes.h"
+#include "rules/iteration.h"
 #include "passes/prepare.h"
 
 namespace fo {{
@@ -30,7 +30,7 @@ struct Traced {{
   }}
 
   template <class Real>
-  using Scalars = Pack<Real, {scalars}>;
+  struct Scalars : {bases}Pack<Real, {scalars}> {{}};
 
   template <class Real>
   static FO_INLINE Scalars<Real> derive(const double* option, u64 step) {{
@@ -56,6 +56,11 @@ struct Pass{index}
   }}
 }};
 """
+_ITERATION = """
+struct Pass{} : iteration::FindDivisor<Traced, {}> {{}};
+struct Pass{} : iteration::Normalize<Traced> {{}};
+"""
+_DIRECTION = "state[Traced::kStates]"
 _ARGUMENTS = "const Traced::Scalars<Real>& s, V& p, V g, V* state, const V* in, V* out"
 _ARGUMENTS_FOR_A_TENSOR = "Traced::Scalars<Real>& s, const V* in, V* out"
 
@@ -87,18 +92,18 @@ class Source(NamedTuple):
 class Stage(NamedTuple):
     """What the engine needs to know of a pass."""
 
-    turn: int
     space: _C.Space
     is_on_grid: bool
     reads: int
     writes: int
     inputs: list[_C.Slot]  # writing the pass finds them
     outputs: list[_C.Slot]
+    is_owners: bool = False
 
 
 class Written(NamedTuple):
     source: Source
-    stages: list[Stage]
+    steps: list[Stage | _C.Exchange]
     scalars_bytes: int
 
 
@@ -112,28 +117,47 @@ def write(
 ) -> Written:
     """`options` has the place of each option that the kernels read, and gains any new one."""
     scalars, slots = _Scalars(options), _Slots(passes, totals, states)
-    stages = [slots.stage_of(current) for current in passes]
-    texts = [
-        _write_pass(index, current, stages[index], scalars, slots)
-        for index, current in enumerate(passes)
-    ]
+    steps: list[Stage | _C.Exchange] = []
+    texts: list[str] = []
+    turn, mover, iterates = 0, 0, False
+    for current in passes:
+        steps += [_C.Exchange.SUMS] * (current.turn - turn)
+        steps.append(stage := slots.stage_of(current))
+        turn, mover = current.turn, len(texts) if PARAM in current.stored else mover
+        texts.append(_write_pass(len(texts), current, stage, scalars, slots))
+        if current.direction:
+            squares = stage.outputs[current.reductions.index(current.direction)]
+            steps += [_C.Exchange.SUMS] * (len(current.reductions) > 1) + _iteration(squares)
+            texts += [_ITERATION.format(len(texts), squares.index, len(texts) + 1), ""]
+            turn, iterates = turn + 1, True
     derive = [f"const double {name} = {text};" for text, name in scalars.expressions.names.items()]
     derive += [f"s[{index}] = {name};" for name, index in scalars.derived()]
+    derive += ["Iteration::derive<Real>(s, option);"] * iterates
     count = max(len(scalars.positions), 1)
     # They are doubles at most, have three others beside them, and end on 16 bytes.
-    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * ((count + 4) // 2)
+    scalars_bytes = _C.SCALARS_HEAD_BYTES + 16 * ((count + 4) // 2) + iterates * _C.ITERATION_BYTES
     rule = _RULE.format(
         states=len(states),
         signed_bits=_bits(signed),
         plain_bits=_bits([each == _C.Encoding.PLAIN for each in encodings]),
         bfloat16_bits=_bits([each == _C.Encoding.BFLOAT16 for each in encodings]),
+        bases="Iteration::Scalars<Real>, " * iterates,
         scalars=count,
         derive="\n    ".join(derive),
         scalars_bytes=scalars_bytes,
         passes="".join(texts),
     )
-    mover = next(at for at, current in enumerate(passes) if PARAM in current.stored)
-    return Written(Source(rule, len(passes), mover), stages, scalars_bytes)
+    return Written(Source(rule, len(texts), mover), steps, scalars_bytes)
+
+
+def _iteration(squares: _C.Slot) -> list[Stage | _C.Exchange]:
+    """As iteration::Orthogonalize in csrc/rules/iteration.h has them."""
+    reads, writes = int(_C.Role.DIRECTION), int(_C.Role.UNIT_DIRECTION)
+    return [
+        Stage(_C.Space.TENSOR, False, 0, 0, [squares], [], is_owners=True),
+        Stage(_C.Space.ELEMENTS, False, reads, writes, [], [], is_owners=True),
+        _C.Exchange.MATRICES,
+    ]
 
 
 class _Slots:
@@ -169,11 +193,10 @@ class _Slots:
         reads = writes = 0
         if current.level == Level.ELEMENTS:
             reads, writes = self._roles(current.arrays_read()), self._roles(current.stored)
+            writes |= int(_C.Role.DIRECTION) if current.direction else 0
         else:
             outputs += map(self._stored, current.stored)
-        return Stage(
-            current.turn, current.level.space, current.is_on_grid, reads, writes, [], outputs
-        )
+        return Stage(current.level.space, current.is_on_grid, reads, writes, [], outputs)
 
     def _stored(self, state: Node) -> _C.Slot:
         return _slot(_C.SlotKind.STORED, state, self._states.index(state))
@@ -243,7 +266,8 @@ def _write_pass(index: int, current: Pass, stage: Stage, scalars: _Scalars, slot
         ):
             return f"splat<V>({scalars.item_for(value)})"
         if value.level == Level.ELEMENTS:
-            return current.reloaded.get(value, value).name
+            loaded = current.reloaded.get(value, value).name
+            return f"s.restore * {_DIRECTION}" if loaded == ORTHOGONAL else loaded
         inputs.append(slots.input_for(value, current))
         return f"in[{len(inputs) - 1}]"
 
@@ -256,6 +280,9 @@ def _write_pass(index: int, current: Pass, stage: Stage, scalars: _Scalars, slot
     if current.level == Level.TENSOR:
         targets = [*map(scalars.item_for, current.kept), *targets]
     targets += [node.name for node in current.stored if node.level == Level.ELEMENTS]
+    if current.direction:
+        results.append(operand_of(current.direction))
+        targets.append(_DIRECTION)
     expressions = _Expressions("v", given)
     stores = [f"{to} = {expressions.name(v)};" for to, v in zip(targets, results, strict=True)]
     lines = [f"const V {name} = {text};" for text, name in expressions.names.items()]

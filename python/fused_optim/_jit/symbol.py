@@ -23,6 +23,8 @@ class Shape:
     # Whether the kernels see the first dimension as rows and all others as columns. None until the
     # rule has named a dimension.
     flattens: bool | None = None
+    # What the rule has given to `orthogonalize`, under Muon's names for it.
+    iteration: dict[str, Any] | None = None
 
     def axes(self, dims: Sequence[object]) -> frozenset[int]:
         named = sorted(

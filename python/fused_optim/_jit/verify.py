@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import symbol
+from . import iteration, symbol
 from .evaluate import evaluate, shape_of
 from .nodes import GRAD, LENGTHS, PARAM, Node, Value
 
@@ -113,6 +113,7 @@ def _call(
         if not isinstance(value, bool | None)
     }
     for keywords in (numbers, {**numbers, **as_tensors}):
+        token = iteration.is_sampled.set(True)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -122,6 +123,8 @@ def _call(
             return None
         except (AttributeError, RuntimeError, TypeError):
             continue
+        finally:
+            iteration.is_sampled.reset(token)
     return None
 
 

@@ -10,17 +10,28 @@ from .. import _C
 from .._options import offload
 from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Betas, CommonOptions, Params
-from .._options.groups import check_betas_alike, decay_mode
+from .._options.groups import Group, check_betas_alike, decay_mode
 from .._options.offload import Offload, StateDir
 from .._options.rule_spec import RuleSpec
 from .._options.signatures import keywords_of, spelling_out, with_defaults, without
 from .base import FusedOptimizer
 
 _OWN = ("lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay")
-_ADAM = RuleSpec(
+
+
+class _AdamSpec(RuleSpec):
+    def check_group(self, group: Group, index: int) -> None:
+        if group.get("cautious_weight_decay") and not group["decoupled_weight_decay"]:
+            raise ValueError(
+                f"group {index} has cautious_weight_decay, which needs decoupled_weight_decay=True"
+            )
+
+
+_ADAM = _AdamSpec(
     _C.ADAM,
     (*_OWN, "maximize", "foreach", "fused", "capturable", "differentiable"),
-    saved_if_not={"bias_correction": True},
+    saved_if_not={"bias_correction": True, "cautious_weight_decay": False},
+    spellings={"cautious_wd": "cautious_weight_decay"},
 )
 _ADAMW = dataclasses.replace(_ADAM, kept_on_load=("decoupled_weight_decay",))
 
@@ -52,6 +63,7 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
             does, instead of shrinking the weights directly.
         adamw_mode, adam_w_mode: another name for `decoupled_weight_decay`.
         bias_correction: if False, leave out the divisions by 1 - beta**t.
+        cautious_weight_decay: decay only the weights that the update moves towards zero too.
         maximize: move up the gradient instead of down.
         master_weights: keep float32 precision for 16-bit parameters, so that no small update is
             lost. This is on unless `stochastic_rounding` is. False rounds as torch does.
@@ -95,6 +107,7 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
         *,
         decoupled_weight_decay: bool = True,
         bias_correction: bool = True,
+        cautious_weight_decay: bool = False,
         adamw_mode: bool | None = None,
         adam_w_mode: bool | None = None,
         **options: Unpack[CommonOptions],
@@ -110,6 +123,7 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
             amsgrad=amsgrad,
             decoupled_weight_decay=decay_mode(decoupled_weight_decay, adamw_mode, adam_w_mode),
             bias_correction=bias_correction,
+            cautious_weight_decay=cautious_weight_decay,
         )
 
 

@@ -182,7 +182,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             param_group: a dict with "params", and any options that differ from the constructor's.
         """
         if isinstance(param_group, dict):
-            self._spec.respell(param_group)
+            self._spec.translate(param_group)
+            self._spec.complete(param_group, self.defaults, self._core.partition is not None)
             normalize(param_group, self.defaults)
             given = dict(param_group)
             self._spec.restart(param_group)

@@ -71,6 +71,11 @@ def translate_group(saved: Group, index: int, gets_adamw: bool) -> None:
         _translate_timms_iteration(saved, gets_adamw)
         for key in _TIMMS_KEYS:
             saved.pop(key, None)
+    elif saved.keys() >= {"mu", "algorithm"}:
+        raise ValueError(
+            f"the checkpoint's group {index} is from dion, whose momentum and iteration differ "
+            "from FusedMuon's. Resume with dion, or load only the model"
+        )
     elif _is_jordans(saved):
         saved.update(_JORDANS_OPTIONS)
     elif "ns_steps" in saved and "ns_coefficients" not in saved and not gets_adamw:

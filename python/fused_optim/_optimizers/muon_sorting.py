@@ -38,7 +38,7 @@ _LAYERS = (nn.Linear, _ConvNd, nn.RNNBase, nn.RNNCellBase)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Use:
+class Use:
     """One place where the model holds a parameter."""
 
     param: Tensor
@@ -50,7 +50,7 @@ class _Use:
 
 def kinds_of(model: nn.Module) -> dict[Tensor, Kind]:
     """A tied parameter gets AdamW if any of its uses asks for that."""
-    uses = list(_uses_in(model))
+    uses = list(uses_in(model))
     for use in uses:
         _check_shape(use)
     heads = _heads_of(model, uses)
@@ -61,7 +61,7 @@ def kinds_of(model: nn.Module) -> dict[Tensor, Kind]:
     return kinds
 
 
-def _uses_in(model: nn.Module) -> Iterator[_Use]:
+def uses_in(model: nn.Module) -> Iterator[Use]:
     chains: dict[tuple[str, ...], tuple[nn.Module, ...]] = {(): ()}
     for path, module in model.named_modules(remove_duplicate=False):  # parents come first
         names = ("", *path.split(".")) if path else ("",)
@@ -69,14 +69,14 @@ def _uses_in(model: nn.Module) -> Iterator[_Use]:
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             # A container's parameters belong to the module that has the container.
             if isinstance(module, ParametrizationList):  # layer.parametrizations.weight.original
-                yield _Use(param, f"{names[-1]}_{name}", names[:-2], modules[:-2])
+                yield Use(param, f"{names[-1]}_{name}", names[:-2], modules[:-2])
             elif path and isinstance(module, nn.ParameterList | nn.ParameterDict):
-                yield _Use(param, f"{names[-1]}_{name}", names[:-1], modules[:-1])
+                yield Use(param, f"{names[-1]}_{name}", names[:-1], modules[:-1])
             else:
-                yield _Use(param, name, names, modules)
+                yield Use(param, name, names, modules)
 
 
-def _check_shape(use: _Use) -> None:
+def _check_shape(use: Use) -> None:
     path = ".".join((*use.names[1:], use.name))
     if shards.is_under_fsdp1(use.param):
         raise ValueError(
@@ -91,7 +91,7 @@ def _check_shape(use: _Use) -> None:
         )
 
 
-def _kind_of(use: _Use, heads: set[_Part]) -> Kind:
+def _kind_of(use: Use, heads: set[_Part]) -> Kind:
     shape, owner = use.param.shape, use.modules[-1]
     if sum(size > 1 for size in shape) < 2 or _BIAS.search(use.name):
         return "undecayed"
@@ -106,7 +106,7 @@ def _kind_of(use: _Use, heads: set[_Part]) -> Kind:
     return "batch" if has_experts or shape[0] <= min(shape[1:]) else "flatten"
 
 
-def _is_linear_map(use: _Use) -> bool:
+def _is_linear_map(use: Use) -> bool:
     param, owner = use.param, use.modules[-1]
     # A depthwise filter has one input channel, and a table that is broadcast starts with a 1.
     if param.ndim < 2 or 1 in param.shape[:2] or param.is_complex():
@@ -128,7 +128,7 @@ def _is_linear_map(use: _Use) -> bool:
     return bool(_MAP.search(words) or (holds_maps and not _has_layers(owner)))
 
 
-def _is_at_an_edge(use: _Use, heads: set[_Part]) -> bool:
+def _is_at_an_edge(use: Use, heads: set[_Part]) -> bool:
     """Whatever is inside an edge belongs to it, as a head's adapters do."""
     if not heads.isdisjoint((*use.modules, use.param)):
         return True
@@ -159,7 +159,7 @@ def _is_router(parent: nn.Module, words: str, child: _Part) -> bool:
     return has_stack or any("expert" in name for name, _ in parent.named_children())
 
 
-def _heads_of(model: nn.Module, uses: list[_Use]) -> set[_Part]:
+def _heads_of(model: nn.Module, uses: list[Use]) -> set[_Part]:
     """Those that transformers names, and the last maps unless they are inside a block."""
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
     heads: set[_Part] = {head for get in getters if get and isinstance(head := get(), nn.Module)}

@@ -18,9 +18,12 @@ from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
 from .._options.rule_spec import NAME_KEY, Initial, RuleSpec
+from .._options.settings import RankGroup
 from .._tensors import layouts, shards
 from .adam import FusedAdam
 from .base import FusedOptimizer
+from .matrix_spec import FIX, MatrixSpec
+from .muon import FusedMuon
 from .rule_states import LEVELS, RESERVED, State, check_shared, read_states, shared_state
 
 
@@ -57,6 +60,18 @@ class TracedSpec(RuleSpec):
             )
 
 
+class _TracedMatrixSpec(MatrixSpec, TracedSpec):
+    def initial_values(self, group: Group, defaults: Group) -> Mapping[str, Initial]:
+        return {} if self.falls_back(group) else super().initial_values(group, defaults)
+
+
+_REPLICA_GROUP = Parameter(
+    "replica_group", Parameter.KEYWORD_ONLY, default=None, annotation=RankGroup
+)
+# FusedMuon's options that a rule does not follow, unless it has hyperparameters by their names.
+_MUONS_OPTIONS = dict.fromkeys(("beta2", "adjust_lr_fn", "ns_steps", "ns_coefficients", "momentum"))
+
+
 class RuleOptimizer(FusedOptimizer):
     if TYPE_CHECKING:
 
@@ -73,7 +88,8 @@ def rule(
     `step`, which counts from 1. The class takes them, and the options that all optimizers share.
 
     It may use element-wise operations, and reductions over a whole tensor or along one of its last
-    two dimensions, or along all but the first.
+    two dimensions, or along all but the first. A rule that calls `orthogonalize` takes FusedMuon's
+    groups and its `replica_group`.
 
     Args:
         state: the names of the arrays that each parameter keeps, or a mapping from them to State.
@@ -121,6 +137,12 @@ def like_adam(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
     return arguments_as_in(FusedAdam)(cls)
 
 
+def like_muon(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
+    """For a rule whose hyperparameters have the ranges of FusedMuon's, and its keywords."""
+    cls._spec.schema.take_ranges_of(_C.MUON)
+    return arguments_as_in(FusedMuon)(cls)
+
+
 def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[RuleOptimizer]:
     parameters = list(inspect.signature(function).parameters.values())
     keywords = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
@@ -143,11 +165,15 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         )
         for name, each in states.items()
     ]
-    by_ndim, refusals, sharing, places = programs.programs_of(function, buffers, inputs, usual)
+    by_ndim, refusals, sharing, places, stored, iteration = programs.programs_of(
+        function, buffers, inputs, usual
+    )
+    constants, keys = iteration or ({}, {})
     if len(places) > _C.MAX_OWN_OPTIONS:
+        taken = _C.ITERATION_OPTIONS if iteration else 0
         raise ValueError(
-            f"a rule's update may read {_C.MAX_OWN_OPTIONS} numbers of the hyperparameters and the "
-            f"shared state, not {len(places)}"
+            f"a rule's update may read {_C.MAX_OWN_OPTIONS - taken} numbers of the hyperparameters "
+            f"and the shared state, not {len(places) - taken}"
         )
     placed = [(*option, places.get(node, -1)) for option, node in zip(options, nodes, strict=True)]
 
@@ -156,23 +182,27 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         "__module__": function.__module__,
         "__qualname__": getattr(function, "__qualname__", name),
         "__doc__": function.__doc__,
-        "__init__": _constructor(own, shared),
+        "__init__": _constructor(
+            own, shared, [*KEYWORDS, _REPLICA_GROUP] if iteration else KEYWORDS
+        ),
     }
     described = [
         (each.name, each.is_signed, each.level.space, each.encoding)
-        for each in buffers
+        for each in stored
         if each.level
     ]
-    spec = TracedSpec(
-        _C.traced_schema(placed, described, by_ndim),
+    spec = (_TracedMatrixSpec if iteration else TracedSpec)(
+        _C.traced_schema(placed, described, by_ndim, constants, keys),
         (*usual, *shared),
+        fixed=_MUONS_OPTIONS | constants if iteration else {},
+        own_settings=(_REPLICA_GROUP.name,) if iteration else (),
         uses_count="step" in inputs or any(each.starts_as_weights for each in buffers),
         lookalikes=(),  # the function may restate any optimizer
         marks={NAME_KEY: name},
         shared=shared_state(shared, sharing) if shared else None,
         totals=[(each.exchange, each.in_group) for each in sharing.totals],
         states=states,
-        refusals=refusals,
+        refusals={k: f"{v}, or {FIX}" for k, v in refusals.items()} if iteration else refusals,
     )
     return type(name, (RuleOptimizer,), members, spec=spec)
 
@@ -210,13 +240,15 @@ def _options_of(parameter: Parameter) -> list[tuple[str, int, int, bool]]:
     )
 
 
-def _constructor(own: list[Parameter], shared: Mapping[str, State]) -> Callable[..., None]:
+def _constructor(
+    own: list[Parameter], shared: Mapping[str, State], common: list[Parameter]
+) -> Callable[..., None]:
     is_required = [each.default is each.empty for each in own]
     if is_required == sorted(is_required, reverse=True):
         own = [each.replace(kind=each.POSITIONAL_OR_KEYWORD) for each in own]
     first = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
     names = [each.name for each in own]
-    signature = inspect.Signature([*first, *own, *(p for p in KEYWORDS if p.name not in names)])
+    signature = inspect.Signature([*first, *own, *(p for p in common if p.name not in names)])
 
     def __init__(self: RuleOptimizer, *args: Any, **kwargs: Any) -> None:
         given = signatures.bind(vars(__init__)["__signature__"], self, *args, **kwargs).arguments

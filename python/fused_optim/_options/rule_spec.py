@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -121,6 +121,16 @@ class RuleSpec:
         fallback = self.schema.fallback
         return self.schema.buffers + (fallback.buffers if fallback else ())
 
+    @property
+    def iterates(self) -> bool:
+        """Whether it orthogonalises, and so takes the groups of `muon_groups`."""
+        return self.schema.fallback is not None
+
+    @property
+    def foreign_keys(self) -> Collection[str]:
+        """The keys that `translate` takes out of a group."""
+        return self.spellings.keys()
+
     def falls_back(self, group: Mapping[str, Any]) -> bool:
         """Whether the group has opted out of the rule, and gets AdamW."""
         return self.schema.for_group(group) is not self.schema
@@ -129,6 +139,16 @@ class RuleSpec:
         """Another spelling is newer than the usual one, and so overrules it."""
         for key in self.spellings.keys() & group.keys():
             group[self.spellings[key]] = group.pop(key)
+
+    def translate(self, group: Group) -> None:
+        """As `respell`, for a group of the user's and not of a checkpoint. It may raise."""
+        self.respell(group)
+
+    def complete(self, group: Group, defaults: Group, is_filled_in: bool) -> None:
+        """Gives a new group the options that it does not take from `defaults`.
+
+        A wrapper has put the very objects of `defaults` into a group that `is_filled_in`.
+        """
 
     def restart(self, group: Group) -> None:
         """Gives shared state the values of the group's options that it starts as."""

@@ -33,12 +33,12 @@ def make_dtensor(local: Tensor, spec: Any, shape: Sequence[int], strides: Sequen
     return DTensor(local, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
 
 
-def replicated_along(spec: Any, dim: int) -> Any:
-    """A DTensor's spec, with replicas in the place of any shards of that dimension."""
+def replicated_along(spec: Any, dims: tuple[int, ...]) -> Any:
+    """A DTensor's spec, with replicas in the place of any shards of those dimensions."""
     from torch.distributed.tensor import Replicate
 
     placements = tuple(
-        Replicate() if getattr(p, "dim", None) == dim else p for p in spec.placements
+        Replicate() if getattr(p, "dim", None) in dims else p for p in spec.placements
     )
     if placements == spec.placements:
         return spec

@@ -1,5 +1,8 @@
 """Sorting the parameters whose matrices involve other ranks by the axes that they travel along."""
 
+import bisect
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -21,6 +24,20 @@ class Member(NamedTuple):
     group: Group
     place: tuple[int, int]  # the group's index, and the parameter's in the group
     spread: Spread
+    program: _C.Program
+    precision: _C.GroupPrecision
+
+    def share(self) -> _C.Share | None:
+        """What this rank has of each matrix, if the parameter is a DTensor."""
+        if not shards.is_sharded(self.param):
+            return None
+        shape = self.param.shape
+        (rows,), columns = self.precision.axes_of(shape)
+        own = shards.own_indices(self.param, shape)[rows]
+        ends = itertools.accumulate(self.spread.split_sizes or [shape[rows]], initial=0)
+        bounds = itertools.pairwise(bisect.bisect_left(own, end) for end in ends)
+        width = math.prod(shape[dim] for dim in columns)
+        return _C.Share([stop - start for start, stop in bounds], shape[rows], width)
 
 
 class Family(NamedTuple):
@@ -51,8 +68,10 @@ def families_of(tables: Tables, schema: _C.Schema, replica_group: RankGroup) -> 
         if (options := schema.matrix_options(group, tables.defaults, at)) is None:
             continue
         is_batch, splits = options.reading == _C.Reading.BATCH, tuple(options.split_sizes)
+        precision = schema.precision_of(group, tables.defaults, at)
         for index, param in enumerate(group["params"]):
-            if not may_get_gradient(param):
+            program = precision.program_for(param.ndim)
+            if not (program and program.iterates and may_get_gradient(param)):
                 continue
             # How many leading dimensions count the matrices of a stack.
             stacked = max(param.ndim - 2, 0) if is_batch else 0
@@ -65,7 +84,8 @@ def families_of(tables: Tables, schema: _C.Schema, replica_group: RankGroup) -> 
                 axes, cuts = known[key]
                 shape = (*shards.local_part(param).shape[:stacked], *shape[stacked:])
             spread = Spread(shape, cuts, stacked > 0, splits)
-            members.setdefault(axes, []).append(Member(param, group, (at, index), spread))
+            member = Member(param, group, (at, index), spread, program, precision)
+            members.setdefault(axes, []).append(member)
     return [Family(*pair) for pair in members.items()]
 
 

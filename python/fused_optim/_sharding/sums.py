@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,18 @@ from .._options.tables import Tables
 from .._state import formats, sides
 from .._tensors import shards
 
-# Of one parameter: the index of the tensor that holds its sums, and the first and count of each.
-Places = tuple[int, Sequence[tuple[int, int]]]
+# Of one parameter: the index of the tensor that holds its sums, and for each sum the first and the
+# count of its runs there.
+Places = tuple[int, Sequence[Sequence[tuple[int, int]]]]
+
+
+class Summed(NamedTuple):
+    """A DTensor, as its program sees it."""
+
+    param: Tensor
+    program: _C.Program
+    axes: sides.Axes
+    parts: int = 1  # of each matrix, under `split_sizes`
 
 
 class _Collective(NamedTuple):
@@ -26,8 +36,8 @@ class _Collective(NamedTuple):
 
 class _Sum(NamedTuple):
     position: int  # among the parameter's sums in this exchange
-    dims: Sequence[int]  # the dimensions of the parameter that it has a number for
-    param: Tensor
+    space: _C.Space
+    of: Summed
 
 
 class SumExchange:
@@ -38,31 +48,28 @@ class SumExchange:
 
     replicas: Sequence[tuple[Any, str]] = ()
 
-    def __init__(self, number: int, schema: _C.Schema, tables: Tables | None) -> None:
-        """`tables` is None if they have no DTensor."""
-        self._number = number
+    def __init__(self, number: int, members: Iterable[Summed], wave: int = -1) -> None:
+        self._number, self._wave = number, wave
         self._sums: dict[_Collective, list[_Sum]] = {}
-        known: dict[object, list[tuple[_Collective, int, list[int]]]] = {}
-        for param, ndim in _sharded_in(schema, tables) if tables else ():
-            spec = shards.spec_of(param)
-            axes = (
-                None if schema.flattens(ndim) else sides.axes_of(param, bool(schema.least_factored))
-            )
-            if (key := (id(spec.mesh), spec.placements, param.ndim, ndim, axes)) not in known:
-                known[key] = list(_crossings(schema.sums_for(ndim, number), spec, param.ndim, axes))
-            for collective, position, dims in known[key]:
-                self._sums.setdefault(collective, []).append(_Sum(position, dims, param))
+        known: dict[object, list[tuple[_Collective, int, _C.Space]]] = {}
+        for each in members:
+            spec = shards.spec_of(each.param)
+            key = id(spec.mesh), spec.placements, each.param.ndim, each.program, each.axes
+            if key not in known:
+                known[key] = list(_crossings(each, number))
+            for collective, position, space in known[key]:
+                self._sums.setdefault(collective, []).append(_Sum(position, space, each))
         self.is_shared = bool(known)
-        for members in self._sums.values():  # as the module lays out the sums over whole tensors
-            members.sort(key=operator.attrgetter("position"))
+        for sums in self._sums.values():  # as the module lays out the sums over whole tensors
+            sums.sort(key=operator.attrgetter("position"))
 
     def attach(self, plan: _C.Step) -> None:
         plan.exchange_sums()
 
     def run(self, plan: _C.Step) -> None:
         if self._sums:
-            self._add_up(plan.sums(), plan.places(self._number))
-        plan.resume(self._number)
+            self._add_up(plan.sums(), plan.places(self._number, self._wave))
+        plan.resume(self._number, self._wave)
 
     def join_with_nothing(self) -> None:
         self._add_up([], {})
@@ -72,41 +79,39 @@ class SumExchange:
             _combine(collective, members, sums, places)
 
 
-def _sharded_in(schema: _C.Schema, tables: Tables) -> Iterable[tuple[Tensor, int]]:
-    """Each DTensor, with the number of dimensions that the rule sees in it."""
+def summed_in(schema: _C.Schema, tables: Tables) -> Iterator[Summed]:
+    """Each DTensor whose program does not run in waves."""
     for at, group in enumerate(tables.groups):
-        precision = (
-            schema.precision_of(group, tables.defaults, at) if schema.least_factored else None
-        )
+        precision = schema.precision_of(group, tables.defaults, at)
         for param in filter(shards.spec_of, group["params"]):
-            yield param, formats.ndim_of(param, precision) if precision else param.ndim
+            program = precision.program_for(formats.ndim_of(param, precision))
+            if program and not program.iterates:
+                yield Summed(param, program, sides.axes_of(param, precision))
 
 
-def _crossings(
-    sums: list[tuple[_C.Space, _C.Slot]], spec: Any, ndim: int, axes: tuple[int, int] | None
-) -> Iterable[tuple[_Collective, int, list[int]]]:
-    mesh = spec.mesh
-    for position, (passed, slot) in enumerate(() if mesh.get_coordinate() is None else sums):
-        kept = _dimensions(slot.space, ndim, axes)
+def _crossings(member: Summed, exchange: int) -> Iterator[tuple[_Collective, int, _C.Space]]:
+    mesh = (spec := shards.spec_of(member.param)).mesh
+    sums = () if mesh.get_coordinate() is None else member.program.sums_before(exchange)
+    for position, (passed, slot) in enumerate(sums):
+        summed = {*_dimensions(passed, member)} - {*_dimensions(slot.space, member)}
         for at, cut in enumerate(shards.cuts_of(spec)):
-            if (
-                cut.dim in _dimensions(passed, ndim, axes)
-                and cut.dim not in kept
-                and mesh.size(at) > 1
-            ):
+            if cut.dim in summed and mesh.size(at) > 1:
                 is_max = slot.fold == _C.Fold.MAX
-                yield _Collective(mesh.get_group(at), mesh.device_type, is_max), position, kept
+                collective = _Collective(mesh.get_group(at), mesh.device_type, is_max)
+                yield collective, position, slot.space
 
 
-def _dimensions(space: _C.Space, ndim: int, axes: tuple[int, int] | None) -> list[int]:
-    """Those along which a value of that space differs. Without axes, the first has the rows."""
-    if axes is None and space == _C.Space.ROWS:
-        return [0]
-    rows, columns = axes or (-1, -1)
-    gone = {_C.Space.ROWS: [columns], _C.Space.COLUMNS: [rows], _C.Space.MATRICES: [rows, columns]}
-    return (
-        [] if space == _C.Space.TENSOR else [d for d in range(ndim) if d not in gone.get(space, ())]
-    )
+def _dimensions(space: _C.Space, member: Summed) -> list[int]:
+    """Those along which a value of that space differs. In waves, each matrix acts as a tensor."""
+    if space == _C.Space.TENSOR and not member.program.iterates:
+        return []
+    return [dim for dim in range(member.param.ndim) if dim not in sides.reduced(space, member.axes)]
+
+
+def _count(space: _C.Space, member: Summed) -> int:
+    shape = shards.local_part(member.param).shape
+    parts = 1 if space == _C.Space.ROWS else member.parts
+    return parts * math.prod(shape[dim] for dim in _dimensions(space, member))
 
 
 def _combine(
@@ -118,15 +123,15 @@ def _combine(
     kind, identity = collective.device_type, -math.inf if collective.is_max else 0.0
     moved = {at: each.to(kind) for at, each in enumerate(sums) if each is not None}
     runs: list[tuple[int | None, int, int]] = []  # of sums that are neighbours in one tensor
-    for position, dims, param in members:
-        if found := places.get(id(param)):
-            source, (first, count) = found[0], found[1][position]
-            if runs and runs[-1][0] == source and sum(runs[-1][1:]) == first:
+    for position, space, member in members:
+        if (found := places.get(id(member.param))) is None:
+            runs.append((None, 0, _count(space, member)))
+            continue
+        for first, count in found[1][position]:
+            if runs and runs[-1][0] == found[0] and sum(runs[-1][1:]) == first:
                 _, first, earlier = runs.pop()
                 count += earlier
-            runs.append((source, first, count))
-        else:
-            runs.append((None, 0, math.prod(shards.local_part(param).shape[dim] for dim in dims)))
+            runs.append((found[0], first, count))
     views = [
         torch.full((count,), identity, dtype=torch.float64, device=kind)
         if holder is None

@@ -29,6 +29,7 @@ class Builder:
     param: Tensor
     source: Mapping[str, Any]
     schema: _C.Schema
+    precision: _C.GroupPrecision
     # Whether a tensor of the source that needs no change may be used without a copy.
     may_share: Callable[[str], bool]
     location: Location
@@ -64,7 +65,9 @@ class Builder:
         """The buffer's arrays in that encoding: kept, converted or new."""
         if name not in self.schema.side_spaces:
             return self._buffer_like_param(name, encoding)
-        outline = sides.outline(self.schema, name, self.param, self._strides)
+        outline = sides.outline(
+            self.schema.side_spaces[name], self.param, self.precision, self._strides
+        )
         builder = dataclasses.replace(self, param=outline, may_be_random=False)
         return Builder._buffer_like_param(builder, name, encoding)
 

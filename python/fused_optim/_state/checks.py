@@ -31,7 +31,9 @@ def check_entry(
         if name not in schema.side_spaces:
             _check_buffer(entry, name, param, what)
         elif entry.get(name) is not None:
-            _check_side(entry[name], schema, name, param, f"{name!r} of {what}")
+            _check_side(
+                entry[name], schema.side_spaces[name], param, precision, f"{name!r} of {what}"
+            )
     for array in (*formats.MASTERS.values(), _C.RANDOM_ID, _C.AVERAGE, _C.AVERAGE_COUNT):
         if array.key in entry:
             _check_array(entry, array, param, what)
@@ -82,8 +84,10 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
         _check_scales(entry, array, values, param, what)
 
 
-def _check_side(value: Any, schema: _C.Schema, name: str, param: Tensor, what: str) -> None:
-    outline = sides.outline(schema, name, param, shards.local_part(param).stride())
+def _check_side(
+    value: Any, space: _C.Space, param: Tensor, precision: _C.GroupPrecision, what: str
+) -> None:
+    outline = sides.outline(space, param, precision, shards.local_part(param).stride())
     check_like_param(value, outline, what, f"a parameter of shape {tuple(param.shape)} needs")
     check_dtype(value, formats.plain_dtype(param), what)
 

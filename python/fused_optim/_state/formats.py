@@ -27,6 +27,7 @@ Encoding = list[_C.StateArray]
 class Format(NamedTuple):
     buffers: dict[str, Encoding]
     others: list[_C.StateArray]  # the step count, and any master, random id, average and its count
+    axes: sides.Axes
 
     @property
     def arrays(self) -> list[_C.StateArray]:
@@ -39,7 +40,16 @@ class Format(NamedTuple):
         return self._replace(others=others + held * (AVERAGE in entry))
 
     def bytes_for(self, param: Tensor) -> int:
-        return sum(size_of(array, param) * dtype_of(array, param).itemsize for array in self.arrays)
+        return sum(self._size_of(a, param) * dtype_of(a, param).itemsize for a in self.arrays)
+
+    def _size_of(self, array: _C.StateArray, param: Tensor) -> int:
+        """The elements of the array that this process holds."""
+        shape: torch.Size = shards.local_part(param).shape
+        if array.extent == _C.Extent.SIDE:
+            return math.prod(sides.shape_of(array.space, shape, self.axes))
+        if array.extent == _C.Extent.EACH_BLOCK:
+            return -(-shape.numel() // _C.SCALE_BLOCK)
+        return shape.numel() if array.extent == _C.Extent.EACH_ELEMENT else 1
 
 
 def format_for(
@@ -48,9 +58,11 @@ def format_for(
     """With the group's buffers, or with `buffers`. Raises if the parameter cannot have it."""
     dtype = "float64" if param.is_complex() else str(param.dtype).removeprefix("torch.")
     size = _C.UNKNOWN_SIZE if shards.is_under_fsdp1(param) else param.numel()
-    blocks = geometry.block_order_of(param) if precision.may_be_random else _C.BlockOrder.NONE
+    has_blocks = precision.may_be_random and not precision.cuts_blocks(param.shape)
+    blocks = geometry.block_order_of(param) if has_blocks else _C.BlockOrder.NONE
     names = precision.buffers_for(ndim_of(param, precision)) if buffers is None else buffers
-    return Format(*precision.describe_state(dtype, size, blocks, what, names))
+    arrays = precision.describe_state(dtype, size, blocks, what, names)
+    return Format(*arrays, sides.axes_of(param, precision))
 
 
 def ndim_of(param: Tensor, precision: _C.GroupPrecision) -> int:
@@ -64,17 +76,6 @@ def dtype_of(array: _C.StateArray, param: Tensor) -> torch.dtype:
 
 def plain_dtype(param: Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
-
-
-def size_of(array: _C.StateArray, param: Tensor) -> int:
-    """The elements of the array that this process holds."""
-    elements: int = shards.local_part(param).numel()
-    if array.extent == _C.Extent.SIDE:
-        axes = sides.axes_of(param, array.is_along_largest)
-        return math.prod(sides.shape_of(array.space, shards.local_part(param).shape, axes))
-    if array.extent == _C.Extent.EACH_BLOCK:
-        return -(-elements // _C.SCALE_BLOCK)
-    return elements if array.extent == _C.Extent.EACH_ELEMENT else 1
 
 
 @functools.cache

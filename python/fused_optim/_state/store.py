@@ -61,7 +61,14 @@ class StateStore:
 
         initial = self._spec.initial_values(group, tables.defaults)
         builder = Builder(
-            param, entry, schema, lambda _: True, location, precision.may_be_random, initial
+            param,
+            entry,
+            schema,
+            precision,
+            lambda _: True,
+            location,
+            precision.may_be_random,
+            initial,
         )
         built, keys = builder.build(format, count, random_ids), formats.keys_of((*format.buffers,))
         if not precision.averages:  # an average that is switched off stays as it is
@@ -107,7 +114,9 @@ class StateStore:
         def is_old(key: str) -> bool:
             return shards.local_part(saved[key]) is shards.local_part(old.get(key))
 
-        builder = Builder(param, saved, schema, is_old, location, precision.may_be_random)
+        builder = Builder(
+            param, saved, schema, precision, is_old, location, precision.may_be_random
+        )
         built = builder.build(format, self._counts.loaded(saved, group), random_ids)
         self._placement.record(param, location, built)
         ours = formats.keys_of(schema.buffers)

@@ -32,13 +32,19 @@ class CostReport(TypedDict):
 
 def passes_of(param: Tensor, precision: _C.GroupPrecision, what: str) -> list[Pass]:
     format, local = formats.format_for(param, precision, what), shards.local_part(param)
-    beside = {_C.Role.WEIGHTS: local.nbytes, _C.Role.DIRECTION: local.numel() * _DIRECTION_BYTES}
+    beside = {
+        _C.Role.WEIGHTS: local.nbytes,
+        _C.Role.ANY_DIRECTION: local.numel() * _DIRECTION_BYTES,
+    }
     arrays: dict[Any, list[_C.StateArray]] = {
         **format.buffers,
         _C.Role.WEIGHTS: [each for each in format.others if each.key in formats.MASTER_KEYS],
         _C.Role.AVERAGE: [each for each in format.others if each.key == formats.AVERAGE],
     }
-    state = {key: formats.Format({}, each).bytes_for(param) for key, each in arrays.items()}
+    state = {
+        key: format._replace(buffers={}, others=each).bytes_for(param)
+        for key, each in arrays.items()
+    }
     return [
         Pass(
             _gradient_bytes(param) * (_C.Role.GRADIENT in reads),

@@ -42,7 +42,8 @@ def plain_buffers(
     """Decoded copies. By default each is on the device of the state."""
     schema = core.spec.schema.for_group(group)
     location = Location(core.store.locate(param, group, tables).device)
-    builder = Builder(param, entry, schema, lambda _: False, location)
+    precision = core.store.precision_of(group, tables)
+    builder = Builder(param, entry, schema, precision, lambda _: False, location)
     return {
         name: buffer if device is None else buffer.to(device)
         for name in formats.buffers_in(entry, schema.buffers)

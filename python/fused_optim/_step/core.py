@@ -29,6 +29,9 @@ from .request import Unclipped
 from .skips import Skips
 from .status import StepStatus
 
+# Cautious decay in two spellings, and timm's cautious update. Few rules have either.
+_CAUTIOUS_KEYS = ("cautious_weight_decay", "cautious_wd", "caution")
+
 
 class Core:
     """None of its parts refers to the optimizer. Each call hands them the optimizer's Tables."""
@@ -57,7 +60,7 @@ class Core:
         self.setting_keys = frozenset(settings.KEYS).difference(self.spec.always_saved)
         #: A group's keys that the kernels would not see: other spellings, and the settings.
         self.keys_to_adopt = frozenset(
-            [*self.setting_keys, *offload.KEYS, *DECAY_ALIASES, *self.spec.spellings]
+            [*self.setting_keys, *offload.KEYS, *DECAY_ALIASES, *self.spec.foreign_keys]
         )
         #: Gives the model that a trainer has, whose names its groups lack, or else None.
         self.model: Callable[[], Module | None] = lambda: None
@@ -214,7 +217,7 @@ class Core:
         """Deals with any of `keys_to_adopt` that the groups have, or raises."""
         for index, group in enumerate(tables.groups):
             self._check_offload_keys(group, tables, index)
-            self.spec.respell(group)
+            self.spec.translate(group)
             if not group.keys().isdisjoint(DECAY_ALIASES):
                 normalize(group, tables.defaults, is_edited=True)
         self.settings = self.settings.adopt_from(tables.groups, self.setting_keys)
@@ -233,13 +236,7 @@ class Core:
         if self.is_constructed:
             self.settings.check_new_group(group, self.setting_keys)
         self._check_offload_keys(group, tables, at)
-        for key, value in {} if self.spec.falls_back(group) else self.spec.fixed.items():
-            has_no_effect = key == "decoupled_weight_decay" and not group["weight_decay"]
-            if group.get(key, value) != value and not has_no_effect:
-                raise ValueError(
-                    f"group {at} has {key}={group[key]!r}, but {self.name} can only do "
-                    f"{key}={value}"
-                )
+        self._check_unfollowed_keys(group, at)
         if self.index.has_any(group["params"], groups):
             raise ValueError("some parameters appear in more than one parameter group")
 
@@ -248,6 +245,20 @@ class Core:
             self.spec.check_param(param, group, tables.defaults, what := describe(group, at, index))
             if param.requires_grad:
                 formats.format_for(param, precision, what)
+
+    def _check_unfollowed_keys(self, group: Group, index: int) -> None:
+        spec = self.spec
+        if spec.falls_back(group):
+            fixed = {"caution": False}
+        else:
+            fixed = {**dict.fromkeys(_CAUTIOUS_KEYS, False), **spec.fixed}
+        for key in (fixed.keys() & group.keys()) - {*spec.always_saved, *spec.saved_if_not}:
+            has_no_effect = key == "decoupled_weight_decay" and not group["weight_decay"]
+            if (group[key] or None) != (fixed[key] or None) and not has_no_effect:
+                raise ValueError(
+                    f"group {index} has {key}={group[key]!r}, but {self.name} can only do "
+                    f"{key}={fixed[key]}"
+                )
 
     def _check_offload_keys(self, group: Group, tables: Tables, index: int) -> None:
         if keys := [key for key in offload.KEYS if key in group and key not in tables.defaults]:

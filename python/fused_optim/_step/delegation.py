@@ -1,4 +1,4 @@
-"""The exchange with the owners of Muon's matrices. csrc/rules/muon.h shows the whole step.
+"""The exchanges of a program that orthogonalises, as csrc/rules/iteration.h describes it.
 
 A parameter is delegated if other ranks share in its matrices, if those cannot be taken apart
 where they lie, or if its weights are on the host. The module writes the directions of a wave of
@@ -22,6 +22,7 @@ from .._runtime.threads import thread_count
 from .._sharding import exchange
 from .._sharding.families import Family, Member, families_of
 from .._sharding.owners import Wave
+from .._sharding.sums import SumExchange, Summed
 from .._state import geometry
 from .._tensors import layouts, shards
 from .._weights import weight
@@ -35,8 +36,8 @@ class _Trip(NamedTuple):
 
 
 class Delegation:
-    def __init__(self, number: int, core: Core, tables: Tables) -> None:
-        self._number, self._core, self._tables = number, core, tables
+    def __init__(self, core: Core, tables: Tables) -> None:
+        self._core, self._tables = core, tables
         self._families = families_of(tables, core.spec.schema, core.settings.replica_group)
         self._trips: list[tuple[Family, list[_Trip]]] = []
         self._updated: dict[int, int] = {}  # by id(parameter), its position in the plan
@@ -56,15 +57,20 @@ class Delegation:
         on_host = {id(param) for param in params if weight.of(param)}
         self._lay_out(on_host | {id(params[at]) for at in plan.inseparable()})
         self._reserve = self._allocate_reserve()
-        plan.delegate(
+        delegated = {
+            self._updated[id(member.param)]: (member, trip.number, direction)
+            for family, trips in self._trips
+            for trip in trips
+            for at, direction in trip.directions.items()
+            if id((member := family.members[at]).param) in self._updated
+        }
+        for at in plan.delegate(
             {
-                self._updated[key]: (trip.number, direction)
-                for family, trips in self._trips
-                for trip in trips
-                for at, direction in trip.directions.items()
-                if (key := id(family.members[at].param)) in self._updated
+                at: (wave, direction, member.share() if member.program.looks_at_matrices else None)
+                for at, (member, wave, direction) in delegated.items()
             }
-        )
+        ):
+            raise _inseparable(delegated[at][0])
 
     def run(self, plan: _C.Step | None) -> None:
         self._reserve.clear()
@@ -127,23 +133,49 @@ class Delegation:
     def _travel(self, family: Family, trip: _Trip, plan: _C.Step | None) -> Iterator[None]:
         """Takes one wave through the whole step. It pauses at each collective."""
         if plan:
-            plan.resume(self._number, trip.number, is_after=False)
+            plan.resume(0, trip.number, is_after=False)
+        members = [family.members[at] for at in trip.directions]
+        # The exchanges of any other program in the wave are the first of these.
+        exchanges = max((each.program.exchanges for each in members), key=len)
+        for number, kind in enumerate(exchanges):
+            if kind == _C.Exchange.MATRICES:
+                yield from self._visit_owners(family, trip, has_plan=plan is not None)
+                if plan:
+                    plan.resume(number, trip.number)
+                continue
+            sums = SumExchange(number, _summed(members), trip.number)
+            sums.run(plan) if plan else sums.join_with_nothing()
+
+    def _visit_owners(self, family: Family, trip: _Trip, has_plan: bool) -> Iterator[None]:
         for at, direction in trip.directions.items():
             if id(family.members[at].param) not in self._updated:
                 direction.zero_()
-        orthogonalize = functools.partial(self._orthogonalize, family.members) if plan else dict
-        yield from exchange.round_trip(trip.wave, family.axes, trip.directions, orthogonalize)
-        if plan:
-            plan.resume(self._number, trip.number)
+        orthogonalize = functools.partial(self._orthogonalize, family.members) if has_plan else dict
+        return exchange.round_trip(trip.wave, family.axes, trip.directions, orthogonalize)
 
     def _orthogonalize(self, members: list[Member], held: exchange.Blocks) -> exchange.Blocks:
         threads = thread_count(self._core.settings.num_threads)
         call = _C.Orthogonalization(self._core.spec.schema, self._tables.defaults, threads)
         for parcel, block in held.items():
-            held[parcel] = block.to(_multiplying_device(members[parcel.param])).contiguous()
-            call.add(held[parcel], members[parcel.param].group)
+            member = members[parcel.param]
+            held[parcel] = block.to(_multiplying_device(member)).contiguous()
+            call.add(held[parcel], member.group, not member.program.looks_at_matrices)
         call.run()
         return held
+
+
+def _summed(members: list[Member]) -> Iterator[Summed]:
+    for param, _, _, spread, program, precision in members:
+        if shards.is_sharded(param) and program.looks_at_matrices:
+            axes = precision.axes_of(param.shape)
+            yield Summed(param, program, axes, len(spread.split_sizes) or 1)
+
+
+def _inseparable(member: Member) -> ValueError:
+    return ValueError(
+        f"the rule takes sums over each matrix of {describe(member.group, *member.place)}, so "
+        "each must be one run of memory. Make the parameter contiguous"
+    )
 
 
 def _multiplying_device(member: Member) -> torch.device:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from .. import _C
 from .._options.tables import Tables
-from .._sharding.sums import SumExchange
+from .._sharding.sums import SumExchange, summed_in
 from .._sharding.totals import TotalExchange
 from .core import Core
 from .delegation import Delegation
@@ -44,7 +44,9 @@ def exchanges_of(
     `delegates` says that some of this rank's own matrices cannot be multiplied where they lie.
     """
     found: list[Exchange] = []
+    takes_sums = _C.Exchange.SUMS in core.spec.exchanges
     has_owners = has_shards or delegates or core.settings.replica_group is not None
+    summed = list(summed_in(core.spec.schema, tables)) if has_shards and takes_sums else []
     for number, kind in enumerate(core.spec.exchanges):
         if kind == _C.Exchange.SUMS and (has_shards or core.spec.totals):
             end = 0
@@ -52,9 +54,9 @@ def exchanges_of(
                 slots = range(end, end := end + len(list(alike)))
                 if exchange == number:
                     found.append(TotalExchange(slots, in_group, tables, core.norm_group))
-            found.append(SumExchange(number, core.spec.schema, tables if has_shards else None))
+            found.append(SumExchange(number, summed))
         elif kind == _C.Exchange.MATRICES and has_owners:
-            found.append(Delegation(number, core, tables))
+            found.append(Delegation(core, tables))
     if core.settings.statistics:
         # A step in backward adds up those of all its buckets at its end.
         is_shared = request.selection is None and has_parts(core, has_shards)

@@ -10,13 +10,11 @@ from torch import Tensor
 
 import fused_optim
 
-from .. import _C
-from . import _expected, _peers, _reduction_cases
+from . import _expected, _muon_cases, _peers, _reduction_cases
 from ._case import OURS, Case, Contender
 from ._data import as_dtensors, grads_of
 from ._rules import AdamWRule
 from ._timing import Call
-from ._workloads import hidden_matrices
 
 # An optimizer's class with its options bound; the flag says whether the parameters are on a GPU.
 Maker = Callable[[list[Any], bool], torch.optim.Optimizer]
@@ -24,7 +22,6 @@ Maker = Callable[[list[Any], bool], torch.optim.Optimizer]
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 _SGD: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}
 _LAMB: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
-_MUON: dict[str, Any] = {"lr": 0.5, "weight_decay": 0.01}
 # Not 1, which a kernel might skip; and so near that no number of steps makes the gradients vanish.
 _NEAR_ONE = 1 + 2**-14
 # Shared, as the gradients are, so that whoever clips next always has something to clip.
@@ -147,33 +144,6 @@ def _bfloat16_case(
 def _clipped_8_bit(params: list[Tensor]) -> Call:
     options = {"master_weights": True, "state_dtype": torch.int8, "max_grad_norm": 1.0}
     return _our_adamw(params, True, **options).step
-
-
-def _muon_case(title: str, beside_torch: dict[str, Contender]) -> Case:
-    return Case(
-        title,
-        28,
-        {"torch": lambda params: torch.optim.Muon(params, **_MUON).step, **beside_torch},
-        lambda params: _expected.muon(params, **_MUON),
-        # A step moves the weights by about their size, along a direction made in bfloat16.
-        tolerance=0.05,
-        by_default=False,
-        select=hidden_matrices,
-    )
-
-
-def _muon_on_cublas(params: list[Tensor]) -> Call:
-    """As on a GPU that is no Hopper."""
-    optimizer = fused_optim.FusedMuon(params, **_MUON)
-
-    def step() -> None:
-        _C.use_symmetric_kernel(_C.SymmetricKernelUse.NEVER)
-        try:
-            optimizer.step()
-        finally:
-            _C.use_symmetric_kernel(_C.SymmetricKernelUse.WHERE_IT_GAINS)
-
-    return step
 
 
 def _with_torchs_norms(params: list[Tensor]) -> Call:
@@ -322,14 +292,7 @@ CASES = {
         _adamw_result(),
     ),
     **_reduction_cases.CASES,
-    "muon": _muon_case(
-        "Muon",
-        {
-            "gram_newton_schulz": lambda params: _peers.gram_muon(params, **_MUON).step,
-            OURS: lambda params: fused_optim.FusedMuon(params, **_MUON).step,
-        },
-    ),
-    "muon-cublas": _muon_case("Muon without our symmetric kernel", {OURS: _muon_on_cublas}),
+    **_muon_cases.CASES,
     "adamw-misaligned": Case(
         "AdamW, gradients 4-byte aligned",
         28,

@@ -1,7 +1,7 @@
 """What a first call must give. From empty state, each optimizer's step has a closed form."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -82,15 +82,30 @@ def came(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tenso
         yield param - lr * (0.1 * update / doubt + weight_decay * param)
 
 
+def _orthogonalized(grad: Tensor, rounds: Sequence[Sequence[float]]) -> Tensor:
+    is_tall = grad.shape[0] > grad.shape[1]
+    x: Tensor = (grad.T if is_tall else grad) / grad.norm()
+    for a, b, c in rounds:
+        gram = x @ x.T
+        x = a * x + (c * gram @ gram + b * gram) @ x
+    return x.T if is_tall else x
+
+
 def muon(params: list[Tensor], lr: float, weight_decay: float) -> Iterator[Tensor]:
     for param, grad in zip(params, grads_of(params), strict=True):
-        is_tall = grad.shape[0] > grad.shape[1]
-        x = (grad.T if is_tall else grad) / grad.norm()
-        for _ in range(5):
-            gram = x @ x.T
-            x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-        change = x.T * math.sqrt(grad.shape[0] / grad.shape[1]) if is_tall else x
+        gain = math.sqrt(max(1, grad.shape[0] / grad.shape[1]))
+        change = gain * _orthogonalized(grad, [(3.4445, -4.775, 2.0315)] * 5)
         yield param - lr * (change + weight_decay * param)
+
+
+def normuon(
+    params: list[Tensor], rounds: Sequence[Sequence[float]], lr: float, weight_decay: float
+) -> Iterator[Tensor]:
+    """With cautious decay, and the gain "spectral_unclamped"."""
+    for param, grad in zip(params, grads_of(params), strict=True):
+        x = _orthogonalized(grad, rounds)
+        change = x / x.norm(dim=1, keepdim=True) * x.norm() / math.sqrt(grad.shape[1])
+        yield param - lr * (change + weight_decay * param * (change * param >= 0))
 
 
 def error(results: list[Tensor], expected: list[Tensor]) -> float:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import State, rule
+from .. import State, orthogonalize, rule
 
 
 @rule(state=["exp_avg", "exp_avg_sq"])
@@ -49,3 +49,27 @@ def AdafactorRule(
     size, excess = (each.square().mean().sqrt() for each in (p, update))
     rate = min(lr, step**-0.5) * size.clamp(min=1e-3) / excess.clamp(min=1)
     return p - (rate * update + lr * weight_decay * p), row, column, variance
+
+
+# The schedule of Amsel et al. (2025) for five rounds, with the margin that dion and nanochat take.
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+@rule(state={"momentum": State(), "variance": State(shape="rows")})
+def NorMuonRule(
+    p: Tensor, g: Tensor, m: Tensor, v: Tensor, *, lr: float, weight_decay: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    m = m.lerp(g, 0.05)
+    u = orthogonalize(g.lerp(m, 0.95), coefficients=POLAR_EXPRESS)
+    squares = u.square().mean(-1, keepdim=True)
+    v = v.lerp(squares, 0.05)
+    factor = 1 / (v.sqrt() + 1e-8)
+    factor = factor * (squares.sum() / (squares * factor**2).sum().clamp(min=1e-16)).sqrt()
+    gain = (p.size(0) / p.size(1)) ** 0.5
+    return p - lr * (gain * factor * u + weight_decay * p * (u * p >= 0)), m, v

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from .._optimizers.adam import FusedAdamW
-from .._optimizers.base import FusedOptimizer, core_of
-from .._optimizers.muon import FusedMuon
+from .._optimizers.base import FusedOptimizer, core_of, spec_of
 from .._optimizers.muon_groups import muon_groups
 from .._options import offload, sizes
 from .._options.tables import Tables
@@ -78,7 +77,7 @@ def _state_of(
     from ..integrations._names import optimizer_class  # which traces the rules of `extras`
 
     cls, trained = optimizer_class(given), [p for p in model.parameters() if p.requires_grad]
-    groups = muon_groups(model) if issubclass(cls, FusedMuon) else [{"params": trained}]
+    groups = muon_groups(model) if spec_of(cls).iterates else [{"params": trained}]
     for group in groups:
         group["params"] = [Parameter(torch.empty_like(p, device="meta")) for p in group["params"]]
     # A real optimizer would make its directory.

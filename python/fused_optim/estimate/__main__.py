@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._optimizers.muon import FusedMuon
+from .._optimizers.base import spec_of
 from .._options import sizes
 from .._runtime import meminfo
 from .._state.smaller import SMALLER, as_typed
@@ -113,7 +113,7 @@ def _stack_of(count: int) -> nn.Module:
 
 
 def _ways(model: nn.Module, cls: type, places: list[tuple[dict[str, Any], str]]) -> Iterator[_Way]:
-    params = "muon_groups(model)" if issubclass(cls, FusedMuon) else "model.parameters()"
+    params = "muon_groups(model)" if spec_of(cls).iterates else "model.parameters()"
     for place, heading in places:
         seen: list[Estimate] = []
         for changes in ({}, *SMALLER):

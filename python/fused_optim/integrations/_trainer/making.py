@@ -9,10 +9,9 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
 
-from ... import FusedMuon
 from ..._conversion import equivalents, in_place, succession
 from ..._conversion.blueprint import Blueprint
-from ..._optimizers.base import FusedOptimizer, core_of
+from ..._optimizers.base import FusedOptimizer, core_of, spec_of
 from ..._options.plain_values import plain
 from . import rules
 from .names import NAMES
@@ -71,15 +70,16 @@ def converted(trainer: Any, model: Any, wishes: Wishes, stands_for_name: bool) -
         if cls and cls is not blueprint.cls:
             blueprint = rules.with_rule(blueprint, made, cls, trainer.args)
             rules.check_rate(cls, blueprint, options)
-            divides = issubclass(cls, FusedMuon)
+            divides = spec_of(cls).iterates
         adamw = options.pop("adamw", {}) if divides else {}
+        per_head = divides and options.pop("per_head", False)
         blueprint = blueprint.with_options(options)
         if params is not None:
             blueprint = _with_groups(blueprint, params, options, trainer.args)
             if trainer.model_init:
                 raise ValueError("`params` would be stale, because model_init makes a new model")
         if divides:
-            blueprint = rules.divided_for_muon(blueprint, trainer, model, adamw)
+            blueprint = rules.divided_for_muon(blueprint, trainer, model, adamw, per_head)
         optimizer = blueprint.replace(made)
     if "offload" not in options and core_of(optimizer).placement.offload is None:
         in_place.give_options(optimizer, {"offload": chosen or "auto"})

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ... import FusedAdafactor, FusedMuon, muon_groups
+from ... import FusedAdafactor, muon_groups
 from ..._conversion.blueprint import Blueprint
 from ..._conversion.overruling import overrule
 from ..._optimizers.base import FusedOptimizer, spec_of
@@ -64,7 +64,7 @@ def check_rate(cls: type[FusedOptimizer], blueprint: Blueprint, options: Mapping
 
 
 def _adams_options(cls: type[FusedOptimizer], adam: Group) -> Group:
-    if issubclass(cls, FusedMuon):
+    if spec_of(cls).iterates:
         return {**adam, "betas": tuple(adam["betas"][:2])}
     if "betas" not in (accepted := inspect.signature(cls).parameters):
         return {}
@@ -75,17 +75,19 @@ def _adams_options(cls: type[FusedOptimizer], adam: Group) -> Group:
 
 
 def divided_for_muon(
-    blueprint: Blueprint, trainer: Any, model: Any, adamw: Mapping[str, Any]
+    blueprint: Blueprint, trainer: Any, model: Any, adamw: Mapping[str, Any], per_head: bool
 ) -> Blueprint:
     """Divides each group by what `muon_groups` makes of its parameters. Their order is stored."""
-    for_muon = [group for group in muon_groups(model, **adamw) if "use_muon" not in group]
-    kinds = {id(param): group["matrices"] for group in for_muon for param in group["params"]}
+    for_muon = [g for g in muon_groups(model, per_head=per_head, **adamw) if "use_muon" not in g]
+    kinds = {id(param): at for at, group in enumerate(for_muon) for param in group.pop("params")}
     adamw = {key: value for key, value in adamw.items() if key != "legacy_groups"}
-    # With this gain, Muon's matrices take the learning rate that suits the AdamW groups.
-    keywords = {"adjust_lr_fn": "match_rms_adamw", **_without_adams(blueprint.keywords)}
+    keywords = _without_adams(blueprint.keywords)
+    if "adjust_lr_fn" in inspect.signature(blueprint.cls).parameters:
+        # With this gain, Muon's matrices take the learning rate that suits the AdamW groups.
+        keywords.setdefault("adjust_lr_fn", "match_rms_adamw")
     groups = [
-        {"matrices": kind, **_without_adams(part)}
-        for kind in ("flatten", "batch")
+        {**keys, **_without_adams(part)}
+        for kind, keys in enumerate(for_muon)
         for part in _parts(blueprint.groups, kinds, kind)
     ]
     others = [{**part, "use_muon": False} for part in _parts(blueprint.groups, kinds, None)]
@@ -111,7 +113,7 @@ def _without_adams(options: Mapping[str, Any]) -> Group:
     return {key: value for key, value in options.items() if key not in ("betas", "eps")}
 
 
-def _parts(groups: list[Group], kinds: Mapping[int, str], wanted: str | None) -> Iterator[Group]:
+def _parts(groups: list[Group], kinds: Mapping[int, int], wanted: int | None) -> Iterator[Group]:
     for group in groups:
         params: list[Tensor] = group["params"]
         if chosen := [at for at, param in enumerate(params) if kinds.get(id(param)) == wanted]:
