@@ -1,6 +1,7 @@
-"""Trains a small GPT twice from one seed: with a fused-optim optimizer, and with torch's."""
+"""Trains a small GPT twice from one seed: with a fused-optim optimizer, and with its peer."""
 
 import argparse
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
@@ -32,6 +33,7 @@ def contenders(name: str, on_gpu: bool) -> list[Make]:
         "lamb": [of_all(fused_optim.FusedLAMB, lr=1e-2), torchs_adamw],
         "lion": [of_all(fused_optim.FusedLion, lr=2e-4), torchs_adamw],
         "muon": [our_muon, torchs_muon],
+        "normuon": [our_normuon, dions_normuon],
     }[name]
 
 
@@ -43,6 +45,21 @@ def torchs_muon(model: GPT) -> Optimizers:
     hidden, *rest = fused_optim.muon_groups(model)
     adamw = torch.optim.AdamW(rest, 1e-3, (0.9, 0.95), weight_decay=MUON["weight_decay"])
     return [torch.optim.Muon(hidden["params"], **MUON), adamw]
+
+
+def our_normuon(model: GPT) -> Optimizers:
+    as_in_dion = {"ns_coefficients": "polar_express", "adjust_lr_fn": "spectral_unclamped"}
+    groups = fused_optim.muon_groups(model, lr=1e-3)
+    options = {"beta2": 0.95, "cautious_weight_decay": True, **as_in_dion, **MUON}
+    return [fused_optim.FusedMuon(groups, **options)]
+
+
+def dions_normuon(model: GPT) -> Optimizers:
+    import dion
+
+    hidden, *rest = fused_optim.muon_groups(model, lr=1e-3)
+    groups = [{"params": hidden["params"]}, *({**group, "algorithm": "adamw"} for group in rest)]
+    return [dion.NorMuon(groups, nesterov=True, cautious_wd=True, **MUON)]
 
 
 def now(device: torch.device) -> float:
@@ -92,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_text_options(parser)
     parser.add_argument(
-        "--optimizer", choices=["adamw", "sgd", "lamb", "lion", "muon"], default="adamw"
+        "--optimizer", choices=["adamw", "sgd", "lamb", "lion", "muon", "normuon"], default="adamw"
     )
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
@@ -100,6 +117,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
+    if arguments.optimizer == "normuon" and not importlib.util.find_spec("dion"):
+        parser.error("normuon is compared with dion: install it from github.com/microsoft/dion")
 
     on_gpu = fused_optim.device.is_cuda_available and not arguments.cpu
     device = torch.device("cuda" if on_gpu else "cpu")

@@ -1,16 +1,20 @@
 """NorMuon, cautious decay, AdaMuon and Hyperball, and other libraries' keys for them."""
 
+import re
+
 import pytest
 import torch
 
 import reference
 from fused_optim import FusedAdam, FusedAdamW, FusedLion, FusedMuon, extras
 from harness import (
+    ROOT,
     assert_same,
     clones,
     exact,
     parameters,
     params_of,
+    random,
     step_together,
     through_a_file,
 )
@@ -238,3 +242,28 @@ def test_hyperball_keeps_each_matrix_at_its_first_norm(device):
     torch.testing.assert_close([part.norm() for part in split.split([16, 8])], norms)
     torch.testing.assert_close(zeros.norm(), radius)
     assert (split - start).norm() > 0.05 * start.norm()
+
+
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_the_manuals_qk_clip_caps_the_logits_and_keeps_the_masters(device, key_heads):
+    page = (ROOT / "docs/muon.md").read_text()
+    exec(re.search(r"^def clip_qk.*?(?=```)", page, re.DOTALL | re.MULTILINE)[0], names := {})
+    layers = torch.nn.ModuleList(torch.nn.Linear(32, 8 * heads) for heads in (4, key_heads))
+    matrices, biases = zip(
+        *(each.parameters() for each in layers.to(device).bfloat16()), strict=True
+    )
+    optimizer = FusedMuon([{"params": matrices}, {"params": biases, "use_muon": False}], lr=0.02)
+    step_together(optimizer, steps=2)
+    inputs = random((16, 32), device)
+
+    def largest_logits():
+        masters = ([*map(optimizer.master_weight, layer.parameters())] for layer in layers)
+        q, k = (torch.nn.functional.linear(inputs, *each).view(16, -1, 8) for each in masters)
+        return torch.einsum("ahd,bhd->hab", q, k.repeat_interleave(4 // key_heads, 1)).amax((1, 2))
+
+    before, masters = largest_logits(), optimizer.master_weight(matrices[0])
+    limit = float(before.sort().values[1])
+    names["clip_qk"](optimizer, *layers, before, limit)
+    torch.testing.assert_close(largest_logits(), before.clamp(max=limit), rtol=1e-5, atol=0)
+    is_below = (before <= limit).repeat_interleave(8)
+    assert_same(optimizer.master_weight(matrices[0])[is_below], masters[is_below])

@@ -51,9 +51,9 @@ def attach(
         evaluate_average: evaluate, predict and `save_model` with the averages of `ema_decay`, which
             then decide the best checkpoint too. Checkpoints keep the weights that are trained.
         **options: keywords of our class, which overrule the training arguments. `offload` is
-            "auto" by default. For FusedMuon, `betas` and `eps` belong to the AdamW groups, and
-            `adamw` is a mapping of their other options. With `statistics=True`, each layer's norms
-            are collected on the logging steps, and logged.
+            "auto" by default. For FusedMuon, `betas` and `eps` belong to the AdamW groups,
+            `adamw` is a mapping of their other options, and `per_head` goes to `muon_groups`. With
+            `statistics=True`, each layer's norms are collected on the logging steps, and logged.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}")
