@@ -222,18 +222,22 @@ void define_schemas(py::module_& module) {
   define_state(module);
   define_matrix_options(module);
   py::class_<Schema>(module, "Schema", py::module_local())
-      .def("check", [](const Schema& schema, const py::dict& group, const py::dict& defaults,
-                       std::size_t index) { GroupOptions(schema, group, defaults, index, true); })
+      .def("check",
+           [](const Schema& schema, const py::dict& group, const py::dict& defaults,
+              std::size_t index) {
+             GroupOptions(schema, group, defaults, index, GroupOptions::kAll);
+           })
       .def("precision_of",
            [](const Schema& schema, const py::dict& group, const py::dict& defaults,
               std::size_t index) {
-             return GroupOptions(schema, group, defaults, index, false).precision();
+             return GroupOptions(schema, group, defaults, index, GroupOptions::kShapes).precision();
            })
       .def("matrix_options",
            [](const Schema& schema, const py::dict& group, const py::dict& defaults,
               std::size_t index) -> std::optional<MatrixOptions> {
              const auto options =
-                 GroupOptions(schema, group, defaults, index, false).matrix_options();
+                 GroupOptions(schema, group, defaults, index, GroupOptions::kShapes)
+                     .matrix_options();
              return options ? std::optional(*options) : std::nullopt;
            })
       .def_property_readonly("exchanges", &Schema::exchanges)

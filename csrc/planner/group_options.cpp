@@ -83,12 +83,14 @@ bool GroupPrecision::cuts_blocks(const std::int64_t* shape, int ndim) const {
 }
 
 GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::handle defaults,
-                           std::size_t index, bool may_wait)
+                           std::size_t index, Checks checks)
     : group_(group), defaults_(defaults), index_(index) {
   if (!PyDict_Check(group.ptr())) throw py::type_error("a group must be a dict" + where());
   const Schema& schema = *(schema_ = &of_optimizer.for_group(group));
   options_ = schema.fixed;
+  const bool may_wait = checks == kAll;
   for (const OptionSchema& option : schema.options) {
+    if (checks == kShapes) break;
     if (option.range == Range::kFlag) {
       set(option, is_on(option.key, option.if_absent));
     } else if (option.range == Range::kChoice) {
@@ -103,7 +105,8 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
     if (is_on_at_zero ? chosen(key).has_value() : is_on(key, false)) form_ += 1 << bit;
   }
   const py::object decay = schema.takes_ema_decay ? find(ema_decay().key) : py::object();
-  if ((precision_.averages = decay && !decay.is_none())) read_amount(ema_decay(), may_wait);
+  precision_.averages = decay && !decay.is_none();
+  if (precision_.averages && checks != kShapes) read_amount(ema_decay(), may_wait);
   precision_.warms_up = precision_.averages && is_on(precision_keys().warmup, false);
   if (form_->iterates()) {
     matrix_options_ = std::make_shared<MatrixOptions>(
@@ -117,6 +120,7 @@ GroupOptions::GroupOptions(const Schema& of_optimizer, py::handle group, py::han
 
 bool GroupOptions::try_change(py::handle key, py::handle value) {
   if (!PyUnicode_CheckExact(key.ptr()) || !PyUnicode_CHECK_INTERNED(key.ptr())) return false;
+  if (schema_->iteration_keys) return false;  // any key might be one of those
   for (const OptionSchema& option : schema_->options) {
     if (!key.is(option.key)) continue;
     if (option.range != Range::kScheduled || !PyFloat_CheckExact(value.ptr())) return false;

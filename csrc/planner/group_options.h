@@ -30,10 +30,13 @@ struct GroupPrecision {
 
 class GroupOptions {
  public:
-  // Throws ValueError or TypeError for a bad value. A value in a CUDA tensor is checked only if
-  // `may_wait`, because reading that tensor waits for the GPU.
+  // Reading a CUDA tensor waits for the GPU. kShapes leaves out the hyperparameters, so that a rank
+  // with a bad one can still work out which collectives the other ranks will wait in.
+  enum Checks { kShapes, kWithoutWaiting, kAll };
+
+  // Throws ValueError or TypeError for a bad value.
   GroupOptions(const Schema& schema, py::handle group, py::handle defaults, std::size_t index,
-               bool may_wait);
+               Checks checks);
 
   // Gives one key another value without reading the whole group again. Returns false, and spoils
   // this object, unless the key is no option at all or is a scheduled one with a valid float.

@@ -13,7 +13,7 @@ void Orthogonalization::add(py::handle direction, py::handle group, bool applies
   if (!try_view(direction, view) || view.dtype != DType::kBFloat16 || !is_row_major(view)) {
     throw py::type_error("a direction must be a contiguous bfloat16 tensor");
   }
-  const GroupOptions given(schema_, group, defaults_, 0, false);
+  const GroupOptions given(schema_, group, defaults_, 0, GroupOptions::kWithoutWaiting);
   if (!given.matrix_options()) throw py::value_error("the group has opted out of Muon");
   Options options = given.for_device(view.device, *this);
   options[kLr] = Number::of(1);

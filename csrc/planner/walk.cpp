@@ -122,7 +122,8 @@ void Walk::read_options(const py::object& dict) {
       has_adopted_ = true;
       inputs_.adopt();
     }
-    const GroupOptions options(*inputs_.schema, dict, inputs_.defaults, next_group_, false);
+    const GroupOptions options(*inputs_.schema, dict, inputs_.defaults, next_group_,
+                               GroupOptions::kWithoutWaiting);
     groups_.push_back({options, options.precision().precision});
   }
   dict_ = dict;

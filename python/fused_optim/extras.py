@@ -148,7 +148,7 @@ def _orthogonal_momentum(
     return orthogonalize(direction, ns_steps, coefficients), buffer
 
 
-@like_muon
+@like_muon(gain="match_rms_adamw")
 @rule(state={"momentum_buffer": State(), "exp_avg_sq": State(nonnegative=True)})
 def AdaMuon(
     param: Tensor, grad: Tensor, momentum_buffer: Tensor, exp_avg_sq: Tensor, *,
@@ -158,14 +158,13 @@ def AdaMuon(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Muon whose update is divided by the root of its own mean square (Si et al., 2025).
 
-    It is timm's Muon with algo="adamuon". The update has a root mean square of 0.2, so AdamW's
-    rate suits it. It takes FusedMuon's groups.
+    It is timm's Muon with algo="adamuon", but with FusedMuon's groups and defaults. The update has
+    a root mean square of 0.2, so the AdamW groups share its rate.
 
     Args:
         beta2: the decay of the mean of the update's squares.
         eps: added to the root of that mean.
-        ns_coefficients: the iteration's (a, b, c).
-        ns_steps: the number of its rounds.
+        ns_steps: the number of the iteration's rounds.
     """
     update, momentum_buffer = _orthogonal_momentum(
         grad, momentum_buffer, momentum, nesterov, ns_steps, ns_coefficients
@@ -176,33 +175,33 @@ def AdaMuon(
     return param - (rate * update + lr * weight_decay * _finite(param)), momentum_buffer, exp_avg_sq
 
 
-@like_muon
+@like_muon()
 @rule(state={"momentum_buffer": State(), "radius": State(shape="scalar")})
 def Hyperball(
-    param: Tensor, grad: Tensor, momentum_buffer: Tensor, radius: Tensor, *,
+    param: Tensor, grad: Tensor, momentum_buffer: Tensor, radius: Tensor, *, step: int,
     lr: float = 1e-2, weight_decay: float = 0.0, momentum: float = 0.95, nesterov: bool = True,
     ns_coefficients: Any = (3.4445, -4.775, 2.0315), ns_steps: int = 5,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Muon that keeps each matrix at its initial norm, in the place of decay (Wen et al., 2025).
 
     It is NVIDIA's MuonHyperball, with each matrix's own norm as the radius. It takes FusedMuon's
-    groups. A matrix that starts as zero has no radius, so it takes that of its first update.
+    groups. A matrix that starts as zero has no sphere to stay on, so it gets Muon's plain update.
 
     Args:
         lr: the length of a step, as a share of the radius.
         weight_decay: that of the AdamW groups. The matrices have none.
-        ns_coefficients: the iteration's (a, b, c).
-        ns_steps: the number of its rounds.
+        ns_steps: the number of the iteration's rounds.
     """
     update, momentum_buffer = _orthogonal_momentum(
         grad, momentum_buffer, momentum, nesterov, ns_steps, ns_coefficients
     )
-    length = update.norm()
-    radius = torch.where(radius > 0, radius, torch.where(param.norm() > 0, param.norm(), length))
-    if lr == 0:  # rescaling would round the weights anew
-        return param, momentum_buffer, radius
-    moved = param - lr * radius / length.clamp(min=1e-15) * update
-    return moved * (radius / moved.norm().clamp(min=1e-15)), momentum_buffer, radius
+    if step == 1:
+        radius = param.norm()
+    length = torch.where(radius > 0, radius / update.norm().clamp(min=1e-15), 1.0)
+    moved = param - lr * length * update
+    # At a rate of 0, rescaling would only round the weights anew.
+    scale = torch.where((radius > 0) & (lr != 0), radius / moved.norm().clamp(min=1e-15), 1.0)
+    return moved * scale, momentum_buffer, radius
 
 
 @published.following(published.ProdigySpec)

@@ -156,9 +156,8 @@ def test_a_checkpoint_of_another_optimizer_is_refused(kind):
         checkpoint = trained(other, parameters()).state_dict()
         # Lion's groups have no key that Adam's lack, so there it is the state that gives it away.
         is_like = other is LION and "exp_avg_sq" in kind.buffers
-        assert_refused(
-            trained(kind, parameters()), checkpoint, "lacks" if is_like else "cannot load it"
-        )
+        message = "cannot follow" if "cautious_weight_decay" in other.options else "cannot load it"
+        assert_refused(trained(kind, parameters()), checkpoint, "lacks" if is_like else message)
 
 
 @pytest.mark.parametrize(

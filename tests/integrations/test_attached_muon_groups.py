@@ -46,3 +46,17 @@ def test_a_depthwise_filter_has_muon_only_in_the_legacy_groups(legacy_groups, tm
     model.model.layers[0].conv = nn.Conv1d(8, 8, 4, groups=8)
     (_, _, with_muon), *_ = groups_of(tmp_path, model, adamw={"legacy_groups": legacy_groups})
     assert ("model.layers.0.conv.weight" in with_muon) == legacy_groups
+
+
+@pytest.mark.parametrize("name", ["FusedMuon", "AdaMuon"])
+def test_heads_are_split_and_the_rest_gets_adamw(name, tmp_path):
+    attach(trainer := trainer_of(tmp_path, model=(model := llama())), name, per_head=True, eps=1e-5)
+    groups = {
+        p: group for group in trainer.create_optimizer().param_groups for p in group["params"]
+    }
+    attention, table = model.model.layers[0].self_attn, groups[model.model.embed_tokens.weight]
+    queries = groups[attention.q_proj.weight]
+    assert queries["split_sizes"] == [attention.head_dim] * model.config.num_attention_heads
+    assert "split_sizes" not in groups[attention.o_proj.weight]
+    assert (table["use_muon"], table["lr"], table["eps"]) == (False, queries["lr"], 1e-5)
+    assert queries["eps"] == (1e-5 if name == "AdaMuon" else 1e-7)

@@ -83,6 +83,19 @@ def test_the_rounds_can_be_hyperparameters(device):
         Muon([param], ns_steps=2.5)
 
 
+def test_a_hyperparameter_may_be_a_schedule_of_coefficients(device):
+    @rule()
+    def Scheduled(p, g, *, count=3, schedule="polar_express"):
+        return p - orthogonalize(g, count, schedule)
+
+    schedules = ["polar_express", [(1.5, -0.5, 0.0), (2.0, -1.0, 0.0), CONVERGING], CONVERGING]
+    params = [torch.zeros(8, 12, device=device, requires_grad=True) for _ in schedules]
+    groups = [{"params": [p], "schedule": each} for p, each in zip(params, schedules, strict=True)]
+    step_together(Scheduled(groups))
+    for param, schedule in zip(params, schedules, strict=True):
+        torch.testing.assert_close(param.detach(), -orthogonalize(param.grad, 3, schedule))
+
+
 def test_the_other_groups_get_adamw(device):
     matrix, *others = parameters(device, shapes=[(8, 12), (8,), (30, 4)])
     optimizer = Rows([{"params": [matrix]}, {"params": others, "use_muon": False}], lr=0.02)
@@ -149,9 +162,14 @@ def with_rounds_by_branch(p, g, *, more=False):
     return p - orthogonalize(g, 6 if more else 5)
 
 
+def with_text_for_a_number(p, g, *, rate="fast"):
+    return p - rate * orthogonalize(g)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
+        (with_text_for_a_number, "default of `rate`"),
         (twice, "twice"),
         (with_a_total, "sum_over_parameters"),
         (of_rows, "parameter's shape"),
@@ -172,7 +190,7 @@ def test_what_a_rule_cannot_do(function, message):
         ("rows", (8, 4), {"split_sizes": [4, 3]}, "add up to 7"),
         ("rows", (8, 4), {"ns_steps": 3}, "can only do ns_steps=4"),
         ("rows", (8, 4), {"beta2": 0.9}, "can only do beta2=None"),
-        ("rows", (8, 4), {"algorithm": "normuon"}, "can only do beta2=None"),
+        ("rows", (8, 4), {"algorithm": "normuon"}, "cannot be followed"),
         ("rows", (8, 4), {"cautious_wd": True}, "can only do cautious_weight_decay=False"),
         ("columns", (8, 4), {"split_sizes": [4, 4]}, "a number for each column"),
         ("columns", (8, 4, 3, 3), {}, "a number for each column"),

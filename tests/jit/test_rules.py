@@ -259,7 +259,7 @@ def test_what_is_not_supported_is_named(body, message):
         (["m", "v"], lambda p, g, v, m: (p, m, v), "must take"),
         ([], lambda p, g, *, seed=1: p, "has `seed` already"),
         ([], lambda p, g, *, mode="a": p, "default of `mode`"),
-        ([], lambda p, g, *, many=(1,) * 21: p, "may have 20 numbers"),
+        ([], lambda p, g, *, many=(1,) * 21: p * sum(many), "may read 20 numbers"),
     ],
 )
 def test_bad_definitions(state, function, message):

@@ -108,6 +108,9 @@ def test_the_adamw_groups_of_muon_decay_cautiously_too():
     ("make", "message"),
     [
         (lambda p: FusedMuon(p, beta2=1.0), "beta2"),
+        (lambda p: FusedMuon(p, beta2=False), "number or None"),
+        (lambda p: FusedMuon([{"params": p, "use_muon": "false"}]), "True or False"),
+        (lambda p: extras.AdaMuon([{"params": p, "algorithm": "normuon"}]), "'adamuon' or"),
         (lambda p: FusedMuon(p, beta2="0.95"), "beta2 must be a number"),
         (lambda p: FusedMuon(p, cautious_weight_decay="false"), "True or False"),
         (lambda p: FusedAdam(p, cautious_weight_decay=True, adamw_mode=False), "decoupled"),
@@ -157,6 +160,33 @@ def test_such_a_key_is_followed_between_steps():
     assert_same(given, expected)
 
 
+def test_a_schedule_may_write_either_spelling_and_resumes():
+    def make(params, *keys):
+        return FusedMuon([{"params": [p], **own} for p, own in zip(params, keys, strict=True)], 0.1)
+
+    params, theirs = parameters(shapes=[(12, 20), (12,)]), ({"mu": 0.9}, {"algorithm": "adamw"})
+    given = make(params, *theirs)
+    expected = make(clones(params), {"momentum": 0.9}, {"use_muon": False})
+    for _ in range(2):
+        (muon, adamw), (our_muon, our_adamw) = given.param_groups, expected.param_groups
+        muon["mu"] *= 0.5
+        our_muon["momentum"] *= 0.5
+        adamw["beta2"] *= 0.75
+        our_adamw["betas"] = (our_adamw["betas"][0], our_adamw["betas"][1] * 0.75)
+        step_together(given, expected)
+        for each in (given, expected):
+            each.param_groups[0]["momentum"], each.param_groups[1]["betas"] = 0.8, (0.7, 0.6)
+        saved, given = through_a_file(given.state_dict()), make(params, *theirs)
+        given.load_state_dict(saved)
+        step_together(given, expected)
+        assert_same(given, expected)
+
+
+@pytest.mark.parametrize(("cls", "rate"), [(extras.AdaMuon, 0.003), (extras.Hyperball, 0.001)])
+def test_the_rate_of_a_rules_adamw_groups(cls, rate):
+    assert cls([{"params": parameters(), "use_muon": False}], 0.003).param_groups[0]["lr"] == rate
+
+
 @pytest.mark.parametrize(
     "keys",
     [
@@ -171,6 +201,9 @@ def test_such_a_key_is_followed_between_steps():
         {"num_heads": "3"},
         {"num_heads": 3, "split_sizes": [6, 6]},
         {"beta1": 0.9},
+        {"fallback_lr_scale": 0.1, "use_fallback": True},
+        {"per_head": True},
+        {"kind": "muon", "algorithm": "adamw"},
         {"caution": True},
         {"scale_eps": True},
     ],
@@ -236,11 +269,10 @@ def test_hyperball_keeps_each_matrix_at_its_first_norm(device):
     optimizer = extras.Hyperball([{"params": [split], "split_sizes": [16, 8]}, {"params": [zeros]}])
     norms, start = [part.norm() for part in split.detach().split([16, 8])], split.detach().clone()
     step_together(optimizer)
-    radius = zeros.detach().norm()
-    assert radius > 1
+    assert 0 < torch.linalg.matrix_norm(zeros.detach(), 2) < 1.3 * 0.01  # as Muon would move it
     step_together(optimizer, steps=50)
     torch.testing.assert_close([part.norm() for part in split.split([16, 8])], norms)
-    torch.testing.assert_close(zeros.norm(), radius)
+    assert zeros.norm() > 0.1
     assert (split - start).norm() > 0.05 * start.norm()
 
 

@@ -1,6 +1,8 @@
 """NorMuon and the rules that orthogonalise take their sums over whole matrices, on any ranks."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from fused_optim import FusedMuon
 from harness import MODES, assert_same, params_of
 from matrix_rules import CONVERGING, RULES, has_whole_columns
 from meshes import gathered, give_known_gradients, grid, offloading_here, placed_like, row, whole
+from rank_pool import DEVICE
 
 pytestmark = [pytest.mark.slow, pytest.mark.cublas, pytest.mark.compiler]
 
@@ -71,16 +74,14 @@ def with_a_group_of_plain_muon_in_the_wave():
 def with_an_error_or_no_gradient_on_one_rank():
     shared, alone = pair("rows", ON_A_ROW, row()[0])
     assert_step_alike(shared, alone)
-    before, entry = copy.deepcopy(gathered(shared)), shared.state[params_of(shared)[6]]
+    before, group = copy.deepcopy(gathered(shared)), shared.param_groups[6]
     give_known_gradients(params_of(shared), 0)
-    kept = entry["row"]
-    entry["row"] = torch.zeros(3) if dist.get_rank() == 1 else kept
-    try:
+    spoiled = {"lr": -1.0} if dist.get_rank() == 1 else {}
+    must_raise = pytest.raises((ValueError, RuntimeError), match=r"learning rate|refused")
+    # A rank on a GPU does not wait to find out.
+    expectation = must_raise if spoiled or DEVICE == "cpu" else contextlib.nullcontext()
+    with mock.patch.dict(group, spoiled), expectation:
         shared.step()
-        assert dist.get_rank() != 1  # only a rank on a GPU does not wait to find out
-    except (ValueError, RuntimeError):
-        pass
-    entry["row"] = kept
     assert_same(gathered(shared), before)
     params_of(shared)[6].grad = None
     shared.step()

@@ -278,11 +278,10 @@ def adamuon(p, x, state, o):
 
 @_muon_family
 def hyperball(p, x, state, o):
-    if not state.get("radius", p.new_zeros(())).any():
-        state["radius"] = _by_rows(p, p.norm() or x.norm())
-    if not (p.numel() and (lr := float(o["lr"]))):
-        return 0 * p
-    radius = state["radius"].flatten()[0]
+    radius = state.setdefault("radius", _by_rows(p, p.norm()))
+    if not (radius.any() and (lr := float(o["lr"]))):
+        return x
+    radius = radius.flatten()[0]
     moved = p - lr * radius * x.reshape(p.shape) / max(float(x.norm()), 1e-15)
     return (p - radius * moved / max(float(moved.norm()), 1e-15)) / lr
 

@@ -40,12 +40,21 @@ class MatrixSpec(RuleSpec):
             return otherwise if is_default else group.get(key, otherwise)
 
         # In `defaults`, betas would make OneCycleLR leave Muon's momentum alone.
-        beta2 = own("beta2", None)  # as dion spells it
-        group["betas"] = own("betas", (0.9, 0.95 if beta2 is None else beta2))
+        beta1, beta2 = own("beta1", 0.9), own("beta2", None)  # as dion spells them
+        group["betas"] = own("betas", (beta1, 0.95 if beta2 is None else beta2))
         group.setdefault("eps", 1e-8)
         group.setdefault("weight_decay", defaults.get("weight_decay", 0.0))
         if own("lr", None) is None:
-            group["lr"] = _adamw_rate({**defaults, **group})
+            group["lr"] = _adamw_rate({**self.fixed, **defaults, **group})
+        if muon_spellings.has_dions_betas(group, self):
+            group["beta1"], group["beta2"] = group["betas"]
+            self.translate(group)
+
+    def check_group(self, group: Group, index: int) -> None:
+        if isinstance(group.get("beta2"), bool):
+            raise TypeError(
+                f"beta2 of group {index} must be a number or None, not {group['beta2']}"
+            )
 
     def check_param(self, param: Tensor, group: Group, defaults: Group, what: str) -> None:
         if (options := self.schema.matrix_options(group, defaults, 0)) is None:

@@ -71,7 +71,7 @@ def translate_group(saved: Group, index: int, gets_adamw: bool) -> None:
         _translate_timms_iteration(saved, gets_adamw)
         for key in _TIMMS_KEYS:
             saved.pop(key, None)
-    elif saved.keys() >= {"mu", "algorithm"}:
+    elif saved.keys() >= {"mu", "algorithm"} and "nesterov" in saved and "eps" not in saved:
         raise ValueError(
             f"the checkpoint's group {index} is from dion, whose momentum and iteration differ "
             "from FusedMuon's. Resume with dion, or load only the model"

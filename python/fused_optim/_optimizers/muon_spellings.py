@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._options.groups import Group
 from .._options.plain_values import plain
-from .._options.rule_spec import RuleSpec
+from .._options.rule_spec import NAME_KEY, RuleSpec
 
 _RENAMED = {
     "mu": "momentum",
@@ -23,23 +23,41 @@ _CHOICES: dict[str, tuple[str, dict[Any, str]]] = {
         {"spectral_norm": "spectral_unclamped", "rms_norm": "match_rms_adamw"},
     ),
 }
-#: These leave the group once they have been followed.
+# Each with the value that asks for nothing, and what to do instead.
+_UNFOLLOWED = {
+    "fallback_lr_scale": (1, "multiply the `lr` of the AdamW groups by it"),
+    "adamw_lr": (None, "give the AdamW groups that `lr`"),
+    "per_head": (False, "give that to muon_groups, or give the group num_heads"),
+}
+#: A step looks for these.
 KEYS = frozenset([*_RENAMED, *_CHOICES, "num_heads", "beta1"])
 # These name the group's rule. They stay, because training loops choose their schedules by them.
 _RULE_KEYS = ("kind", "algorithm", "algo")
-_OTHER_RULES = {"adam", "lion", "dion", "dion2", "dion3", "nordion2", "adamuon"}
+_VARIANTS = {"adam", "lion", "dion", "dion2", "dion3", "nordion2", "adamuon", "normuon"}
 
 
 def translate(group: Group, spec: RuleSpec) -> None:
     """A hyperparameter of a traced rule keeps its own meaning."""
     theirs = {*group} - {*spec.always_saved}
-    for key in theirs.intersection(_RULE_KEYS):
+    for key in theirs & {"use_muon", "use_fallback"}:
+        if isinstance(group[key], str):
+            raise TypeError(f"a group's {key} must be True or False, not {group[key]!r}")
+    # One that says "adamw" comes first, so that the others are compared with it.
+    for key in sorted(theirs.intersection(_RULE_KEYS), key=lambda key: str(group[key]).lower()):
         _follow_rule(group, key, spec)
+    for key in theirs & _UNFOLLOWED.keys():
+        if group[key] not in (None, _UNFOLLOWED[key][0]):
+            _refuse(key, group[key], _UNFOLLOWED[key][1])
     gets_adamw = spec.falls_back(group)
-    for key in theirs & _RENAMED.keys():
-        value = group.pop(key)
-        if not (gets_adamw and key == "muon_beta2"):
-            group[_RENAMED[key]] = value
+    for key in theirs & _RENAMED.keys() - ({"muon_beta2"} if gets_adamw else set()):
+        group[_RENAMED[key]] = _newer(group, key, group.get(_RENAMED[key]))
+    if "beta1" in theirs and not gets_adamw:
+        _refuse("beta1", group["beta1"], "that is for an AdamW group, and Muon has `momentum`")
+    if "beta1" in theirs and "betas" in group:
+        if group.get("beta2") is None:
+            group["beta2"] = group["betas"][1]
+        pairs = zip(("beta1", "beta2"), group["betas"], strict=True)
+        group["betas"] = tuple(_newer(group, key, ours) for key, ours in pairs)
     for key in theirs & _CHOICES.keys():
         ours, values = _CHOICES[key]
         given = plain(group[key])
@@ -47,11 +65,6 @@ def translate(group: Group, spec: RuleSpec) -> None:
             _refuse(key, group[key], f"it can be {' or '.join(map(repr, values))}")
         group[ours] = values[given]
         del group[key]
-    if "beta1" in theirs:
-        if not gets_adamw:
-            _refuse("beta1", group["beta1"], "that is for an AdamW group, and Muon has `momentum`")
-        beta2 = group["betas"][1] if "betas" in group else group.get("beta2", 0.95)
-        group["betas"] = (group.pop("beta1"), beta2)
     if "num_heads" in theirs:
         if (heads := plain(group["num_heads"])) is not None and not gets_adamw:
             group["split_sizes"] = _rows_of_heads(group, heads)
@@ -62,16 +75,30 @@ def asks_for_normuon(group: Group) -> bool:
     return any(str(group.get(key)).lower() == "normuon" for key in _RULE_KEYS)
 
 
+def has_dions_betas(group: Group, spec: RuleSpec) -> bool:
+    """Whether a schedule may write an AdamW group's betas as two keys."""
+    return "beta1" not in spec.always_saved and ("algorithm" in group or "beta1" in group)
+
+
+def _newer(group: Group, key: str, ours: Any) -> Any:
+    """A schedule may write either spelling, so the group notes the value that both last had."""
+    theirs, note = group[key], f"{key}_as_followed"
+    last = group.get(note)
+    is_same = theirs is last or (not isinstance(theirs, Tensor) and theirs == plain(last))
+    group[key] = group[note] = value = ours if note in group and is_same else theirs
+    return value
+
+
 def _follow_rule(group: Group, key: str, spec: RuleSpec) -> None:
-    name = str(group[key]).lower()
-    if name in _OTHER_RULES:
-        _refuse(key, group[key], "a group can have 'muon', 'normuon' or 'adamw'")
-    if name == "adamw":
-        group.setdefault("use_muon", False)
-    # timm's `algo` says nothing about its AdamW groups.
-    is_named = name in ("muon", "normuon", "adamw") and key != "algo"
-    if is_named and spec.falls_back(group) != (name == "adamw"):
-        _refuse(key, group[key], "its use_muon or use_fallback says otherwise")
+    name, own = str(group[key]).lower(), spec.marks.get(NAME_KEY, "normuon").lower()
+    if name in _VARIANTS - {own}:
+        elsewhere = ". fused_optim.extras has AdaMuon" if name == "adamuon" else ""
+        _refuse(key, group[key], f"it can be 'muon', {own!r} or 'adamw' here{elsewhere}")
+    if name in ("muon", own, "adamw") and key != "algo":  # timm's says nothing of its AdamW groups
+        if group.keys().isdisjoint(("use_muon", "use_fallback")) and name == "adamw":
+            group["use_muon"] = False
+        if spec.falls_back(group) != (name == "adamw"):
+            _refuse(key, group[key], "another of its keys names another rule")
 
 
 def _rows_of_heads(group: Group, heads: object) -> list[int]:

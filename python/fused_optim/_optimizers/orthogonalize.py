@@ -67,6 +67,12 @@ def _of_tensor(x: Tensor, group: dict[str, object]) -> Tensor:
         raise RuntimeError(f"{what} requires a gradient, which the iteration lacks: detach it")
     direction = x.detach().to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
     call = _C.Orthogonalization(_C.MUON, _DEFAULTS, thread_count())
-    call.add(direction, group, False)
+    try:
+        call.add(direction, group, False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            "orthogonalize takes `steps` and `coefficients` as a group of FusedMuon takes ns_steps "
+            f"and ns_coefficients. {error}"
+        ) from None
     call.run()
     return direction.to(x.dtype)

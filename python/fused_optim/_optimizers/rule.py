@@ -17,12 +17,12 @@ from .._options import signatures
 from .._options.argument_docs import arguments_as_in
 from .._options.common import KEYWORDS, Params
 from .._options.groups import Group, may_get_gradient
-from .._options.rule_spec import NAME_KEY, Initial, RuleSpec
+from .._options.rule_spec import NAME_KEY, Initial, RuleSpec, copy_of_number
 from .._options.settings import RankGroup
 from .._tensors import layouts, shards
 from .adam import FusedAdam
 from .base import FusedOptimizer
-from .matrix_spec import FIX, MatrixSpec
+from .matrix_spec import FIX, MatrixSpec, rounds_in
 from .muon import FusedMuon
 from .rule_states import LEVELS, RESERVED, State, check_shared, read_states, shared_state
 
@@ -137,10 +137,18 @@ def like_adam(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
     return arguments_as_in(FusedAdam)(cls)
 
 
-def like_muon(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
-    """For a rule whose hyperparameters have the ranges of FusedMuon's, and its keywords."""
-    cls._spec.schema.take_ranges_of(_C.MUON)
-    return arguments_as_in(FusedMuon)(cls)
+def like_muon(gain: str | None = None) -> Callable[[type[RuleOptimizer]], type[RuleOptimizer]]:
+    """For a rule whose hyperparameters have the ranges of FusedMuon's, and its keywords.
+
+    `gain` is the `adjust_lr_fn` that its update amounts to, which sets the AdamW groups' rate.
+    """
+
+    def decorate(cls: type[RuleOptimizer]) -> type[RuleOptimizer]:
+        cls._spec.schema.take_ranges_of(_C.MUON)
+        cls._spec = dataclasses.replace(cls._spec, fixed={**cls._spec.fixed, "adjust_lr_fn": gain})
+        return arguments_as_in(FusedMuon)(cls)
+
+    return decorate
 
 
 def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[RuleOptimizer]:
@@ -153,7 +161,10 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
     usual = {each.name: each.default for each in own}
     shared = {name: each for name, each in states.items() if not LEVELS[each.shape]}
     check_shared(shared, usual)
-    options = [option for each in own for option in _options_of(each)]
+    # Such a default can be only for `orthogonalize`. Until that is known, it is taken as a number.
+    schedules = [key for key, value in usual.items() if isinstance(value, str) or rounds_in(value)]
+    numeric = [each.replace(default=0.5) if each.name in schedules else each for each in own]
+    options = [option for each in numeric for option in _options_of(each)]
     options += [(name, -1, 0, False) for name in shared]
     nodes = [Node(f"option {at}", is_tensor=key in shared) for at, (key, *_) in enumerate(options)]
     inputs: dict[str, Any] = {"step": source.STEP} if len(own) < len(keywords) else {}
@@ -166,7 +177,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         for name, each in states.items()
     ]
     by_ndim, refusals, sharing, places, stored, iteration = programs.programs_of(
-        function, buffers, inputs, usual
+        function, buffers, inputs, usual | dict.fromkeys(schedules, 0.5)
     )
     constants, keys = iteration or ({}, {})
     if len(places) > _C.MAX_OWN_OPTIONS:
@@ -176,6 +187,12 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
             f"and the shared state, not {len(places) - taken}"
         )
     placed = [(*option, places.get(node, -1)) for option, node in zip(options, nodes, strict=True)]
+    # The iteration checks its own arguments, unless the kernels read them too.
+    only_its_own = {*keys.values()} - {key for key, *_, place in placed if place >= 0}
+    placed = [each for each in placed if each[0] not in only_its_own]
+    for each in own:
+        if each.name not in only_its_own:
+            _options_of(each)  # raises for any of the schedules
 
     name = getattr(function, "__name__", "Rule")
     members = {
@@ -256,7 +273,7 @@ def _constructor(
         values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
         for name, state in shared.items():
             start = values[state.init] if isinstance(state.init, str) else float(state.init)
-            values[name] = start.item() if isinstance(start, Tensor) else start
+            values[name] = copy_of_number(start)
         FusedOptimizer.__init__(given.pop("self"), given.pop("params"), given, **values)
 
     vars(__init__)["__signature__"] = signature

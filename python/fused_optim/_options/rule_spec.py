@@ -17,6 +17,11 @@ NAME_KEY = "rule_name"
 Initial = float | Callable[[Tensor], Tensor]
 
 
+def copy_of_number(value: Any) -> Any:
+    """A scheduler or a graph may overwrite a tensor. What is no number is left to the schema."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
 class Lookalike(NamedTuple):
     """Another optimizer whose checkpoint no single key gives away, but a set of them does."""
 
@@ -154,8 +159,7 @@ class RuleSpec:
         """Gives shared state the values of the group's options that it starts as."""
         for key, option in self.shared.starts.items() if self.shared else ():
             if option in group:
-                value = group[option]  # a scheduler or a graph may overwrite a tensor
-                group[key] = value.item() if isinstance(value, Tensor) else value
+                group[key] = copy_of_number(group[option])
 
     def initial_values(self, group: Group, defaults: Group) -> Mapping[str, Initial]:
         """Of the buffers that do not start at zero."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ... import FusedAdafactor, muon_groups
+from ... import FusedAdafactor, FusedMuon, muon_groups
 from ..._conversion.blueprint import Blueprint
 from ..._conversion.overruling import overrule
 from ..._optimizers.base import FusedOptimizer, spec_of
@@ -81,12 +81,20 @@ def divided_for_muon(
     for_muon = [g for g in muon_groups(model, per_head=per_head, **adamw) if "use_muon" not in g]
     kinds = {id(param): at for at, group in enumerate(for_muon) for param in group.pop("params")}
     adamw = {key: value for key, value in adamw.items() if key != "legacy_groups"}
-    keywords = _without_adams(blueprint.keywords)
-    if "adjust_lr_fn" in inspect.signature(blueprint.cls).parameters:
+    accepted = inspect.signature(blueprint.cls).parameters
+    # FusedMuon's own `eps` is the least norm, but that of a rule is taken to be like Adam's.
+    shares_eps = "eps" in accepted and not issubclass(blueprint.cls, FusedMuon)
+    only_adams = {"betas"} if shares_eps else {"betas", "eps"}
+
+    def without_adams(options: Mapping[str, Any]) -> Group:
+        return {key: value for key, value in options.items() if key not in only_adams}
+
+    keywords = without_adams(blueprint.keywords)
+    if "adjust_lr_fn" in accepted:
         # With this gain, Muon's matrices take the learning rate that suits the AdamW groups.
         keywords.setdefault("adjust_lr_fn", "match_rms_adamw")
     groups = [
-        {**keys, **_without_adams(part)}
+        {**keys, **without_adams(part)}
         for kind, keys in enumerate(for_muon)
         for part in _parts(blueprint.groups, kinds, kind)
     ]
@@ -107,10 +115,6 @@ def divided_for_muon(
             "the scheduler to the Trainer, or make the FusedMuon yourself, with muon_groups"
         )
     return dataclasses.replace(blueprint, keywords=keywords, groups=groups + others)
-
-
-def _without_adams(options: Mapping[str, Any]) -> Group:
-    return {key: value for key, value in options.items() if key not in ("betas", "eps")}
 
 
 def _parts(groups: list[Group], kinds: Mapping[int, int], wanted: int | None) -> Iterator[Group]:
