@@ -49,11 +49,11 @@ void define_shards(py::module_& module) {
 void define_step(py::module_& module) {
   py::class_<PlanInputs>(module, "PlanInputs", py::module_local())
       .def(py::init<const Schema*, py::list, py::dict, py::object, py::object, py::object,
-                    const StateLocations*, py::object, ShardGeometries*, py::object, py::frozenset,
-                    py::object, int, std::unordered_map<u64, int>>(),
+                    py::object, const StateLocations*, py::object, ShardGeometries*, py::object,
+                    py::frozenset, py::object, int, std::unordered_map<u64, int>>(),
            "schema"_a, "groups"_a, "defaults"_a, "state"_a, "gradients"_a, "host_memory_of"_a,
-           "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a, "keys_to_adopt"_a,
-           "adopt"_a, "threads"_a, "blocks"_a);
+           "unwrapped"_a, "locations"_a, "sharded_type"_a, "geometries"_a, "resolve"_a,
+           "keys_to_adopt"_a, "adopt"_a, "threads"_a, "blocks"_a);
   py::class_<JudgeInputs>(module, "JudgeInputs", py::module_local())
       .def(py::init<int, py::object, py::object, double, py::object, py::object, py::object>(),
            "gpu"_a, "skipped_steps"_a, "history"_a, "deviations"_a, "norm"_a, "loss_scale"_a,

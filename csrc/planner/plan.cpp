@@ -56,7 +56,8 @@ std::vector<std::int64_t> whole_shape(py::handle param, const View& weights) {
 Plan::Plan(const PlanInputs& inputs)
     : Call(inputs.threads, count_params(inputs.groups), 6),
       locations_(inputs.locations),
-      host_memory_of_(inputs.host_memory_of) {
+      host_memory_of_(inputs.host_memory_of),
+      unwrapped_(inputs.unwrapped) {
   const Shards shards(inputs.sharded_type);
   Walk walk(inputs);
   for (auto* batch = &walk.next(); !batch->empty(); batch = &walk.next()) {
@@ -109,7 +110,12 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   StateTensors& state = parameter.state;
   if (!state.step || is_negated(param) || is_negated(grad)) return false;
   View weights, gradient;
-  if (!try_view_floats(param, weights) || !is_dense(weights)) return false;
+  py::object inner;
+  if (!try_view_floats(param, weights)) {
+    if (!try_view_floats(inner = unwrapped_(param), weights) || is_negated(inner)) return false;
+    hold(inner);
+  }
+  if (!is_dense(weights)) return false;
   py::object host_memory;
   if (!try_view_floats(grad, gradient)) {
     if (!try_view_floats(host_memory = host_memory_of_(grad), gradient)) return false;

@@ -64,9 +64,9 @@ class Plan : public Call {
   void add_shape(const Group& group, const Origin& origin, const View& weights, Axes axes,
                  const Program& program, Formats formats, Operands& tensor);
 
-  // These two are used only by the constructor.
+  // These three are used only by the constructor.
   const StateLocations* locations_;
-  py::handle host_memory_of_;
+  py::handle host_memory_of_, unwrapped_;
   std::unordered_map<const Worklist*, py::list> host_gradients_;
   std::vector<std::pair<Kind, Arrays>> described_;
   py::list params_;

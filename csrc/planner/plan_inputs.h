@@ -16,6 +16,8 @@ struct PlanInputs {
   py::object gradients;
   // host_memory_of(gradient) gives the values of one that has been offloaded, or else None.
   py::object host_memory_of;
+  // Gives the plain tensor of a parameter that wraps one, and any other parameter as it is.
+  py::object unwrapped;
   const StateLocations* locations;  // null if all state is beside its parameters
   py::object sharded_type;          // DTensor, or None if that has not been imported
   ShardGeometries* geometries;

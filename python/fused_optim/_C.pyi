@@ -302,6 +302,7 @@ class PlanInputs(_Bound):
         state: Mapping[Tensor, Any],
         gradients: Mapping[int, Tensor | None] | None,
         host_memory_of: Callable[[Tensor], Tensor | None],
+        unwrapped: Callable[[Tensor], Tensor],
         locations: StateLocations | None,
         sharded_type: type | None,
         geometries: ShardGeometries,

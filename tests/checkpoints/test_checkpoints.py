@@ -156,7 +156,8 @@ def test_a_checkpoint_of_another_optimizer_is_refused(kind):
         checkpoint = trained(other, parameters()).state_dict()
         # Lion's groups have no key that Adam's lack, so there it is the state that gives it away.
         is_like = other is LION and "exp_avg_sq" in kind.buffers
-        message = "cannot follow" if "cautious_weight_decay" in other.options else "cannot load it"
+        is_cautious = "cautious_weight_decay" in checkpoint["param_groups"][0]
+        message = "cannot follow" if is_cautious else "cannot load it"
         assert_refused(trained(kind, parameters()), checkpoint, "lacks" if is_like else message)
 
 

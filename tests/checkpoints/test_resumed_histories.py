@@ -108,9 +108,10 @@ class Histories(RuleBasedStateMachine):
     def refuse_a_step(self):
         self.give_grads()
         last = params_of(self.disturbed)[-1]
-        last.grad = torch.ones_like(last).to_sparse()
+        last.grad = torch.ones_like(last)
+        last.grad.untyped_storage().resize_(0)
         weights = snapshot(self.disturbed)["weights"]
-        with pytest.raises(RuntimeError, match="sparse"):
+        with pytest.raises(RuntimeError, match="freed"):
             self.disturbed.step()
         assert_same(snapshot(self.disturbed)["weights"], weights)
 

@@ -408,7 +408,7 @@ def test_layouts_and_dtypes(sending, compute):
 
 def test_a_sparse_gradient_gets_the_usual_error(sending):
     table = torch.nn.Embedding(9, 4, sparse=True, device=sending)
-    optimizer = SGD(table.parameters(), offload="gradients")
+    optimizer = ADAMW(table.parameters(), offload="gradients")
     table(torch.tensor([1], device=sending)).sum().backward()
     with pytest.raises(RuntimeError, match="sparse"):
         optimizer.step()

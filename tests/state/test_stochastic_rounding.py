@@ -149,8 +149,8 @@ def test_a_refused_step_uses_up_no_random_id(kind, device):
     retried = kind(params := parameters(device, torch.bfloat16), stochastic_rounding=True)
     replica = kind(clones(params), stochastic_rounding=True)
     give_grads(params)
-    params[-1].grad = params[-1].grad.to_sparse()
-    with pytest.raises(RuntimeError, match="sparse"):
+    params[-1].grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
         retried.step()
     step_together(retried, replica)
     assert_same(retried, replica)

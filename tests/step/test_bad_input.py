@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import reference
 from fused_optim import clip_grad_norm_, ops
+from fused_optim._optimizers.base import spec_of
 from fused_optim._runtime import cuda_graphs
 from harness import (
     ADAMW,
@@ -101,13 +102,22 @@ def test_complex_parameters(kind, device):
         step_together(kind(parameters(device, torch.complex64)))
 
 
-@pytest.mark.parametrize("name", ["freed", "freed view", "sparse"])
+@pytest.mark.parametrize("name", ["freed", "freed view"])
 @every_class
 def test_bad_gradients(kind, device, name):
     make, cause = UNREADABLE[name]
     param = random(SHAPE, device)
     param.grad = make(device)
     assert_group_refused(kind, device, [param], f"gradient of parameter 0 of group 1 .*{cause}")
+
+
+@pytest.mark.parametrize(
+    "kind", cases(k for k in TABLE if spec_of(k.cls).moves_unused_rows is None)
+)
+def test_sparse_gradients(kind, device):
+    param = random(SHAPE, device)
+    param.grad = random(SHAPE, device).to_sparse()
+    assert_group_refused(kind, device, [param], "gradient of parameter 0 of group 1 is sparse")
 
 
 @every_class
@@ -137,9 +147,9 @@ def test_a_parameter_listed_twice(kind, device):
 
 @every_class
 def test_errors_use_the_parameters_name(kind):
-    model = torch.nn.Sequential(torch.nn.Embedding(5, 3, sparse=True))
-    model(torch.tensor([1])).sum().backward()
-    with pytest.raises(RuntimeError, match=r"parameter 0 \('0.weight'\) of group 0 .*sparse"):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3))
+    model[0].weight.grad = freed(torch.ones(5, 3))
+    with pytest.raises(RuntimeError, match=r"parameter 0 \('0.weight'\) of group 0 .*freed"):
         kind(model.named_parameters()).step()
 
 
@@ -258,7 +268,7 @@ def test_an_instruction_set_that_cannot_run(kind, monkeypatch):
     assert_step_refused(trial, "FUSED_OPTIM_CPU_ISA is 'sse9', .* only: scalar")
 
 
-@pytest.mark.parametrize("name", UNREADABLE)
+@pytest.mark.parametrize("name", [name for name in UNREADABLE if name != "sparse"])
 def test_norms_of_bad_tensors(device, name):
     make, cause = UNREADABLE[name]
     with pytest.raises(ERRORS, match=rf"tensors\[1\] .*{cause}"):

@@ -26,6 +26,7 @@ _SPEC = _AdagradSpec(
     _C.ADAGRAD,
     (*_OWN, "foreach", "maximize", "differentiable", "fused"),
     fixed={"decoupled_weight_decay": False},
+    moves_unused_rows=("weight_decay",),
 )
 
 

@@ -25,6 +25,7 @@ _SPEC = RuleSpec(
     saved_if_not={"wd_after_momentum": False},
     fixed={"decoupled_weight_decay": False},
     uses_count=False,
+    moves_unused_rows=("momentum", "weight_decay"),
 )
 
 

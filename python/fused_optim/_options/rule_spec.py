@@ -85,6 +85,8 @@ class RuleSpec:
     regrouping_advice: str = ""
     # Where the rule leaves each tensor's trust ratio, among the sums over whole tensors.
     ratio_slot: int | None = None
+    # Given if it takes sparse gradients: the options under which a zero gradient changes something.
+    moves_unused_rows: tuple[str, ...] | None = None
     shared: SharedState | None = None
     # The first sums over whole tensors are added up over all parameters, each in some exchange,
     # and perhaps within each group.

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._runtime.torch_internals import awaited
-from .._tensors import shards
+from .._tensors import shards, wrappers
 
 
 def needs_collectives(param: Any, grad: Any) -> bool:
@@ -33,7 +33,7 @@ def local_gradient(param: Any, grad: Any, what: str) -> Tensor:
         if getattr(grad, "device_mesh", None) != param.device_mesh:
             raise ValueError(f"{what} is a DTensor, but its gradient is not one on the same mesh")
         grad = shards.local_part(grad)
-    local: Tensor = awaited(grad)
+    local: Tensor = wrappers.inner(awaited(grad))
     return local
 
 

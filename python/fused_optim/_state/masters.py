@@ -28,7 +28,7 @@ def write(param: Tensor, master: Tensor | None, value: Tensor) -> None:
         weights, stored = (torch.empty_like(plain, dtype=each.dtype) for each in (param, master))
         _C.encode_weights(plain, weights, stored, thread_count())
         shards.local_part(master).copy_(stored)
-    shards.local_part(param).data.copy_(weights)
+    shards.part_to_write(param).data.copy_(weights)
     torch.autograd.graph.increment_version(param)
 
 

@@ -9,7 +9,7 @@ from .. import _C
 from .._options.groups import Group
 from .._options.tables import Tables
 from .._runtime import cuda_graphs
-from .._tensors import shards
+from .._tensors import shards, wrappers
 from . import checks, formats
 from .builder import Builder, Entry
 from .counts import UNSTARTED, StepCounts, count_on_cpu
@@ -45,6 +45,8 @@ class StateStore:
         entry = live = tables.state.get(param, {})
         schema = self._spec.schema.for_group(group)
         if isinstance(live, dict):
+            if not (live or cuda_graphs.is_running()):
+                wrappers.check(shards.shard_of(param), what)
             entry = formats.without_replaced(live, schema.buffers)
         precision = self.precision_of(group, tables)
         checks.check_entry(entry, param, schema, precision, self._counts.is_needed(group), what)

@@ -102,6 +102,6 @@ def overwrite(params: list[Tensor], weights: Iterable[Tensor]) -> None:
     with interrupts.deferred():
         torch_internals.drop_gathered_weights(params)
         for param, values in zip(params, weights, strict=True):
-            shards.local_part(param).data.copy_(values)
+            shards.part_to_write(param).data.copy_(values)
         torch.autograd.graph.increment_version(params)
         torch.clear_autocast_cache()

@@ -252,7 +252,8 @@ class Core:
             fixed = {"caution": False}
         else:
             fixed = {**dict.fromkeys(_CAUTIOUS_KEYS, False), **spec.fixed}
-        for key in (fixed.keys() & group.keys()) - {*spec.always_saved, *spec.saved_if_not}:
+        followed = {*spec.always_saved, *spec.saved_if_not, *spec.foreign_keys}
+        for key in (fixed.keys() & group.keys()) - followed:
             has_no_effect = key == "decoupled_weight_decay" and not group["weight_decay"]
             if (group[key] or None) != (fixed[key] or None) and not has_no_effect:
                 raise ValueError(

@@ -6,7 +6,7 @@ from .. import _C
 from .._options.groups import shared_memory_error
 from .._options.tables import Tables
 from .._runtime.threads import thread_count
-from .._tensors import host_gradient, overlap, shards
+from .._tensors import host_gradient, overlap, shards, wrappers
 from .._weights.weight import Weight
 from .core import Core
 from .request import StepRequest
@@ -47,6 +47,7 @@ def plan_step(
             tables.state,
             request.gradients,
             host_gradient.memory_of,
+            wrappers.for_writing,
             core.placement.locations,
             shards.sharded_type(),
             core.geometries,

@@ -1,5 +1,6 @@
 """The slow path of a step, for parameters that the kernels cannot take as they stand."""
 
+import torch
 from torch import Tensor
 
 from .. import _C
@@ -11,6 +12,7 @@ from .._state.builder import Entry
 from .._state.random_ids import RandomIds
 from .._state.store import Staged
 from .._tensors import host_gradient, layouts, shards
+from . import sparse
 from .core import Core
 from .request import StepRequest
 
@@ -37,12 +39,24 @@ class Resolver:
         param, what = group["params"][index], describe(group, group_index, index)
         core.spec.check_param(param, group, self.tables.defaults, what)
 
-        local = shards.local_part(param)
+        local = shards.part_to_write(param)
         layouts.check_writable(local, what, core.placement.takes_any_device)
         grad = gradients.local_gradient(param, self._gradient_of(param), what)
-        _check_gradient(local, grad, f"the gradient of {what}")
-        may_be_random = core.store.precision_of(group, self.tables).may_be_random
-        weights = self._stand_ins.of(local, geometry.kernel_strides(param, may_be_random))
+        precision, rows = core.store.precision_of(group, self.tables), None
+        if getattr(grad, "layout", None) == torch.sparse_coo:
+            grad = sparse.summed(core, local, grad, f"the gradient of {what}")
+            _check_likeness(local, grad, f"the gradient of {what}")
+            if sparse.leaves_other_rows(core, param, group, precision):
+                rows, grad = grad.indices(), grad.values()
+            else:
+                grad = grad.to_dense()
+        else:
+            _check_gradient(local, grad, f"the gradient of {what}")
+        if rows is None:
+            strides = geometry.kernel_strides(param, precision.may_be_random)
+            weights = self._stand_ins.of(local, strides)
+        else:
+            weights = self._stand_ins.of_rows(local, rows)
         with gpu_room.explaining(core.store, self.tables, param, self._staged):
             staged = core.store.stage(param, group, self.tables, self._random_ids, what)
         grad = _conformed(grad, weights)
@@ -51,7 +65,11 @@ class Resolver:
             grad = grad if meets_state and host_gradient.is_whole(grad) else grad.clone()
         if staged.replaces is not None:
             self._staged.append(staged)
-        state = {key: layouts.as_real(shards.local_part(v)) for key, v in staged.built.items()}
+        state = {key: shards.local_part(value) for key, value in staged.built.items()}
+        if rows is not None:
+            arrays = state.keys() - formats.COUNTERS
+            state |= {key: self._stand_ins.of_rows(state[key], rows) for key in arrays}
+        state = {key: layouts.as_real(value) for key, value in state.items()}
         weights, grad = layouts.as_real(weights), layouts.as_real(grad)
         return weights, grad, state, param.is_complex(), staged.location.route
 
@@ -90,6 +108,10 @@ def _check_gradient(weights: Tensor, grad: Tensor, what: str) -> None:
     else:
         layouts.check_readable(grad, what, anywhere=True)
     layouts.check_floating(grad, what)
+    _check_likeness(weights, grad, what)
+
+
+def _check_likeness(weights: Tensor, grad: Tensor, what: str) -> None:
     for name, given, expected in (
         ("shape", tuple(grad.shape), tuple(weights.shape)),
         ("device", grad.device, weights.device),

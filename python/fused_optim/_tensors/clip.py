@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.entry import entry_point
-from . import host_gradient, list_ops, results, shards
+from . import host_gradient, layouts, list_ops, results, shards
 from .host_gradient import HostGradient
 
 
@@ -24,7 +24,7 @@ def clip_grad_norm_(
     """torch.nn.utils.clip_grad_norm_, in one pass to measure and, if needed, one to scale.
 
     Returns the norm before clipping: float32 even for 16-bit gradients, float64 if the first
-    gradient is.
+    gradient is. Gradients may be sparse.
 
     Args:
         parameters: the tensors whose gradients are clipped together.
@@ -70,9 +70,24 @@ def clip_grad_norm_(
             "cannot be clipped. Pass error_if_nonfinite=False to scale by it anyway"
         )
     if limit < math.inf:
-        scale = _scale_one_by_one if has_host_gradients else _scale
-        scale(grads, (limit / (norm + 1e-6)).clamp_(max=1.0), describe)
+        factor = (limit / (norm + 1e-6)).clamp_(max=1.0)
+        if has_host_gradients:
+            _scale_one_by_one(_values_to_scale(params), factor, describe)
+        else:
+            try:
+                _scale(grads, factor, describe)
+            except layouts.SparseError:  # looking for those first would cost every other caller
+                _scale(_values_to_scale(params), factor, describe)
     return norm.to(torch.promote_types(grads[0].dtype.to_real(), torch.float32))
+
+
+def _values_to_scale(params: list[Tensor]) -> list[Tensor]:
+    """A sparse gradient is replaced by a copy, since autograd lets several share their values."""
+    for param in dict.fromkeys(params):
+        if (grad := param.grad) is not None and grad.is_sparse:
+            param.grad = grad.detach().coalesce().clone()
+    grads = (param.grad for param in params)
+    return [grad.values() if grad.is_sparse else grad for grad in grads if grad is not None]
 
 
 def _total_norm(grads: list[Tensor], order: float, describe: list_ops.Describe) -> Tensor:

@@ -14,6 +14,10 @@ _HAS_TORCHS_VENDOR = bool(torch.version.hip) == (_C.GPU_PLATFORM == "HIP")
 NATIVE_DEVICES = ("cpu", "cuda") if _HAS_TORCHS_VENDOR else ("cpu",)
 
 
+class SparseError(RuntimeError):
+    """A tensor of layout sparse_coo, for a caller that can do something about that."""
+
+
 def is_native(tensor: Tensor) -> bool:
     return tensor.device.type in NATIVE_DEVICES
 
@@ -34,7 +38,8 @@ def check_readable(tensor: object, what: str, anywhere: bool = False) -> None:
         raise TypeError(f"{what} is a {type(tensor).__name__}; expected a plain tensor{remedy}")
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "a nested tensor" if tensor.is_nested else f"of layout {tensor.layout}"
-        raise RuntimeError(f"{what} is {kind}; sparse and other such tensors are not supported")
+        error = SparseError if tensor.is_sparse else RuntimeError
+        raise error(f"{what} is {kind}; sparse and other such tensors are not supported")
     if tensor.is_meta:
         raise ValueError(f"{what} is on the meta device; expected cpu or cuda")
     if not (anywhere or is_native(tensor)):
@@ -129,9 +134,10 @@ class StandIns:
 
     def __init__(self) -> None:
         self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._rows: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._pairs)
+        return bool(self._pairs or self._rows)
 
     def of(self, tensor: Tensor, strides: Sequence[int] | None = None) -> Tensor:
         """The tensor itself if the kernels can write it in place, and otherwise its stand-in.
@@ -146,7 +152,15 @@ class StandIns:
         self._pairs.append((tensor, stand_in.copy_(tensor.detach())))
         return self._pairs[-1][1]
 
+    def of_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        """A stand-in for the part of the tensor that a coalesced sparse tensor's indices name."""
+        index = tuple(indices.to(tensor.device))
+        self._rows.append((tensor, index, tensor.detach()[index].resolve_conj().contiguous()))
+        return self._rows[-1][2]
+
     def write_back(self) -> None:
+        for original, index, stand_in in self._rows:
+            original.data[index] = stand_in
         for original, stand_in in self._pairs:
             original.data.copy_(stand_in)
 

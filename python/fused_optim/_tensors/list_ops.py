@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 
 from .. import _C
@@ -24,6 +25,10 @@ def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.List
 
     def resolve(index: int) -> tuple[Tensor, Tensor]:
         tensor = awaited(tensors[index])
+        if getattr(tensor, "is_sparse", False) and order >= 0:  # its zeros then add nothing
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            layouts.check_floating(tensor, describe(index))
+            tensor = tensor.detach().to(wide).coalesce().values()
         layouts.check_readable(tensor, describe(index))
         layouts.check_floating(tensor, describe(index))
         if tensor.is_complex() and order != 2:

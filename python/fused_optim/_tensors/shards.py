@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._runtime import torch_internals
 from .._runtime.torch_internals import LOCAL_TENSOR, SPEC
+from . import wrappers
 
 _Indices = TypeVar("_Indices", range, Sequence[int])
 
@@ -48,7 +49,17 @@ def cuts_of(spec: Any) -> list[Cut]:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's shard of a DTensor. Anything else is returned as it is."""
+    """This rank's shard of a DTensor, without any wrapper. Anything else is returned as it is."""
+    return wrappers.inner(shard_of(tensor))
+
+
+def part_to_write(param: Tensor) -> Tensor:
+    """As `local_part`, for weights that are about to change."""
+    part: Tensor = wrappers.for_writing(shard_of(param))
+    return part
+
+
+def shard_of(tensor: Any) -> Any:
     return getattr(tensor, LOCAL_TENSOR) if is_sharded(tensor) else tensor
 
 
