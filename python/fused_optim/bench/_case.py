@@ -28,6 +28,8 @@ class Case:
     dtype: torch.dtype = torch.float32
     grad_offset: int = 0
     tolerance: float = 1e-5
+    # The peers whose result is meant to differ, and is not checked.
+    variants: tuple[str, ...] = ()
     by_default: bool = True
     # Which of a workload's shapes it takes.
     select: Callable[[Shapes], Shapes] = list

@@ -24,10 +24,18 @@ def _case(
     title: str,
     contenders: dict[str, Contender],
     expected: Callable[[list[Tensor]], Iterable[Tensor]],
+    variants: tuple[str, ...] = (),
 ) -> Case:
     # A step moves the weights by about their size, along a direction made in bfloat16.
     return Case(
-        title, 28, contenders, expected, tolerance=0.05, by_default=False, select=hidden_matrices
+        title,
+        28,
+        contenders,
+        expected,
+        tolerance=0.05,
+        variants=variants,
+        by_default=False,
+        select=hidden_matrices,
     )
 
 
@@ -96,6 +104,7 @@ CASES = {
             OURS: _normuon,
         },
         _normuon_result,
+        variants=("dion gram", "nanochat"),  # other coefficients, and further steps
     ),
     "normuon-rule": _case(
         "NorMuon with cautious decay, as a @rule",

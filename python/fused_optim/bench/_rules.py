@@ -51,9 +51,10 @@ def AdafactorRule(
     return p - (rate * update + lr * weight_decay * p), row, column, variance
 
 
-# The schedule of Amsel et al. (2025) for five rounds, with the margin that dion and nanochat take.
+# The schedule of Amsel et al. (2025) for five rounds, with dion's margin. dion also divides
+# the first round's input by 1.02.
 POLAR_EXPRESS = (
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (8.156554524902461 / 1.02, -22.48329292557795 / 1.02**3, 15.878769915207462 / 1.02**5),
     (4.042929935166739, -2.808917465908714, 0.5000178451051316),
     (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
     (3.285753657755655, -2.3681294933425376, 0.46449024233003106),

@@ -77,7 +77,7 @@ def _start(row: Row, name: str, case: Case, data: Data, expected: list[Tensor]) 
         row.notes.append(f"{name} did not run: {str(error).partition(os.linesep)[0][:120]}")
         return None
     wrong_by = _expected.error(case.outcome(data.params, returned), expected)
-    if not wrong_by <= case.tolerance:
+    if not (wrong_by <= case.tolerance or name in case.variants):
         complaint = f"{name} is wrong by {wrong_by:.1e} in {row.case} on {row.workload}"
         if name == OURS:
             raise WrongResult(complaint)
