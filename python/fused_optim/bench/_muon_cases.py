@@ -18,6 +18,8 @@ from ._workloads import hidden_matrices
 _MUON: dict[str, Any] = {"lr": 0.5, "weight_decay": 0.01}
 # dion's iteration and gain, which it does not let its caller change.
 _DIONS: dict[str, Any] = {"ns_coefficients": POLAR_EXPRESS, "adjust_lr_fn": "spectral_unclamped"}
+# Those steeper polynomials magnify the rounding more than Muon's usual one does.
+_OF_POLAR_EXPRESS = 0.1
 
 
 def _case(
@@ -25,6 +27,7 @@ def _case(
     contenders: dict[str, Contender],
     expected: Callable[[list[Tensor]], Iterable[Tensor]],
     variants: tuple[str, ...] = (),
+    tolerance: float = 0.05,
 ) -> Case:
     # A step moves the weights by about their size, along a direction made in bfloat16.
     return Case(
@@ -32,7 +35,7 @@ def _case(
         28,
         contenders,
         expected,
-        tolerance=0.05,
+        tolerance=tolerance,
         variants=variants,
         by_default=False,
         select=hidden_matrices,
@@ -105,10 +108,12 @@ CASES = {
         },
         _normuon_result,
         variants=("dion gram", "nanochat"),  # other coefficients, and further steps
+        tolerance=_OF_POLAR_EXPRESS,
     ),
     "normuon-rule": _case(
         "NorMuon with cautious decay, as a @rule",
         {"built-in": _normuon, OURS: lambda params: NorMuonRule(params, **_MUON).step},
         _normuon_result,
+        tolerance=_OF_POLAR_EXPRESS,
     ),
 }
