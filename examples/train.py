@@ -17,6 +17,14 @@ import fused_optim
 Optimizers = list[torch.optim.Optimizer]
 Make = Callable[[GPT], Optimizers]
 MUON: dict[str, Any] = {"lr": 0.01, "weight_decay": 0.01}
+# Polar Express with dion's margin of safety, which is narrower than that of "polar_express".
+DIONS_ROUNDS = [
+    (7.9966, -21.1865, 14.3819),
+    (4.0429, -2.8089, 0.5000),
+    (3.8917, -2.7725, 0.5061),
+    (3.2858, -2.3681, 0.4645),
+    (2.3465, -1.7098, 0.4232),
+]
 
 
 def contenders(name: str, on_gpu: bool) -> list[Make]:
@@ -48,7 +56,7 @@ def torchs_muon(model: GPT) -> Optimizers:
 
 
 def our_normuon(model: GPT) -> Optimizers:
-    as_in_dion = {"ns_coefficients": "polar_express", "adjust_lr_fn": "spectral_unclamped"}
+    as_in_dion = {"ns_coefficients": DIONS_ROUNDS, "adjust_lr_fn": "spectral_unclamped"}
     groups = fused_optim.muon_groups(model, lr=1e-3)
     options = {"beta2": 0.95, "cautious_weight_decay": True, **as_in_dion, **MUON}
     return [fused_optim.FusedMuon(groups, **options)]

@@ -106,7 +106,7 @@ def test_the_other_rows_are_not_touched(device, cls, options):
     with Largest() as largest:
         clip_grad_norm_([table], 2.0)
         optimizer.step()
-    assert 0 < largest.elements <= 12 * 8
+    assert 0 < largest.elements < len(table)  # a GPU's workspace counts too, in bytes
     assert_same(table[9:], before[9:])
     assert not torch.equal(table[:9], before[:9])
 
