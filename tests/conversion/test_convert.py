@@ -1,5 +1,6 @@
 """`convert`, beside the optimizers that it takes."""
 
+import collections
 import copy
 import functools
 import gc
@@ -353,3 +354,88 @@ def test_adafactor_itself_loads_the_checkpoint_of_transformers():
     ours.load_state_dict(through_a_file(theirs.state_dict()))
     step_together(theirs, ours)
     torch.testing.assert_close(params_of(ours), params)
+
+
+def pushed_sgd(**options):
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.tensor([100.0])
+    return weight, torch.optim.SGD([weight], lr=1.0, **options)
+
+
+def test_a_step_that_was_kept_from_before_raises():
+    weight, old = pushed_sgd()
+    step, seen = old.step, []
+    new = convert(old, max_grad_norm=1.0)
+    with pytest.raises(RuntimeError, match="has kept its `step`"):
+        step()
+    old.register_step_pre_hook(lambda optimizer, *_: seen.append(optimizer))
+    old.step()
+    assert seen == [new]
+    assert weight.item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda old: pickle.loads(pickle.dumps(old))])
+def test_a_copy_of_the_original_has_the_options(twin_of):
+    weight, old = pushed_sgd()
+    new = convert(old, max_grad_norm=1.0)
+    twin, twin_of_new = twin_of([old, new])
+    [own] = params_of(twin)
+    own.grad = weight.grad
+    twin.step()
+    assert twin is twin_of_new
+    assert (own.item(), weight.item()) == pytest.approx((-1, 0))
+
+
+@pytest.mark.parametrize("stepped", [0, 1])
+@pytest.mark.parametrize("assigned", [0, 1])
+def test_tables_that_are_assigned_to_either_object_reach_both(assigned, stepped):
+    weight, old = pushed_sgd(momentum=0.5)
+    old.step()
+    both = old, convert(old)
+    both[assigned].param_groups = [{**old.param_groups[0], "lr": 0.25}]
+    both[assigned].state = collections.defaultdict(dict)
+    both[stepped].step()
+    assert weight.item() == -125
+    assert both[0].param_groups is both[1].param_groups
+    assert both[0].state is both[1].state
+
+
+def test_the_state_stays_the_same_object():
+    weight, old = pushed_sgd(momentum=0.5)
+    old.step()
+    state, new = old.state, convert(old)
+    state.clear()
+    new.step()
+    assert weight.item() == -200
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize(
+    ("path", "options", "keys"),
+    [
+        COMPILED("optimi.StableAdamW", {}, {"beta1": 0.25}),
+        COMPILED("optimi.StableAdamW", {}, {"beta2": 0.25}),
+        (BNB + "SGD", {"momentum": 0.9}, {"betas": (0.25, 0)}),
+    ],
+)
+def test_the_originals_keys_are_followed_afterwards(path, options, keys, is_added):
+    start = clones(params := parameters(shapes=SHAPES))
+    sets = params, clones(params)
+    theirs, given = (class_at(path)(each[:1], lr=0.01, **options) for each in sets)
+    for optimizer, each in zip((theirs, ours := convert(given)), sets, strict=True):
+        optimizer.add_param_group({"params": each[1:], **(keys if is_added else {})})
+        optimizer.param_groups[0].update({} if is_added else keys)
+    step_together(theirs, ours, steps=4)
+    assert_near(ours, theirs, start, EXACT)
+
+
+@pytest.mark.compiler
+def test_an_originals_key_that_we_cannot_follow_raises_afterwards():
+    ours = convert(class_at("optimi.StableAdamW")(parameters(), lr=0.01))
+    with pytest.raises(ValueError, match="decouple_lr=True"):
+        ours.add_param_group({"params": parameters(), "decouple_lr": True})
+    ours.param_groups[0]["decouple_lr"] = True
+    with pytest.raises(ValueError, match="decouple_lr=True"):
+        step_together(ours)

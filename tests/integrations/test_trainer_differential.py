@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import operator
 import re
 import sys
 from unittest import mock
@@ -310,6 +311,34 @@ def test_an_optimizer_that_is_assigned_during_a_run_is_clipped_for(tmp_path):
     (stock := trainer_of(tmp_path, cls=GoesOnWithSgd)).train()
     ours = trained(trainer_of(tmp_path, cls=GoesOnWithSgd))
     torch.testing.assert_close(weights_of(ours), weights_of(stock), rtol=0, atol=2e-6)
+
+
+def test_an_optimizer_that_is_assigned_during_a_run_cannot_lose_the_options(tmp_path):
+    with pytest.raises(RuntimeError, match="replaced during the run"):
+        trained(trainer_of(tmp_path, cls=GoesOnWithSgd), skip_nonfinite=True)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [("optimizer", "step"), ("optimizer.optimizer", "step"), ("model", "zero_grad")],
+)
+def test_a_patched_method_sees_clipped_gradients(tmp_path, owner, name):
+    class Patches(Trainer):
+        def training_step(self, *args, **kwargs):
+            patched = operator.attrgetter(owner)(self)
+            stock = getattr(patched, name)
+
+            def look(*given):
+                norm = torch.nn.utils.get_total_norm(gradients_of(self.model))
+                self.state.log_history.append({"seen": norm.item()})
+                stock(*given)
+
+            if stock.__name__ != "look":
+                setattr(patched, name, look)
+            return super().training_step(*args, **kwargs)
+
+    stock, _ = assert_follows_the_stock_trainer(lambda: trainer_of(tmp_path, cls=Patches))
+    assert logged(stock, "seen") == pytest.approx([stock.args.max_grad_norm] * 4, rel=1e-4)
 
 
 class ResumesOnlyTheSchedule(Trainer):

@@ -22,6 +22,8 @@ class Translation:
 
     group: Callable[[Group], None] = lambda group: None
     entry: Callable[[Entry, Tensor], None] = lambda entry, param: None
+    # The keys that `group` deals with, which a program may go on to write after the conversion.
+    keys: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Blueprint:
             )
         if self.translation:  # so that the other library's checkpoints load too
             new.register_load_state_dict_pre_hook(functools.partial(_translate, self.translation))
+            core_of(new).follow_spellings(self.translation.keys, self.translation.group)
         if self.state:
             self._load_state(new)
         succession.hand_over(old, new)

@@ -70,9 +70,9 @@ def of_bitsandbytes(optimizer: Any) -> dict[str, Any]:
 
 def _sgd_group(group: Group) -> None:
     """Its kernel reads neither the dampening, which is the second of `betas`, nor `eps`."""
-    if "betas" in group and group.get("eps") == 0:
+    if "betas" in group and group.get("eps", 0) == 0:
         group["momentum"] = group.pop("betas")[0]
-        del group["eps"]
+        group.pop("eps", None)
 
 
 def _adagrad_group(group: Group) -> None:
@@ -88,7 +88,7 @@ def _naming(*names: str | tuple[str, ...]) -> Any:
     return functools.partial(bitsandbytes.rename, names=names, what="a parameter")
 
 
-BNB_SGD = Translation(_sgd_group, _naming("momentum_buffer"))
+BNB_SGD = Translation(_sgd_group, _naming("momentum_buffer"), ("betas",))
 BNB_ADAGRAD = Translation(_adagrad_group, _naming("sum"))
 BNB_ADEMAMIX = Translation(_ademamix_group, _naming(("exp_avg", "exp_avg_slow"), "exp_avg_sq"))
 
@@ -114,12 +114,15 @@ TORCHAO = Translation(entry=_torchao_entry)
 ADAFACTOR = Translation(from_transformers)
 
 
+_OPTIMI_BETAS, _OPTIMI_MODES = ("beta1", "beta2"), ("decouple_lr", "gradient_release")
+
+
 def _optimi_group(group: Group) -> None:
-    for key in ("decouple_lr", "gradient_release"):
+    for key in _OPTIMI_MODES:
         if group.get(key):
             _refuse("optimi's optimizer", key, group[key])
-    if "beta1" in group:
-        group["betas"] = group.pop("beta1"), group.pop("beta2")
+    if not group.keys().isdisjoint(_OPTIMI_BETAS):
+        group["betas"] = tuple(map(group.pop, _OPTIMI_BETAS, group.get("betas", (None, None))))
         group["triton"] = False  # else its hook would add to our state after each load
 
 
@@ -129,7 +132,7 @@ def _optimi_entry(entry: Entry, param: Tensor) -> None:
         entry.pop(key, None)
 
 
-OPTIMI = Translation(_optimi_group, _optimi_entry)
+OPTIMI = Translation(_optimi_group, _optimi_entry, _OPTIMI_BETAS + _OPTIMI_MODES)
 
 
 def of_apex_or_deepspeed(optimizer: Any) -> dict[str, Any]:

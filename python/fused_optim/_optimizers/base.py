@@ -31,7 +31,7 @@ from .._step.request import Scaling, StepRequest
 from .._step.statistics import Statistics
 from .._step.statistics import read as read_statistics
 from .._step.step import take_step
-from . import accelerate_wrapper, torch_scalers
+from . import accelerate_wrapper, predecessor, torch_scalers
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -199,6 +199,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values, in the formats that they have."""
+        predecessor.follow(self)
         self._core.check_access("state_dict")
         if reason := self._core.status.unfinished:
             warnings.warn(f"This state is not whole: {reason}", stacklevel=2)
@@ -349,7 +350,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         def __setattr__(self, name: str, value: object) -> None:
             if name == "statistics" and isinstance(value, bool):
                 raise AttributeError("statistics is a method. Set collects_statistics instead")
+            is_table = name in predecessor.TABLES
+            if is_table:
+                predecessor.follow(self)
             super().__setattr__(name, value)
+            if is_table:
+                predecessor.pass_on(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._core.check_access("pickle or copy")
@@ -360,6 +366,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if core := pickles.take_core(state, type(self).__name__, counts):
             self._core = core
         super().__setstate__(state)
+        predecessor.pass_on(self)
         if self._core.gradients:  # load_state_dict comes here too, with new tables
             self._core.gradients.follow(Tables.of(self))
 
@@ -421,6 +428,8 @@ def evaluate(closure: Callable[[], float] | None) -> float | None:
 def update(optimizer: FusedOptimizer, request: StepRequest = _PLAIN_REQUEST) -> None:
     """Takes a step, with the scaling of any GradScaler that is calling it."""
     core, scaled, attributes = optimizer._core, _scaled.get(), vars(optimizer)
+    if predecessor.KEY in attributes:
+        predecessor.follow(optimizer)
     if _may_only_make_state(optimizer) and torch_internals.is_stepping_only_to_make_state():
         optimizer.init_state()
         return

@@ -58,8 +58,9 @@ def has_hooks(optimizer: Optimizer) -> bool:
     )
 
 
-def mark_as_forwarding(optimizer: Optimizer) -> None:
+def mark_as_forwarding(optimizer: Optimizer, before_own_step: Callable[..., Any]) -> None:
     """For an optimizer whose steps another one takes. Schedulers and GradScalers read these."""
+    vars(optimizer)["_optimizer_step_pre_hooks"] = {0: before_own_step}
     vars(optimizer.step)["_wrapped_by_lr_sched"] = True
     note_step_for_schedulers(optimizer)
     vars(optimizer)["_step_supports_amp_scaling"] = False  # the other would not find the scale

@@ -62,6 +62,7 @@ class Core:
         self.keys_to_adopt = frozenset(
             [*self.setting_keys, *offload.KEYS, *DECAY_ALIASES, *self.spec.foreign_keys]
         )
+        self._respell: Callable[[Group], None] = lambda group: None
         #: Gives the model that a trainer has, whose names its groups lack, or else None.
         self.model: Callable[[], Module | None] = lambda: None
         #: A trainer's clipping, which the next step applies and forgets.
@@ -213,10 +214,16 @@ class Core:
             remedy = partition.remedy if partition.takes_norm_group else "Use fully_shard"
             raise ValueError(f"{cause}, so its statistics would be of flat pieces. {remedy}")
 
+    def follow_spellings(self, keys: Sequence[str], respell: Callable[[Group], None]) -> None:
+        """For the keys of another library's class, which this optimizer has replaced."""
+        if keys:
+            self.keys_to_adopt, self._respell = self.keys_to_adopt.union(keys), respell
+
     def adopt_group_keys(self, tables: Tables) -> None:
         """Deals with any of `keys_to_adopt` that the groups have, or raises."""
         for index, group in enumerate(tables.groups):
             self._check_offload_keys(group, tables, index)
+            self._respell(group)
             self.spec.translate(group)
             if not group.keys().isdisjoint(DECAY_ALIASES):
                 normalize(group, tables.defaults, is_edited=True)
@@ -225,6 +232,7 @@ class Core:
     def check_new_group(self, group: Group, tables: Tables) -> None:
         """Raises unless the group, which torch has filled in, may be added to the others."""
         groups, at = tables.groups, len(tables.groups)
+        self._respell(group)
         self.spec.schema.check(group, tables.defaults, at)
         self.spec.check_group(group, at)
         named = "param_names" in group

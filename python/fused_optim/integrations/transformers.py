@@ -166,6 +166,12 @@ class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]
     def training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = stock(*args, **kwargs)
         trainer, optimizer = self._trainer, self._current()
+        has_wishes = self.wishes.cls or self.wishes.options or self.evaluates_average
+        if self._clipping and optimizer is None and has_wishes:
+            raise RuntimeError(
+                "trainer.optimizer has been replaced during the run, and the new one lacks what "
+                "attach was given. Set it to None and call trainer.create_optimizer() instead"
+            )
         if self._clipping:
             self._clipping.after_backward(args[0] if args else kwargs["model"])
         if self._clipping and optimizer and trainer.accelerator.sync_gradients:

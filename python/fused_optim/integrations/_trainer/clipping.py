@@ -14,6 +14,7 @@ from ..._runtime.overrides import definer_of
 from .._observers import step_is_observed
 
 _TRAINER, _ATTACHMENT = "transformers.trainer", "fused_optim.integrations.transformers"
+_PLAIN_STEPS = ("accelerate.optimizer", "fused_optim.")
 # The events at which a callback finds the gradients clipped.
 _EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
@@ -108,6 +109,8 @@ class Clipping:
             or definer_of(type(self._accelerator), "clip_grad_norm_") != "accelerate.accelerator"
             or definer_of(trainer, "_get_grad_norm") != _TRAINER
             or step_is_observed(optimizer)
+            or not definer_of(trainer.optimizer, "step").startswith(_PLAIN_STEPS)
+            or not definer_of(model, "zero_grad").startswith("torch.")
             or self._has_unshared_gradients(optimizer, model)
             # Without accelerate's wrapper, only the Trainer's clipping unscales the gradients.
             or (self._accelerator.scaler and trainer.optimizer is optimizer)

@@ -47,7 +47,7 @@ def create(trainer: Any, stock: Callable[[], object], wishes: Wishes) -> bool:
             return False
     elif not (wishes.cls or trainer.optimizer or trainer.optimizer_cls_and_kwargs):
         # Making some of the other optimizers would put hooks on the model that step by themselves.
-        raise _refusal(f"optim={name!r}")
+        raise _refusal(f"optim={name!r}", f"Set `optim` to one of {', '.join(NAMES)}")
     with _changed(args, {**changes, "optim": type(args.optim)(_ALWAYS_THERE)}):
         stock()
     return name in NAMES
@@ -96,7 +96,8 @@ def _blueprint_of(made: Optimizer, is_named: bool) -> Blueprint:
         return equivalents.blueprint_of(made)
     except equivalents.NoEquivalentError as error:
         if not is_named:
-            raise _refusal(f"{type(made).__module__}.{type(made).__name__}") from error
+            what = f"{type(made).__module__}.{type(made).__name__}"
+            raise _refusal(what, "Give it a class that fused_optim.convert takes") from error
         return Blueprint(FusedOptimizer, made.defaults, groups, made.state)
 
 
@@ -116,10 +117,10 @@ def _name_in(args: Any) -> str:
     return str(plain(args.optim))
 
 
-def _refusal(what: str) -> ValueError:
+def _refusal(what: str, remedy: str) -> ValueError:
     return ValueError(
-        f"fused_optim has no equivalent of the Trainer's {what}. Set `optim` to one of "
-        f"{', '.join(NAMES)}; or name one of our optimizers, as in attach(trainer, 'FusedAdamW')"
+        f"fused_optim has no equivalent of the Trainer's {what}. {remedy}; or name one of our "
+        "optimizers, as in attach(trainer, 'FusedAdamW')"
     )
 
 
