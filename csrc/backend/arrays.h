@@ -10,7 +10,7 @@ namespace fo {
 
 enum class Location : u8 { kBesideWeights, kHost };
 
-// What an array has one item for. kSide stands for the items of a side space.
+// What an array has items for. kSide stands for the items of a side space.
 enum class Extent : u8 { kOne, kEachElement, kEachBlock, kSide };
 
 struct Array {
@@ -20,12 +20,16 @@ struct Array {
   DType dtype;  // of its items
   Extent extent = Extent::kEachElement;
   Space space = Space::kElements;
-  bool is_state = true;  // whether `optimizer.state` holds it
+  bool is_state = true;   // whether `optimizer.state` holds it
+  u8 items_in_block = 1;  // under kEachBlock
+
+  i64 items_for(i64 elements) const {
+    return extent == Extent::kEachBlock ? blocks_in(elements) * items_in_block : elements;
+  }
 
   // The bytes that stand for that many of the tensor's elements. A side space's are never cut.
   i64 bytes_for(i64 elements) const {
-    if (extent == Extent::kSide) return 0;
-    return size_of(dtype) * (extent == Extent::kEachBlock ? blocks_in(elements) : elements);
+    return extent == Extent::kSide ? 0 : size_of(dtype) * items_for(elements);
   }
 
   // Where the items of a tensor start that belong to `element`, or null if it lacks this array.
@@ -61,8 +65,12 @@ inline Arrays buffer_arrays(int k, Space space, Encoding encoding, DType plain, 
   Array values{kFirstState + k, buffer_role(k), location, plain, Extent::kEachElement, space};
   if (space != Space::kElements) values.extent = Extent::kSide;
   if (encoding == Encoding::kBFloat16) values.dtype = DType::kBFloat16;
-  if (encoding != Encoding::kInt8) return {values};
+  if (!is_coded(encoding)) return {values};
   values.dtype = DType::kUInt8;
+  if (encoding == Encoding::kInt4) {
+    values.extent = Extent::kEachBlock;
+    values.items_in_block = kScaleBlock / 2;
+  }
   return {values, {kFirstScales + k, values.role, location, DType::kInt16, Extent::kEachBlock}};
 }
 

@@ -8,7 +8,7 @@
 
 namespace fo {
 
-// A tensor is cut only at multiples of this many elements. So no block of 8-bit state is split,
+// A tensor is cut only at multiples of this many elements. So no block of coded state is split,
 // and each array of a piece, its scales too, takes a multiple of the 16 bytes that kernels load.
 inline constexpr i64 kGranule = 16 * kScaleBlock;
 

@@ -144,15 +144,19 @@ void define_state(py::module_& module) {
       .value("ROW_MAJOR", BlockOrder::kRowMajor)
       .value("CHANNELS_LAST", BlockOrder::kChannelsLast)
       .value("NONE", BlockOrder::kNone);
+  py::enum_<Encoding>(module, "Encoding", py::module_local())
+      .value("PLAIN", Encoding::kPlain)
+      .value("BFLOAT16", Encoding::kBFloat16)
+      .value("INT8", Encoding::kInt8)
+      .value("INT4", Encoding::kInt4);
   py::class_<StateArray>(module, "StateArray", py::module_local())
       .def_readonly("key", &StateArray::key)
       .def_readonly("extent", &StateArray::extent)
       .def_property_readonly("dtype", dtype_name)
       .def_readonly("blocks", &StateArray::blocks)
+      .def_readonly("encoding", &StateArray::encoding)
+      .def_readonly("items_in_block", &StateArray::items_in_block)
       .def_readonly("space", &StateArray::space);
-  py::enum_<Encoding>(module, "Encoding", py::module_local())
-      .value("PLAIN", Encoding::kPlain)
-      .value("BFLOAT16", Encoding::kBFloat16);
   py::class_<GroupPrecision>(module, "GroupPrecision", py::module_local())
       .def("buffers_for",
            [](const GroupPrecision& g, std::size_t ndim) { return buffers_for(*g.form, ndim); })
@@ -175,11 +179,13 @@ void define_state(py::module_& module) {
                              [](const GroupPrecision& g) { return g.precision.averages; })
       .def_property_readonly("may_be_random",
                              [](const GroupPrecision& g) { return g.precision.may_be_random(); })
+      .def_property_readonly("is_coded",
+                             [](const GroupPrecision& g) { return is_coded(g.precision.state); })
       .def("describe_state", describe_state);
   module.def("encodings_of", [](const std::string& buffer) {
     std::vector<std::vector<StateArray>> all;
     for (const NamedEncoding& each : kEncodings) {
-      for (int order = 0; order < (each.encoding == Encoding::kInt8 ? kBlockOrders : 1); ++order) {
+      for (int order = 0; order < (is_coded(each.encoding) ? kBlockOrders : 1); ++order) {
         all.push_back(state_arrays(Buffer(buffer), each.encoding, BlockOrder{order}));
       }
     }

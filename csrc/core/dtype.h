@@ -22,11 +22,13 @@ FO_INLINE constexpr int size_of(DType dtype) {
 // How a weight computed in float32 gets into a 16-bit parameter. See formats/weights.h.
 enum class Rounding : u8 { kNearest, kWithMaster, kStochastic };
 
-// How a buffer is stored: in the dtype that its step computes in, as bfloat16, or as 8-bit codes
-// with scales. See formats/state.h.
-enum class Encoding : u8 { kPlain, kBFloat16, kInt8 };
+// How a buffer is stored: in the dtype that its step computes in, as bfloat16, or as codes of 8
+// or 4 bits with scales. See formats/state.h.
+enum class Encoding : u8 { kPlain, kBFloat16, kInt8, kInt4 };
 
-// 8-bit state has an int16 scale for this many consecutive elements. See formats/blocks.h.
+FO_INLINE constexpr bool is_coded(Encoding encoding) { return encoding >= Encoding::kInt8; }
+
+// Coded state has an int16 scale for this many consecutive elements. See formats/blocks.h.
 inline constexpr int kScaleBlock = 32;
 
 FO_INLINE constexpr i64 blocks_in(i64 size) { return (size + kScaleBlock - 1) / kScaleBlock; }
@@ -46,7 +48,7 @@ struct Formats {
   FO_INLINE constexpr DType plain() const {
     return is_double() ? DType::kFloat64 : DType::kFloat32;
   }
-  FO_INLINE constexpr bool has_scales() const { return state == Encoding::kInt8; }
+  FO_INLINE constexpr bool has_scales() const { return is_coded(state); }
   FO_INLINE constexpr bool has_master() const { return rounding == Rounding::kWithMaster; }
   FO_INLINE constexpr DType master() const {
     return output == DType::kBFloat16 ? DType::kInt16 : DType::kFloat32;

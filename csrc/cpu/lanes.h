@@ -83,6 +83,34 @@ struct Lanes {
     write(array, bytes);
   }
 
+  FO_INLINE Pack<Bits, kValues> read_nibbles(const void* array) const {
+    const u8* from = static_cast<const u8*>(array) + static_cast<u64>(first) / 2;
+    Pack<Bits, kValues> codes;
+    if constexpr (Math<V>::kLanes == 1) {
+      for (int i = 0; i < kValues; ++i) codes[i] = from[i / 2] >> (first + i) % 2 * 4 & 15;
+    } else {
+      if constexpr (kWhole) __builtin_prefetch(from + kPrefetchAhead / 2);
+      FO_UNROLL
+      for (int i = 0; i < kValues; ++i) {
+        codes[i] = Narrow<V>::read_nibbles(from + i * Math<V>::kLanes / 2);
+      }
+    }
+    return without_padding(codes);
+  }
+
+  FO_INLINE void write_nibbles(void* array, const Pack<Bits, kValues>& padded) const {
+    u8* to = static_cast<u8*>(array) + static_cast<u64>(first) / 2;
+    const Pack<Bits, kValues> codes = without_padding(padded);
+    if constexpr (Math<V>::kLanes == 1) {
+      for (int i = 0; i < kValues; i += 2) to[i / 2] = codes[i] | codes[i + 1] << 4;
+    } else {
+      FO_UNROLL
+      for (int i = 0; i < kValues; ++i) {
+        Narrow<V>::write_nibbles(to + i * Math<V>::kLanes / 2, codes[i]);
+      }
+    }
+  }
+
   // Lanes past the tensor's end become `filler`.
   FO_INLINE Pack<Wide, kWides> widen(const Pack<V, kValues>& values, double filler) const {
     constexpr int kParts = kWides / kValues, kLanes = Math<Wide>::kLanes;
@@ -139,6 +167,14 @@ struct Lanes {
   }
 
   FO_INLINE void raise(bool* flag) const { __atomic_store_n(flag, true, __ATOMIC_RELAXED); }
+
+ private:
+  FO_INLINE Pack<Bits, kValues> without_padding(const Pack<Bits, kValues>& words) const {
+    if constexpr (kWhole) return words;
+    Pack<Bits, kValues> kept{};
+    __builtin_memcpy(&kept, &words, count * sizeof(u32));
+    return kept;
+  }
 };
 
 }  // namespace

@@ -39,6 +39,7 @@ using Words = u32 __attribute__((vector_size(kVectorBytes)));
 using HalfWords = u16 __attribute__((vector_size(kVectorBytes / 2)));
 using Longs = u64 __attribute__((vector_size(kVectorBytes)));
 using Octets = u8 __attribute__((vector_size(kVectorBytes / 4)));
+using Nibbles = Choose<kVectorBytes == 64, u64, Choose<kVectorBytes == 32, u32, u16> >;
 using Mask = decltype(Floats{} != Floats{});
 
 // evens() and odds() work on each four words: they take two of a's four, and then two of b's.
@@ -56,6 +57,13 @@ FO_INLINE Words extend(HalfWords h) { return Words(_mm512_cvtepu16_epi32(__m256i
 FO_INLINE HalfWords truncate(Words w) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(w))); }
 FO_INLINE Words extend_bytes(Octets b) { return Words(_mm512_cvtepu8_epi32(__m128i(b))); }
 FO_INLINE Octets truncate_to_bytes(Words w) { return Octets(_mm512_cvtepi32_epi8(__m512i(w))); }
+FO_INLINE Words extend_nibbles(Nibbles n) {
+  const Longs pairs = Longs(_mm512_cvtepu8_epi64(_mm_cvtsi64_si128(static_cast<i64>(n))));
+  return Words(pairs | pairs << 28) & 15u;
+}
+FO_INLINE Nibbles pack_nibbles(Words w) {
+  return _mm_cvtsi128_si64(_mm512_cvtepi64_epi8(__m512i(Longs(w) | Longs(w) >> 28)));
+}
 FO_INLINE u32 largest(Words w) { return _mm512_reduce_max_epu32(__m512i(w)); }
 FO_INLINE Words multiply_even(Words a, Words b) {
   return Words(_mm512_mul_epu32(__m512i(a), __m512i(b)));
@@ -93,6 +101,12 @@ FO_INLINE Octets truncate_to_bytes(Words w) {
   const __m128i halves = __m128i(truncate(w & 0xffu));
   return bit_cast<Octets>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
 }
+FO_INLINE Words extend_nibbles(Nibbles n) { return n >> Words{0, 4, 8, 12, 16, 20, 24, 28} & 15u; }
+FO_INLINE Nibbles pack_nibbles(Words w) {
+  const __m128i pairs = _mm_maddubs_epi16(_mm_cvtsi64_si128(bit_cast<i64>(truncate_to_bytes(w))),
+                                          _mm_set1_epi16(0x1001));
+  return _mm_cvtsi128_si32(_mm_packus_epi16(pairs, pairs));
+}
 FO_INLINE u32 largest(Words w) {
   __m128i x =
       _mm_max_epu32(_mm256_castsi256_si128(__m256i(w)), _mm256_extracti128_si256(__m256i(w), 1));
@@ -125,6 +139,8 @@ FO_INLINE Words extend(HalfWords h) { return vmovl_u16(h); }
 FO_INLINE HalfWords truncate(Words w) { return vmovn_u32(w); }
 FO_INLINE Words extend_bytes(Octets b) { return __builtin_convertvector(b, Words); }
 FO_INLINE Octets truncate_to_bytes(Words w) { return __builtin_convertvector(w, Octets); }
+FO_INLINE Words extend_nibbles(Nibbles n) { return u32{n} >> Words{0, 4, 8, 12} & 15u; }
+FO_INLINE Nibbles pack_nibbles(Words w) { return vaddvq_u32(w << Words{0, 4, 8, 12}); }
 FO_INLINE u32 largest(Words w) { return vmaxvq_u32(w); }
 FO_INLINE Words multiply_even(Words a, Words b) {
   return Words(vmull_u32(vmovn_u64(uint64x2_t(a)), vmovn_u64(uint64x2_t(b))));
@@ -171,6 +187,15 @@ struct Narrow<Floats> {
   static FO_INLINE Halves truncate(Words bits) { return isa::truncate(bits); }
   static FO_INLINE Words extend_bytes(Bytes bytes) { return isa::extend_bytes(bytes); }
   static FO_INLINE Bytes truncate_to_bytes(Words bits) { return isa::truncate_to_bytes(bits); }
+  static FO_INLINE Words read_nibbles(const u8* from) {
+    Nibbles nibbles;
+    __builtin_memcpy(&nibbles, from, sizeof(nibbles));
+    return isa::extend_nibbles(nibbles);
+  }
+  static FO_INLINE void write_nibbles(u8* to, Words codes) {
+    const Nibbles nibbles = isa::pack_nibbles(codes);
+    __builtin_memcpy(to, &nibbles, sizeof(nibbles));
+  }
   static FO_INLINE Floats from_float16(Halves halves) { return isa::from_float16(halves); }
   static FO_INLINE Halves to_float16(Floats x) { return isa::to_float16(x); }
 };

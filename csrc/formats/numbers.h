@@ -7,7 +7,7 @@
 
 namespace fo {
 
-// The value type's view of 16-bit and 8-bit storage. Specialised for vectors in cpu/vector.h.
+// The value type's view of narrow storage. Specialised for vectors in cpu/vector.h.
 template <class V>
 struct Narrow;
 

@@ -4,7 +4,7 @@
 // move at all. They use the top of each random word, and the weights its low half.
 #pragma once
 
-#include "formats/blocks.h"
+#include "formats/nibbles.h"
 
 namespace fo {
 
@@ -15,7 +15,11 @@ FO_INLINE Values<Lanes> load_state(const Lanes& lanes, Formats formats, void* co
   const void* array = arrays[kFirstState + k];
   if constexpr (Variant::kMayHaveScales) {
     const void* scales = arrays[kFirstScales + k];
-    if (formats.has_scales()) {
+    if (formats.state == Encoding::kInt4) {
+      return signed_state ? load_nibbles<true>(lanes, array, scales)
+                          : load_nibbles<false>(lanes, array, scales);
+    }
+    if (formats.state == Encoding::kInt8) {
       return signed_state ? BlockCode<true>::load(lanes, array, scales)
                           : BlockCode<false>::load(lanes, array, scales);
     }
@@ -35,7 +39,11 @@ FO_INLINE void store_state(const Lanes& lanes, Formats formats, void* const* arr
   void* array = arrays[kFirstState + k];
   if constexpr (Variant::kMayHaveScales) {
     void* scales = arrays[kFirstScales + k];
-    if (formats.has_scales()) {
+    if (formats.state == Encoding::kInt4) {
+      return signed_state ? NibbleCode<true>::store(lanes, array, scales, values, random)
+                          : NibbleCode<false>::store(lanes, array, scales, values, random);
+    }
+    if (formats.state == Encoding::kInt8) {
       return signed_state ? BlockCode<true>::store(lanes, array, scales, values, random)
                           : BlockCode<false>::store(lanes, array, scales, values, random);
     }

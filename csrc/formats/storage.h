@@ -6,11 +6,13 @@
 //   write(array, pack)        the reverse. Neither touches memory past the tensor's end, and lanes
 //                             past the end read as zero
 //   read_bytes, write_bytes   those two for bytes, each held in the low end of a word of Bits
+//   read_nibbles, write_nibbles   the same for 4 bits, in an array of whole blocks. The end of its
+//                             last block is written as zero
 //   Wide, kWides, widen()     the same elements as doubles
 //   kTallies                  how many Wide accumulators a running sum is spread over
 //   random(stream, map)       each element's random word, as Pack<Bits, kValues>. The IndexMap is
 //                             null unless the tensor is a scattered shard
-//   kScales, kValuesPerScale  how the values fall into the blocks of 8-bit state
+//   kScales, kValuesPerScale  how the values fall into the blocks of coded state
 //   block_max(bits)           the unsigned maximum of each block, across threads if it spans them
 //   read_scales(array), write_scales(array, scales)   one u16 for each block
 //   kRuns, first_of_run(run), length_of_run(run)      the elements, as equal runs of consecutive

@@ -15,7 +15,7 @@ struct Fixed {
                                      : kState == Encoding::kBFloat16 ? 2
                                                                      : 1;
   static constexpr bool kMayHaveMaster = kRounding == Rounding::kWithMaster;
-  static constexpr bool kMayHaveScales = kState == Encoding::kInt8;
+  static constexpr bool kMayHaveScales = is_coded(kState);
 
   static FO_INLINE constexpr Formats formats(Formats given) {
     return {kDType, kDType, kState, kRounding, false, given.iterated};
@@ -59,6 +59,8 @@ using StepVariants = List<Fixed<DType::kFloat32>,                               
                           Fixed<DType::kBFloat16, Encoding::kInt8, Rounding::kWithMaster>,      //
                           Fixed<DType::kBFloat16, Encoding::kBFloat16, Rounding::kStochastic>,  //
                           Fixed<DType::kBFloat16, Encoding::kInt8, Rounding::kStochastic>,      //
+                          Fixed<DType::kBFloat16, Encoding::kInt4, Rounding::kWithMaster>,      //
+                          Fixed<DType::kBFloat16, Encoding::kInt4, Rounding::kStochastic>,      //
                           AnyFormats<float, true>, AnyFormats<double, false>>;
 
 // In place of those, for a rarer pass, as one with statistics is. More would swell the wheel.

@@ -44,6 +44,17 @@ struct RowLanes {
     return words;
   }
 
+  FO_INLINE Pack<u32, kValues> read_nibbles(const void* array) const {
+    Pack<u32, kValues> codes;
+    FO_UNROLL
+    for (int i = 0; i < kValues; ++i) {
+      const u64 at = first + (kPlain ? i : i * stride);
+      const u32 pair = kPlain || present >> i & 1 ? static_cast<const u8*>(array)[at / 2] : 0;
+      codes[i] = pair >> at % 2 * 4 & 15;
+    }
+    return codes;
+  }
+
   FO_INLINE Pack<u32, kScales> read_scales(const void* array) const {
     Pack<u32, kScales> scales;
     FO_UNROLL

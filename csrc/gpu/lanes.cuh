@@ -33,6 +33,8 @@ struct Lanes {
     u32 items[kChunk / 4];
   };
 
+  using PackedNibbles = Choose<kChunk == 8, u32, u16>;
+
   i64 first;
   int count;  // elements from `first` to the end of the tile; may be negative
 
@@ -122,6 +124,40 @@ struct Lanes {
         for (int j = i; j < i + kChunk; ++j) {
           if (has(j)) to[offset(j)] = static_cast<u8>(bytes[j]);
         }
+      }
+    }
+  }
+
+  FO_INLINE Pack<u32, kValues> read_nibbles(const void* array) const {
+    static_assert(sizeof(PackedNibbles) * 2 == kChunk);
+    const u8* from = global<u8>(array) + static_cast<u64>(first) / 2;
+    Pack<u32, kValues> codes;
+    FO_UNROLL
+    for (int i = 0; i < kValues; i += kChunk) {
+      const u32 word = kPlain ? *reinterpret_cast<const PackedNibbles*>(from + offset(i) / 2) : 0;
+      FO_UNROLL
+      for (int j = i; j < i + kChunk; ++j) {
+        const u32 shifted = kPlain   ? word >> 4 * (j - i)
+                            : has(j) ? from[offset(j) / 2] >> j % 2 * 4
+                                     : 0;
+        codes[j] = shifted & 15;
+      }
+    }
+    return codes;
+  }
+
+  FO_INLINE void write_nibbles(void* array, const Pack<u32, kValues>& codes) const {
+    u8* to = global<u8>(array) + static_cast<u64>(first) / 2;
+    FO_UNROLL
+    for (int i = 0; i < kValues; i += kChunk) {
+      u32 word = 0;
+      FO_UNROLL
+      for (int j = 0; j < kChunk; ++j) word += (has(i + j) ? codes[i + j] : 0) << 4 * j;
+      if (kPlain) {
+        *reinterpret_cast<PackedNibbles*>(to + offset(i) / 2) = static_cast<PackedNibbles>(word);
+      } else if (offset(i) - first % kScaleBlock < count) {  // the chunk's block exists
+        FO_UNROLL
+        for (int j = 0; j < kChunk / 2; ++j) to[offset(i) / 2 + j] = static_cast<u8>(word >> 8 * j);
       }
     }
   }

@@ -231,7 +231,7 @@ void GroupOptions::read_precision() {
     const NamedEncoding* encoding = encoding_named(given);
     if (!encoding) {
       throw py::value_error("Invalid state_dtype: " + shown(given) + where() +
-                            "; expected torch.float32, torch.bfloat16 or torch.int8");
+                            "; expected torch.float32, torch.bfloat16, torch.int8 or torch.int4");
     }
     precision_.state = encoding->encoding;
   }

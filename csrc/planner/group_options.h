@@ -17,7 +17,7 @@ struct GroupPrecision {
   std::shared_ptr<const MatrixOptions> matrices;  // null unless the form iterates
 
   // These two are for a whole parameter of that shape. The second is whether its program takes
-  // matrices as tensors that would share a block of 8-bit state.
+  // matrices as tensors that would share a block of coded state.
   Axes axes_of(const std::int64_t* shape, int ndim) const;
   bool cuts_blocks(const std::int64_t* shape, int ndim) const;
 

@@ -19,7 +19,7 @@ u64 sum_of_state_addresses(const Operands& tensor, const Arrays& arrays) {
 
 FO_INLINE Geometry geometry_of(py::handle param, const View& weights, const StateTensors& state,
                                Encoding wanted) {
-  if (wanted != Encoding::kInt8) return {weights.dtype, weights.size, BlockOrder::kNone};
+  if (!is_coded(wanted)) return {weights.dtype, weights.size, BlockOrder::kNone};
   // Python gives FSDP1's parameters bfloat16 state, so one that has any other need not be asked.
   const bool has_bfloat16 = state.blocks == BlockOrder::kNone && !state.under_plain_keys;
   if (has_bfloat16 && is_under_fsdp1(param))
@@ -31,7 +31,7 @@ bool has_single_numbers(const View& view) {
   return view.ndim >= 2 && view.shape[view.ndim - 1] == 1 && view.shape[view.ndim - 2] == 1;
 }
 
-// No two matrices may share a block of 8-bit state. Nor may they share the four random words that
+// No two matrices may share a block of coded state. Nor may they share the four random words that
 // come together, if the tensor could be sent to an owner whole and so keep its own words.
 Matrices::Needs needs_of(const Program& program, const Form& form, Formats formats) {
   const bool keeps_words = formats.is_random() && !program.looks_at_matrices();
@@ -144,7 +144,7 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   if (!program || (origin.precision.averages && !state.average)) return false;
   if (origin.precision.warms_up && !state.average_count) return false;
   if (program->flattens && !can_flatten(weights)) return false;
-  if (program->iterates && origin.precision.state == Encoding::kInt8) {
+  if (program->iterates && is_coded(origin.precision.state)) {
     const auto whole = whole_shape(origin.param, weights);
     if (asked.cuts_blocks(whole.data(), ndim)) geometry.blocks = BlockOrder::kNone;
   }

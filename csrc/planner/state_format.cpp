@@ -3,15 +3,21 @@
 namespace fo {
 namespace {
 
-// A smaller tensor's state stays float32 under state_dtype=int8.
+// A smaller tensor's state stays float32 under a coded state_dtype.
 constexpr i64 kMinQuantizedSize = 4096;
 
 StateArray counter(py::handle key, DType dtype) { return {{-1, 0, {}, dtype, Extent::kOne}, key}; }
 
+Buffer::CodedKeys coded_keys(const std::string& codes) {
+  return {intern(codes.c_str()), intern((codes + "_scales").c_str())};
+}
+
 }  // namespace
 
-const std::vector<NamedEncoding> kEncodings = {
-    {"float32", Encoding::kPlain}, {"bfloat16", Encoding::kBFloat16}, {"int8", Encoding::kInt8}};
+const std::vector<NamedEncoding> kEncodings = {{"float32", Encoding::kPlain},
+                                               {"bfloat16", Encoding::kBFloat16},
+                                               {"int8", Encoding::kInt8},
+                                               {"int4", Encoding::kInt4}};
 
 std::optional<Refusal> refusal_of(const Geometry& param, Precision precision) {
   if (precision.stochastic && !precision.master && param.dtype == DType::kFloat16) {
@@ -43,8 +49,8 @@ Buffer::Buffer(const std::string& name, Space space, std::optional<Encoding> fix
       fixed(space == Space::kElements ? fixed : Encoding::kPlain),
       plain(intern(name.c_str())),
       bfloat16(intern((name + "_bf16v1").c_str())),
-      codes{intern((name + "_q8v1").c_str()), intern((name + "_q8clv1").c_str())},
-      scales{intern((name + "_q8v1_scales").c_str()), intern((name + "_q8clv1_scales").c_str())} {}
+      of_8_bits{coded_keys(name + "_q8v1"), coded_keys(name + "_q8clv1")},
+      of_4_bits{coded_keys(name + "_q4v1"), coded_keys(name + "_q4clv1")} {}
 
 const EntryKeys& EntryKeys::get() {
   static const EntryKeys keys{intern("step"),           intern("random_id_philoxv1"),
@@ -71,8 +77,8 @@ std::vector<StateArray> state_arrays(const Buffer& buffer, Encoding encoding, Bl
   const Arrays own = buffer_arrays(0, buffer.space, encoding, DType::kFloat32, {});
   if (encoding == Encoding::kPlain) return {{own[0], buffer.plain}};
   if (encoding == Encoding::kBFloat16) return {{own[0], buffer.bfloat16}};
-  const int order = static_cast<int>(blocks);
-  return {{own[0], buffer.codes[order], blocks}, {own[1], buffer.scales[order]}};
+  const auto& [codes, scales] = buffer.keys_in(encoding, static_cast<int>(blocks));
+  return {{own[0], codes, blocks, encoding}, {own[1], scales, blocks, encoding}};
 }
 
 std::vector<StateArray> state_arrays(Formats formats, Precision precision) {

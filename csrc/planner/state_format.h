@@ -30,7 +30,7 @@ struct Precision {
   bool may_be_random() const { return stochastic || state != Encoding::kPlain; }
 };
 
-// The order in which a parameter's elements fall into the blocks of 8-bit state: that of its
+// The order in which a parameter's elements fall into the blocks of coded state: that of its
 // memory. Only these two have a key, by which a checkpoint can be read into a parameter of another
 // layout.
 enum class BlockOrder { kRowMajor, kChannelsLast, kNone };
@@ -64,12 +64,18 @@ std::optional<Refusal> refusal_of(const Geometry& param, Precision precision);
 // One of a rule's buffers, with its keys in each encoding.
 struct Buffer {
   Space space;
-  std::optional<Encoding> fixed;  // whatever its group asks for; never kInt8
+  std::optional<Encoding> fixed;  // whatever its group asks for; never coded
   py::handle plain, bfloat16;
-  py::handle codes[kBlockOrders], scales[kBlockOrders];
+  struct CodedKeys {
+    py::handle codes, scales;
+  } of_8_bits[kBlockOrders], of_4_bits[kBlockOrders];
 
   explicit Buffer(const std::string& name, Space space = Space::kElements,
                   std::optional<Encoding> fixed = {});
+
+  const CodedKeys& keys_in(Encoding coded, int order) const {
+    return (coded == Encoding::kInt8 ? of_8_bits : of_4_bits)[order];
+  }
 
   // A float64 parameter has only the plain one.
   Encoding encoding_in(Formats formats) const {
@@ -95,7 +101,8 @@ Arrays arrays_of(Formats formats, const std::vector<Buffer>& buffers, u32 used, 
 // An array with its key in `optimizer.state[param]`.
 struct StateArray : Array {
   py::handle key;
-  BlockOrder blocks = BlockOrder::kNone;  // if it has 8-bit codes
+  BlockOrder blocks = BlockOrder::kNone;  // if it has codes or scales
+  Encoding encoding = Encoding::kPlain;   // the same
 };
 
 // The arrays of one buffer: its values, and then any scales.

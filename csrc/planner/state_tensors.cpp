@@ -31,11 +31,11 @@ void StateTensors::read(py::handle entry, const std::vector<Buffer>& keys, Preci
       buffer_count += 1;
       continue;
     }
-    for (int order = 0; precision.state == Encoding::kInt8 && !buffer && order < kBlockOrders;
-         ++order) {
+    for (int order = 0; is_coded(precision.state) && !buffer && order < kBlockOrders; ++order) {
       if (blocks != BlockOrder::kNone && BlockOrder{order} != blocks) continue;
-      if (!(buffer = find_in(entry, key.codes[order]))) continue;
-      scales[buffer_count] = find_in(entry, key.scales[order]);
+      const Buffer::CodedKeys& coded = key.keys_in(precision.state, order);
+      if (!(buffer = find_in(entry, coded.codes))) continue;
+      scales[buffer_count] = find_in(entry, coded.scales);
       blocks = BlockOrder{order};
     }
     if (!buffer && narrow) buffer = find_in(entry, key.bfloat16);
@@ -85,11 +85,12 @@ bool StateTensors::try_bind(const View& param, Axes axes, Formats formats, Block
     if (!array.is_state || (array.role == kAverages && !average)) continue;
     const py::handle tensor = at(array.position);
     void*& address = operands.arrays[array.position];
-    const bool fits =
-        array.extent == Extent::kEachElement ? try_bind_like(tensor, array.dtype, param, address)
-        : array.extent == Extent::kSide
-            ? try_bind_side(tensor, array.dtype, array.space, param, axes, address)
-            : try_bind_flat(tensor, array.dtype, blocks_in(param.size), param.device, address);
+    const bool fits = array.extent == Extent::kEachElement
+                          ? try_bind_like(tensor, array.dtype, param, address)
+                      : array.extent == Extent::kSide
+                          ? try_bind_side(tensor, array.dtype, array.space, param, axes, address)
+                          : try_bind_flat(tensor, array.dtype, array.items_for(param.size),
+                                          param.device, address);
     if (!fits) return false;
   }
   return true;

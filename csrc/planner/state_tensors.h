@@ -13,7 +13,7 @@ struct StateTensors {
   py::object buffers[kMaxStates], scales[kMaxStates];
   int buffer_count = 0;
   bool under_plain_keys = false;          // whether any buffer is, that could be narrow
-  BlockOrder blocks = BlockOrder::kNone;  // what the keys of any 8-bit buffers say
+  BlockOrder blocks = BlockOrder::kNone;  // what the keys of any coded buffers say
   // Whether the entry also has a key of ours that these leave out: a master or a random id that is
   // no longer wanted, or a plain buffer that a trainer wrote beside the encoded one.
   bool has_leftovers = false;

@@ -21,12 +21,17 @@ class Conversion : Call {
     operands_.size = plain_.size;
   }
 
-  void of_state(py::handle codes, py::handle scales, Transcode::Args args) {
-    const Formats formats{DType::kFloat32, DType::kFloat32, Encoding::kInt8};
-    require(try_bind_like(codes, DType::kUInt8, plain_, operands_.arrays[kFirstState]) &&
-            try_bind_flat(scales, DType::kInt16, blocks_in(plain_.size), plain_.device,
-                          operands_.arrays[kFirstScales]));
-    run(formats, args);
+  void of_state(Encoding encoding, py::handle codes, py::handle scales, Transcode::Args args) {
+    require(is_coded(encoding));
+    for (const Array& array : buffer_arrays(0, Space::kElements, encoding, DType::kFloat32, {})) {
+      const py::handle tensor = array.position == kFirstState ? codes : scales;
+      void*& address = operands_.arrays[array.position];
+      require(array.extent == Extent::kEachElement
+                  ? try_bind_like(tensor, array.dtype, plain_, address)
+                  : try_bind_flat(tensor, array.dtype, array.items_for(plain_.size), plain_.device,
+                                  address));
+    }
+    run({DType::kFloat32, DType::kFloat32, encoding}, args);
   }
 
   void of_weights(py::handle param, py::handle master, Direction direction) {
@@ -50,14 +55,16 @@ class Conversion : Call {
 
 }  // namespace
 
-void encode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
-                  int threads) {
-  Conversion(plain, threads).of_state(codes, scales, {Direction::kEncodeState, is_signed});
+void encode_state(py::handle plain, Encoding encoding, py::handle codes, py::handle scales,
+                  bool is_signed, int threads) {
+  Conversion(plain, threads)
+      .of_state(encoding, codes, scales, {Direction::kEncodeState, is_signed});
 }
 
-void decode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
-                  int threads) {
-  Conversion(plain, threads).of_state(codes, scales, {Direction::kDecodeState, is_signed});
+void decode_state(py::handle plain, Encoding encoding, py::handle codes, py::handle scales,
+                  bool is_signed, int threads) {
+  Conversion(plain, threads)
+      .of_state(encoding, codes, scales, {Direction::kDecodeState, is_signed});
 }
 
 void encode_weights(py::handle plain, py::handle param, py::handle master, int threads) {

@@ -7,10 +7,10 @@
 namespace fo {
 
 // Rounds to nearest.
-void encode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
-                  int threads);
-void decode_state(py::handle plain, py::handle codes, py::handle scales, bool is_signed,
-                  int threads);
+void encode_state(py::handle plain, Encoding encoding, py::handle codes, py::handle scales,
+                  bool is_signed, int threads);
+void decode_state(py::handle plain, Encoding encoding, py::handle codes, py::handle scales,
+                  bool is_signed, int threads);
 
 // Writes `plain` into a parameter and its master, as a step does.
 void encode_weights(py::handle plain, py::handle param, py::handle master, int threads);

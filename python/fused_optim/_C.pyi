@@ -38,10 +38,10 @@ def plan_chunks(
     tensors: list[tuple[int, int]], chunk_bytes: int, /
 ) -> list[list[tuple[int, int, int, int]]]: ...
 def encode_state(
-    plain: Tensor, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
+    plain: Tensor, encoding: Encoding, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
 ) -> None: ...
 def decode_state(
-    plain: Tensor, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
+    plain: Tensor, encoding: Encoding, codes: Tensor, scales: Tensor, signed: bool, threads: int, /
 ) -> None: ...
 def encode_weights(plain: Tensor, param: Tensor, master: Tensor, threads: int, /) -> None: ...
 def decode_weights(plain: Tensor, param: Tensor, master: Tensor, threads: int, /) -> None: ...
@@ -117,11 +117,17 @@ class StateArray(_Bound):
     @property
     def blocks(self) -> BlockOrder: ...
     @property
+    def encoding(self) -> Encoding: ...
+    @property
+    def items_in_block(self) -> int: ...
+    @property
     def space(self) -> Space: ...
 
 class Encoding(_Bound):
     PLAIN: ClassVar[Encoding]
     BFLOAT16: ClassVar[Encoding]
+    INT8: ClassVar[Encoding]
+    INT4: ClassVar[Encoding]
 
 MASTERS: dict[str, StateArray]
 RANDOM_ID: StateArray
@@ -141,6 +147,8 @@ class GroupPrecision(_Bound):
     def averages(self) -> bool: ...
     @property
     def may_be_random(self) -> bool: ...
+    @property
+    def is_coded(self) -> bool: ...
     def describe_state(
         self,
         dtype: str,

@@ -34,7 +34,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Whole tiles and a ragged one, rows that no vector fits, and a vector.
 _SHAPES = ((72, 136), (7, 13), (301,))
 
-# A format for each kernel of csrc/formats/variants.h, and two for the kernel that takes the rest.
+# A format for each kernel of csrc/formats/variants.h, and some for the kernel that takes the rest.
 _MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True}
 _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     *((dtype, {"master_weights": False}) for dtype in _DTYPES),
@@ -43,9 +43,9 @@ _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     *(
         (torch.bfloat16, {**rounding, "state_dtype": state})
         for rounding in (_MASTER, _STOCHASTIC)
-        for state in ("float32", "bfloat16", "int8")
+        for state in ("float32", "bfloat16", "int8", "int4")
     ),
-    (torch.float16, {**_MASTER, "state_dtype": "int8"}),
+    *((torch.float16, {**_MASTER, "state_dtype": state}) for state in ("int8", "int4")),
 ]
 _ELEMENTWISE: dict[str, _Maker] = {
     "AdamW": FusedAdamW,

@@ -19,6 +19,8 @@ FIXTURES = {
     "bf16v1": (ADAMW, torch.float32, 40, {"state_dtype": "bfloat16"}),
     "philoxv1": (ADAMW, torch.bfloat16, 40, {"stochastic_rounding": True, "seed": 9}),
     "q8v1": (ADAMW, torch.bfloat16, 4100, {"master_weights": True, "state_dtype": "int8"}),
+    "q4v1": (ADAMW, torch.bfloat16, 4101, {"master_weights": True, "state_dtype": "int4"}),
+    "q4clv1": (ADAMW, torch.float32, (15, 32, 3, 3), {"state_dtype": "int4"}),
     "average-fp32v1": (ADAMW, torch.bfloat16, 40, {"master_weights": True, "ema_decay": 0.75}),
     "average-countv1": (ADAMW, torch.float32, 40, {"ema_decay": 0.75, "ema_warmup": True}),
     "q8clv1": (ADAMW, torch.float32, (13, 35, 3, 3), {"state_dtype": "int8"}),

@@ -10,8 +10,8 @@ from harness import (
     MOMENTUM,
     NAN,
     ROOT,
-    STATE_ERRORS,
     STATEFUL,
+    assert_converted,
     assert_same,
     clones,
     give_grads,
@@ -42,10 +42,6 @@ def test_resuming_equals_the_unbroken_run(kind, mode, device):
     assert_same(resumed, unbroken)
 
 
-def relative_precision(optimizer):
-    return STATE_ERRORS[optimizer.defaults.get("state_dtype")]
-
-
 @pytest.mark.parametrize("kind", STATEFUL, ids=str)
 def test_any_format_loads_into_any_other(kind, mode, device):
     saver = trained(kind, mode)
@@ -60,7 +56,7 @@ def test_any_format_loads_into_any_other(kind, mode, device):
         for key in ("master_weights", "stochastic_rounding", "state_dtype"):
             assert loader.param_groups[0].get(key) == groups.get(key)
         loaded = loader.torch_state_dict("cpu")["state"]
-        torch.testing.assert_close(loaded, expected, rtol=relative_precision(loader), atol=0)
+        assert_converted(loaded, expected, loader.defaults.get("state_dtype"))
         step_together(loader)
 
 
@@ -71,8 +67,9 @@ def test_a_master_survives_a_change_of_state_dtype():
     assert_same(*([o.master_weight(p) for p in params_of(o)] for o in (saver, loader)))
 
 
-def test_8_bit_state_loads_into_a_parameter_of_another_layout(device):
-    saver = trained(ADAMW, "int8", device)
+@pytest.mark.parametrize("coded", ["int8", "int4"])
+def test_coded_state_loads_into_a_parameter_of_another_layout(device, coded):
+    saver = trained(ADAMW, coded, device)
     loader = ADAMW([p.detach().T.contiguous().T for p in params_of(saver)])
     loader.load_state_dict(saver.state_dict())
     assert_same(loader.state_dict()["state"], saver.torch_state_dict()["state"])
@@ -100,7 +97,7 @@ def test_to_torch_and_back(kind, cls, mode, device):
 
     ours.load_state_dict(theirs.state_dict())
     loaded, expected = ours.torch_state_dict(device)["state"], theirs.state_dict()["state"]
-    torch.testing.assert_close(loaded, expected, rtol=relative_precision(ours), atol=0)
+    assert_converted(loaded, expected, ours.defaults.get("state_dtype"))
 
 
 def test_a_bfloat16_checkpoint_of_torchs_loads_exactly(device):
@@ -131,7 +128,7 @@ def changed(key, change):
     ("damage", "message"),
     [
         (renamed("exp_avg_q8v1", "exp_avg_q8v2"), "does not know format q8v2"),
-        (renamed("exp_avg_sq_q8v1", "exp_avg_sq_q4v1"), "does not know format q4v1"),
+        (renamed("exp_avg_sq_q8v1", "exp_avg_sq_q2v1"), "does not know format q2v1"),
         (renamed("master_low16v1", "master_low16v2"), "does not know format low16v2"),
         (renamed("random_id_philoxv1", "random_id_philoxv2"), "does not know format philoxv2"),
         (lambda entry: entry.pop("exp_avg_q8v1_scales"), "exp_avg_q8v1_scales.* must be a tensor"),

@@ -30,7 +30,7 @@ SHAPES = ((64, 128), (16, 8))
 BNB, AO = "bitsandbytes.optim.", "torchao.optim."
 COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiler)
 # Each row is a class's path, its options, and the gap allowed, as a share of the way moved.
-EXACT, NARROW, ITERATED = 1e-4, 0.1, 0.05
+EXACT, NARROW, NARROWEST, ITERATED = 1e-4, 0.1, 0.5, 0.05
 PEERS = [
     ("torch.optim.Adam", {"amsgrad": True, "betas": (0.5, 0.75), "maximize": True}, EXACT),
     ("torch.optim.Adam", {"decoupled_weight_decay": True}, EXACT),
@@ -58,6 +58,7 @@ PEERS = [
     COMPILED(BNB + "AdEMAMix", {"t_alpha": 5, "alpha": 2.0}, EXACT),
     COMPILED(BNB + "AdEMAMix8bit", {}, NARROW),
     *((AO + name, {}, NARROW) for name in ("Adam8bit", "AdamW8bit", "AdamWFp8")),
+    *((AO + name, {}, NARROWEST) for name in ("Adam4bit", "AdamW4bit")),
     (AO + "_AdamW", {"amsgrad": True}, EXACT),
     COMPILED("optimi.StableAdamW", {"betas": (0.5, 0.75)}, EXACT),
 ]
@@ -312,7 +313,6 @@ def test_a_changed_method_is_refused(name, on_instance):
         ("torch.optim.Adam", {"differentiable": True}, "does not support `differentiable`"),
         (BNB + "LAMB", {}, "no equivalent"),
         (BNB + "RMSprop8bit", {}, "no equivalent"),
-        (AO + "AdamW4bit", {}, "no equivalent"),
         ("transformers.Adafactor", {}, "cannot follow relative_step=True"),
         ("optimi.StableAdamW", {"lr": 0.1, "decouple_lr": True}, "cannot follow decouple_lr"),
     ],

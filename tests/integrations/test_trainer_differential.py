@@ -63,7 +63,11 @@ OPTIMS = [name.value for name in OptimizerNames]
 
 
 def library_of(name):
-    for pattern, library in {"torch_8bit": "torchao", "stable": "optimi"}.items():
+    for pattern, library in {
+        "torch_8bit": "torchao",
+        "torch_4bit": "torchao",
+        "stable": "optimi",
+    }.items():
         if pattern in name:
             return library
     return "bitsandbytes" if re.search("bit|ademamix", name) else "torch"
@@ -114,15 +118,18 @@ def test_a_name_with_an_equivalent(tmp_path, name):
         arguments = {"optim": name, "optim_args": optim_args_of(name)}
         return trainer_of(tmp_path / folder, model=model, **arguments)
 
-    if "8bit" in name:  # the two encodings round differently
+    is_coded = "8bit" in name or "4bit" in name
+    if is_coded:  # the two encodings round differently
         (stock := make()).train()
         ours = trained(make("ours"))
-        assert distance(ours, stock) < (0.25 if "lion" in name else 0.05)
+        assert distance(ours, stock) < (0.5 if "4bit" in name else 0.25 if "lion" in name else 0.05)
         torch.testing.assert_close(schedule_of(ours), schedule_of(stock))
     else:
         folders = iter(["stock", "ours"])
         stock, ours = assert_follows_the_stock_trainer(lambda: make(next(folders)))
-    assert ("exp_avg_q8v1" in optimizer_of(ours).memory_report()["by_key"]) == ("8bit" in name)
+    for bits in (4, 8):
+        keys = optimizer_of(ours).memory_report()["by_key"]
+        assert (f"exp_avg_q{bits}v1" in keys) == (f"{bits}bit" in name)
 
     with without_other_libraries():
         alone = trained(make("alone"))
@@ -131,7 +138,7 @@ def test_a_name_with_an_equivalent(tmp_path, name):
         weights_of(trained(make("again"), tmp_path / "ours/checkpoint-2")), weights_of(ours)
     )
     from_stock = trained(make("from stock"), tmp_path / "stock/checkpoint-2")
-    assert distance(from_stock, stock) <= (distance(ours, stock) if "8bit" in name else 1e-4)
+    assert distance(from_stock, stock) <= (distance(ours, stock) if is_coded else 1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMS if name not in NAMES])

@@ -48,10 +48,11 @@ def test_every_shape_and_layout(device, dtype):
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-def test_offloaded_in_pieces_with_masters_and_8_bit_state(offloading, compute, gradients):
+@pytest.mark.parametrize("coded", ["int8", "int4"])
+def test_offloaded_in_pieces_with_masters_and_coded_state(offloading, compute, gradients, coded):
     offload = Offload(gradients=gradients, compute=compute)
     optimizer = check(
-        of_every_layout(offloading, torch.bfloat16), offload=offload, state_dtype="int8"
+        of_every_layout(offloading, torch.bfloat16), offload=offload, state_dtype=coded
     )
     assert optimizer.memory_report()["by_device"].keys() == {"cpu"}
 

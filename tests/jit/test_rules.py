@@ -197,7 +197,7 @@ def test_hyperparameters_may_branch_and_are_computed_in_float64(device, nesterov
     assert (math.cos.__module__, type(exp)) == ("math", type(len))
 
 
-@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8", "int4"])
 def test_starting_values(state_dtype):
     @rule(state={"a": State(init=2.0, nonnegative=True), "b": State(init=-0.5)})
     def Constant(param, grad, a, b):

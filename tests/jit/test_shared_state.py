@@ -153,7 +153,7 @@ def test_only_the_numbers_that_the_update_reads_are_limited():
         reading(21)
 
 
-@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+@pytest.mark.parametrize("state_dtype", ["float32", "int8", "int4"])
 def test_state_that_is_always_bfloat16(device, state_dtype):
     summing = rule({"rough": State(bfloat16=True), "usual": State()})(
         lambda p, g, rough, usual: (p, rough + g, usual + g)

@@ -45,7 +45,7 @@ def pair(make, device, offload, dtype=torch.bfloat16, **options):
 
 @every_optimizer
 @pytest.mark.parametrize(
-    "name", ["master", "master-int8", "stochastic-bf16", "int8", "fp16-master-int8"]
+    "name", ["master", "master-int8", "stochastic-bf16", "int8", "fp16-master-int8", "master-int4"]
 )
 def test_the_same_bits_on_both_routes(make, name, offloading, compute):
     dtype, options = MODES[name]

@@ -58,7 +58,9 @@ def accumulate_and_step(*optimizers, steps=2):
 
 
 @every_optimizer
-@pytest.mark.parametrize("name", ["master", "stochastic-int8", "int8", "fp16-master-int8"])
+@pytest.mark.parametrize(
+    "name", ["master", "stochastic-int8", "int8", "fp16-master-int8", "master-int4"]
+)
 def test_the_same_bits_on_both_routes(make, name, sending, compute):
     dtype, options = MODES[name]
     params = parameters(sending, dtype, [(130, 67), (0, 3), (5, 7), (), (9000,)])

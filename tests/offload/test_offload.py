@@ -69,7 +69,7 @@ def test_the_bits_of_fused_adam_in_every_format(offloading, compute, precision, 
 
 
 @pytest.mark.parametrize("compute", ["auto", "cpu", "gpu"])
-@pytest.mark.parametrize("mode", ["master", "master-int8"])
+@pytest.mark.parametrize("mode", ["master", "master-int8", "master-int4"])
 @pytest.mark.slow
 def test_full_sized_chunks(offloading, compute, mode):
     resident, offloaded = pair(offloading, compute, shapes=[(1,)], **MODES[mode][1])

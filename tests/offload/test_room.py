@@ -169,13 +169,14 @@ def test_offload_has_only_the_room_that_every_control_group_leaves(offloading, m
 
 
 BFLOAT16, INT8, RANDOM = "state_dtype='bfloat16'", "state_dtype='int8'", "stochastic_rounding=True"
+SMALLEST = [f"{RANDOM}, {INT8}", f"{RANDOM}, state_dtype='int4'"]
 
 
 @pytest.mark.parametrize(
     ("room", "fitting"),
     [
-        (11, [BFLOAT16, INT8, RANDOM, f"{RANDOM}, {INT8}", "offload='state'", "gpu_state_bytes"]),
-        (7, [INT8, f"{RANDOM}, {INT8}", "gpu_state_bytes"]),
+        (11, [BFLOAT16, INT8, RANDOM, *SMALLEST, "offload='state'", "gpu_state_bytes"]),
+        (7, [INT8, *SMALLEST, "gpu_state_bytes"]),
         (1, []),
     ],
 )

@@ -25,6 +25,7 @@ from harness import (
     INF,
     MODES,
     NAN,
+    assert_converted,
     assert_same,
     clones,
     give_grads,
@@ -248,8 +249,11 @@ def test_state_of_gives_float32_copies(device, mode):
     step_together(optimizer)
     state, grad, before = optimizer.state_of(params[0]), params[0].grad.float(), snapshot(optimizer)
     expected = {"exp_avg": 0.1 * grad, "exp_avg_sq": 0.001 * grad**2}
-    rtol = 2**-2 if "state_dtype" in options else 1e-6
-    torch.testing.assert_close(state, expected, rtol=rtol, atol=0, check_device=False)
+    if options.get("state_dtype") == torch.int4:
+        assert_converted(state, expected, torch.int4, is_at_random=True)
+    else:
+        rtol = 2**-2 if "state_dtype" in options else 1e-6
+        torch.testing.assert_close(state, expected, rtol=rtol, atol=0, check_device=False)
     for buffer in state.values():
         buffer.zero_()
     assert_same(optimizer, before)

@@ -10,7 +10,7 @@ from fused_optim import FusedAdamW, FusedMuon, FusedSGD
 from harness import (
     INF,
     MODES,
-    STATE_ERRORS,
+    assert_converted,
     assert_rounds_to,
     assert_same,
     clones,
@@ -130,7 +130,6 @@ def test_every_format_is_float32_muon_with_one_rounding(mode, device):
     dtype, options = MODES[mode]
     options = {"master_weights": False, "lr": 0.1, **options}
     ours = FusedMuon(params := parameters(device, dtype, [(64, 96), (5, 7)]), **options)
-    precision = 2 * STATE_ERRORS[ours.defaults.get("state_dtype")]  # a step rounds either way
     for _ in range(3):
         plain = FusedMuon([ours.master_weight(param) for param in params])
         plain.load_state_dict(ours.torch_state_dict())
@@ -139,7 +138,7 @@ def test_every_format_is_float32_muon_with_one_rounding(mode, device):
         weights = [ours.master_weight(param) for param in params]
         torch.testing.assert_close(weights, params_of(plain), rtol=rounding, atol=0)
         states = [each.torch_state_dict("cpu")["state"] for each in (ours, plain)]
-        torch.testing.assert_close(*states, rtol=precision, atol=0)
+        assert_converted(*states, ours.defaults.get("state_dtype"), is_at_random=True)
     resumed = FusedMuon(clones(params), **options)
     resumed.load_state_dict(through_a_file(ours.state_dict()))
     step_together(ours, resumed)

@@ -322,7 +322,7 @@ def trained(device, mode, make=schedule_free):
 
 
 each_mode = pytest.mark.parametrize(
-    "mode", ["int8", "master-bf16", "stochastic-int8", "offloaded-to-cpu"]
+    "mode", ["int8", "master-int4", "master-bf16", "stochastic-int8", "offloaded-to-cpu"]
 )
 
 

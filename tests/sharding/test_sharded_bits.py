@@ -64,7 +64,7 @@ def both(make, mode, mesh, layouts, memory_format=torch.contiguous_format, **ext
     torch.manual_seed(0)
     for shape, placements, has_blocks in layouts:
         weights = random(shape, DEVICE, dtype).contiguous(memory_format=memory_format)
-        falls_back = options.get("state_dtype") == torch.int8 and not has_blocks
+        falls_back = options.get("state_dtype") in (torch.int8, torch.int4) and not has_blocks
         own = {"state_dtype": torch.bfloat16} if falls_back else {}
         plain.append({"params": [torch.nn.Parameter(weights.clone())], **own})
         shard = distribute_tensor(weights, mesh, placements, src_data_rank=None)
@@ -108,7 +108,7 @@ def with_norms():
 
 def channels_last():
     layouts = [((7, 32, 5, 4), [Shard(0)], True), ((7, 32, 5, 4), [Shard(1)], False)]
-    for mode in ("master-int8", "stochastic-bf16"):
+    for mode in ("master-int8", "master-int4", "stochastic-bf16"):
         assert_step_alike(*both(ADAMW, mode, row()[0], layouts, torch.channels_last))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 import pickle
 import warnings
@@ -21,7 +22,7 @@ from ways import WAYS, load_sharded, save_full, save_sharded
 from fused_optim import CPUAdamW, FusedAdamW, FusedSGD
 from fused_optim._checkpoint.folder import Folder
 from fused_optim.distributed import load_optimizer
-from harness import ADAMW, LION, MODES, STATE_ERRORS, assert_same, params_of, through_a_file
+from harness import ADAMW, LION, MODES, assert_converted, assert_same, params_of, through_a_file
 from host_offload import offloading_cpu_parameters
 from meshes import (
     gathered,
@@ -207,7 +208,8 @@ def by_columns(dtype):
 @offloading_here
 def load_optimizer_converts(folder):
     """Between all formats, and between no sharding and two kinds of it."""
-    makers, names = [sharded, network, by_columns], ["plain", "master-int8", "stochastic-bf16"]
+    makers = [sharded, network, by_columns]
+    names = ["plain", "master-int8", "stochastic-bf16", "master-int4"]
     for at, (name, make) in enumerate((name, make) for name in names for make in makers):
         model, saver = trained(name, 2, make)
         save_sharded(model, saver, folder / str(at))
@@ -215,8 +217,7 @@ def load_optimizer_converts(folder):
         for index, other in enumerate([*names, "offloaded-to-gpu"]):
             model, loader = trained(other, at % 2, makers[(at + index) % 3])
             load_optimizer(model, loader, folder / str(at))
-            error = STATE_ERRORS[FORMATS[other][1].get("state_dtype")]
-            torch.testing.assert_close(plain_buffers(loader), expected, rtol=error, atol=0)
+            assert_converted(plain_buffers(loader), expected, FORMATS[other][1].get("state_dtype"))
             step_on_known_gradients(loader, [2])
 
 
@@ -394,11 +395,12 @@ def from_tensor_parallelism_to_hsdp(folder):
         return fully_shard(parallelize_module(layers(dtype), inner, plan), mesh=outer)
 
     makers = [parallel, lambda dtype: fully_shard(layers(dtype), mesh=mesh)]
-    for way in ("sharded", "broadcast", "load_optimizer"):
+    ways = ("sharded", "broadcast", "load_optimizer")
+    for way, mode in itertools.product(ways, ("master-int8", "master-int4")):
         for index, (saving, loading) in enumerate([makers, makers[::-1]]):
-            model, saver = trained("master-int8", 2, saving)
-            WAYS[way][0](model, saver, path := folder / f"{way}{index}")
-            WAYS[way][1](*(pair := trained("master-int8", 0, loading)), path)
+            model, saver = trained(mode, 2, saving)
+            WAYS[way][0](model, saver, path := folder / f"{way}{mode}{index}")
+            WAYS[way][1](*(pair := trained(mode, 0, loading)), path)
             loaded, saved = ([{**e, "weights": 0} for e in gathered(o)] for o in (pair[1], saver))
             assert_same(loaded, saved)
 

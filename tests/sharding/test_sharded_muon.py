@@ -315,7 +315,14 @@ def saved_or_resumed(way, path, resumes):
     assert_moved_alike(shared, alone, start)
 
 
-FORMATS = ["float32", "master-int8", "stochastic-bf16", "offloaded-to-cpu", "offloaded-to-gpu"]
+FORMATS = [
+    "float32",
+    "master-int8",
+    "master-int4",
+    "stochastic-bf16",
+    "offloaded-to-cpu",
+    "offloaded-to-gpu",
+]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,6 +1,7 @@
-"""bfloat16 and 8-bit moments."""
+"""bfloat16 and 8-bit moments, and what 4-bit ones share with them."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -24,6 +25,9 @@ from harness import (
 
 SIZE = 8192
 each_dtype = pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.int8], ids=str)
+with_4_bits = pytest.mark.parametrize(
+    "state_dtype", [torch.bfloat16, torch.int8, torch.int4], ids=str
+)
 
 
 def plain(optimizer, name):
@@ -141,7 +145,7 @@ def test_an_outlier_neither_explodes_nor_freezes_its_neighbours(device, outlier,
     assert float(ratios.mean()) == pytest.approx(1, abs=0.05)
 
 
-@each_dtype
+@with_4_bits
 def test_elements_that_never_had_a_gradient_stay_put_with_a_tiny_eps(backend, state_dtype):
     param = torch.zeros(SIZE, device=backend)
     optimizer = FusedAdam([param], eps=1e-18, state_dtype=state_dtype)
@@ -169,7 +173,7 @@ def test_which_tensors_get_8_bit_state(device):
     assert optimizer.param_groups[0]["state_dtype"] is torch.int8
 
 
-@each_dtype
+@with_4_bits
 @pytest.mark.parametrize("kind", [ADAMW, AMSGRAD, ADAGRAD], ids=str)
 @pytest.mark.parametrize("spike", [1e19, 5e20, 1e25, 1e37])
 def test_a_gradient_whose_square_overflows_moves_no_weight_far(kind, spike, backend, state_dtype):
@@ -185,7 +189,7 @@ def test_a_gradient_whose_square_overflows_moves_no_weight_far(kind, spike, back
             optimizer.load_state_dict(optimizer.torch_state_dict())
 
 
-@each_dtype
+@with_4_bits
 @pytest.mark.parametrize("kind", STATEFUL, ids=str)
 @pytest.mark.parametrize("is_saved_at_once", [False, True])
 def test_a_plain_buffer_that_a_trainer_writes_replaces_the_encoded_one(
@@ -196,7 +200,7 @@ def test_a_plain_buffer_that_a_trainer_writes_replaces_the_encoded_one(
     [param], zeroed, name = params_of(edited), copy.deepcopy(edited), kind.buffers[0]
     edited.state[param][name] = torch.zeros_like(param)
     [entry] = zeroed.state.values()
-    for key in entry.keys() & {f"{name}_bf16v1", f"{name}_q8v1", f"{name}_q8v1_scales"}:
+    for key in (key for key in entry if re.match(rf"{name}_(bf16|q[48])v1", key)):
         entry[key].zero_()
     if is_saved_at_once:
         edited.load_state_dict(edited.state_dict())

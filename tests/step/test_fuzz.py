@@ -79,7 +79,7 @@ def places_in(value):
 @every_kernel
 def test_load_state_dict(kind, device, length):
     @settings(max_examples=length(200, 4000))
-    @given(st.sampled_from(["master-int8", "stochastic"]), st.data())
+    @given(st.sampled_from(["master-int8", "master-int4", "stochastic"]), st.data())
     def check(mode, data):
         step_together(source := in_mode(kind, mode, device), steps=2)
         step_together(optimizer := in_mode(kind, mode, device))

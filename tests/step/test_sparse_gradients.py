@@ -61,6 +61,7 @@ def test_torchs_results(device, ours, torchs, options, count, sparse_dims):
         {"ema_decay": 0.5},
         {"statistics": True},
         {"state_dtype": "int8"},
+        {"state_dtype": "int4"},
         {"offload": {"compute": "cpu"}},
         {"offload": {"compute": "gpu", "gradients": True}},
     ],

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import _pytree
 
 import fused_optim
 import reference
@@ -331,6 +332,9 @@ MODES = {
     "master-int8": (torch.bfloat16, {**_MASTER, "state_dtype": torch.int8}),
     "stochastic-bf16": (torch.bfloat16, {**_STOCHASTIC, "state_dtype": torch.bfloat16}),
     "stochastic-int8": (torch.bfloat16, {**_STOCHASTIC, "state_dtype": torch.int8}),
+    "master-int4": (torch.bfloat16, {**_MASTER, "state_dtype": torch.int4}),
+    "stochastic-int4": (torch.bfloat16, {**_STOCHASTIC, "state_dtype": torch.int4}),
+    "int4": (torch.float32, {"state_dtype": torch.int4}),
     "stochastic": (torch.bfloat16, _STOCHASTIC),
     "fp16-master-int8": (torch.float16, {**_MASTER, "state_dtype": torch.int8}),
     "offloaded-to-cpu": (torch.bfloat16, {**_MASTER, "offload": {"compute": "cpu"}}),
@@ -349,6 +353,21 @@ WEIGHTS = {
 }
 # How far converting a buffer to each state_dtype may move a value, relative to its size.
 STATE_ERRORS = {torch.int8: 2**-3, torch.bfloat16: 2**-8, None: 0}
+
+
+def assert_converted(actual, expected, state_dtype, is_at_random=False):
+    """For states by parameter. With 4 bits the bound is on each buffer's norm, and not each value."""
+    factor = 2 if is_at_random else 1
+    if state_dtype != torch.int4:
+        torch.testing.assert_close(
+            actual, expected, rtol=factor * STATE_ERRORS[state_dtype], atol=0
+        )
+        return
+    own, other = (dict(_pytree.tree_flatten_with_path(each)[0]) for each in (actual, expected))
+    assert own.keys() == other.keys()
+    for key, value in other.items():
+        allowed = factor * 0.25 if value.numel() >= 4096 else 0
+        assert (own[key].cpu() - value.cpu()).norm() <= allowed * value.norm()
 
 
 def random(shape, device="cpu", dtype=torch.float32):

@@ -28,7 +28,7 @@ def run(model, cls, **options):
 
 
 @each_kind(stands_for_kernels=True)
-@pytest.mark.parametrize("mode", ["int8", "master", "stochastic-int8", "master-bf16"])
+@pytest.mark.parametrize("mode", ["int8", "master", "stochastic-int8", "master-bf16", "int4"])
 @pytest.mark.parametrize("build", [Tied, Adapted, WithBuffers], ids=lambda each: each.__name__)
 def test_a_resident_run(kind, mode, build):
     dtype, options = MODES[mode]

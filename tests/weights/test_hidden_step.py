@@ -35,7 +35,7 @@ def after_a_step(device, gate, make=FusedAdamW, before=lambda model, optimizer: 
 
 
 @each_kind(stands_for_kernels=True, is_elementwise=True)
-@pytest.mark.parametrize("mode", ["master", "stochastic-int8", "offloaded-to-cpu"])
+@pytest.mark.parametrize("mode", ["master", "stochastic-int8", "master-int4", "offloaded-to-cpu"])
 def test_the_weights_are_those_of_a_resident_run(late, gate, kind, mode):
     dtype, options = MODES[mode]
     models = pair(Tied("non-reentrant").to(dtype), late)

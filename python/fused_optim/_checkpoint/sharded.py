@@ -190,12 +190,14 @@ def _sharded_shape(
     """`saved` if this rank needs only its own part of the array, and None if it needs all."""
     if not shards.is_sharded(param):
         return None
-    encodings = (encoding for name in buffers for encoding in formats.encodings_of(name))
-    for codes, *scales in encodings:
-        if codes.blocks != _C.BlockOrder.NONE and key in (codes.key, scales[0].key):
-            shape = geometry.scales_shape(param, codes.blocks)
-            return saved if shape and (key == codes.key or saved == shape) else None
-    return saved if saved == param.shape else None
+    shape: tuple[int, ...] = param.shape
+    for array in (a for name in buffers for each in formats.encodings_of(name) for a in each):
+        if array.key == key and array.blocks != _C.BlockOrder.NONE:
+            if not geometry.has_whole_blocks(param, array.blocks):
+                return None
+            if array.extent == _C.Extent.EACH_BLOCK:
+                shape = geometry.shape_by_blocks(param, array)
+    return saved if saved == shape else None
 
 
 def _read(
@@ -204,6 +206,5 @@ def _read(
     if shape is None:
         whole: Tensor = folder.read_whole([name])[name]
         return whole
-    own = [len(indices) for indices in shards.own_indices(param, shape)]
-    local = torch.empty(own, dtype=dtype, device="cpu")
+    local = torch.empty(geometry.own_shape(param, shape), dtype=dtype, device="cpu")
     return folder.read_into(name, shards.spread_like(param, local, shape))

@@ -11,8 +11,8 @@ from . import in_place, succession
 def convert(optimizer: torch.optim.Optimizer, **options: Any) -> FusedOptimizer:
     """Our optimizer that does what the given one does, with its groups, state and hooks.
 
-    The decay mode and any 8-bit state are kept, and a paged optimizer gets offload="auto". A class
-    or a setting that we cannot follow raises, and then nothing has changed. Otherwise the given
+    The decay mode and the width of state are kept, and a paged optimizer gets offload="auto". A
+    class or a setting that we cannot follow raises, and then nothing has changed. Otherwise the given
     object forwards to the new one from now on, so a scheduler that was made for it goes on working.
 
     >>> import torch

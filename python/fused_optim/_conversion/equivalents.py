@@ -55,8 +55,8 @@ EQUIVALENTS = {
     "bitsandbytes.optim.ademamix.[AP]*": Equivalent(
         extras.AdEMAMix, peers.of_bitsandbytes, peers.BNB_ADEMAMIX
     ),
-    "torchao.*.AdamW*8*": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
-    "torchao.*.Adam*8*": Equivalent(FusedAdam, peers.of_torchao, peers.TORCHAO),
+    "torchao.*.AdamW*[48]*": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
+    "torchao.*.Adam*[48]*": Equivalent(FusedAdam, peers.of_torchao, peers.TORCHAO),
     "torchao.*._AdamW": Equivalent(FusedAdamW, peers.of_torchao, peers.TORCHAO),
     "optimi.*.StableAdamW": Equivalent(extras.StableAdamW, None, peers.OPTIMI),
     "prodigyopt.*.Prodigy": Equivalent(extras.Prodigy),

@@ -94,10 +94,12 @@ BNB_ADEMAMIX = Translation(_ademamix_group, _naming(("exp_avg", "exp_avg_slow"),
 
 
 def of_torchao(optimizer: Any) -> dict[str, Any]:
+    has_4_bits = any(cls.__name__.endswith("4bit") for cls in type(optimizer).__mro__)
+    coded = "int4" if has_4_bits else "int8"
     return {
         "decoupled_weight_decay": optimizer.is_adamw,
         "stochastic_rounding": bool(optimizer.bf16_stochastic_round),
-        "state_dtype": "float32" if optimizer.block_size == math.inf else "int8",
+        "state_dtype": "float32" if optimizer.block_size == math.inf else coded,
     }
 
 

@@ -91,8 +91,7 @@ class Builder:
         values, *scales = encoding
         key, dtype = values.key, formats.dtype_of(values, self.param)
         if found[0].key == key if found else not self.initial.get(name):
-            grids = {a.key: self._scales(a.key, values.blocks) for a in scales}
-            return {key: self._like_param(key, dtype), **grids}
+            return {array.key: self._array(array) for array in encoding}
         given = self._values(name, found) if found else self._initial(name)
         if not scales:
             is_decoded = found is not None and len(found) > 1
@@ -101,11 +100,14 @@ class Builder:
                 given = self._filled(dtype, given)
             return {key: shards.spread_like(self.param, given)}
 
-        codes, grid = self._filled(dtype, None), self._scales(scales[0].key, values.blocks)
-        plain = layouts.conform(given, codes, torch.float32)
+        arrays = {array.key: self._array(array) for array in encoding}
+        codes, grid = map(shards.local_part, arrays.values())
+        plain, device = given, self.location.device
+        if (given.dtype, given.device, given.stride()) != (torch.float32, device, self._strides):
+            plain = self._empty_plain(self._local.shape, self._strides).copy_(given)
         is_signed = name in self.schema.signed_buffers
-        _C.encode_state(plain, codes, shards.local_part(grid), is_signed, thread_count())
-        return {key: shards.spread_like(self.param, codes), scales[0].key: grid}
+        _C.encode_state(plain, values.encoding, codes, grid, is_signed, thread_count())
+        return arrays
 
     def _initial(self, name: str) -> Tensor:
         if callable(initial := self.initial[name]):
@@ -121,13 +123,28 @@ class Builder:
         stored, *scales = (self.source[array.key] for array in found)
         if not scales:
             return shards.own_part(stored, self.param)
-        local, blocks, device = shards.local_part(stored), found[0].blocks, self.location.device
-        strides = geometry.strides_for_blocks(local.shape, blocks)
-        plain = torch.empty_strided(local.shape, strides, dtype=torch.float32, device=device)
-        codes = layouts.conform(local, plain, torch.uint8)
-        grid = _own_scales(scales[0], stored, blocks).to(device, torch.int16).contiguous()
-        _C.decode_state(plain, codes, grid, name in self.schema.signed_buffers, thread_count())
+        # The tensor that the codes stand for: the parameter, either spread or whole.
+        coded = (
+            self.param
+            if shards.is_sharded(stored)
+            else torch.empty(self.param.shape, device="meta")
+        )
+        shape, device = shards.local_part(coded).shape, self.location.device
+        plain = self._empty_plain(shape, geometry.strides_for_blocks(shape, found[0].blocks))
+        codes, grid = (
+            layouts.conform(shards.local_part(given), plain, torch.uint8)
+            if array.extent == _C.Extent.EACH_ELEMENT
+            else _own_blocks(given, coded, array)
+            .to(device, formats.dtype_of(array, coded))
+            .contiguous()
+            for array, given in zip(found, (stored, *scales), strict=True)
+        )
+        is_signed = name in self.schema.signed_buffers
+        _C.decode_state(plain, found[0].encoding, codes, grid, is_signed, thread_count())
         return plain if shards.is_sharded(stored) else shards.own_part(plain, self.param)
+
+    def _empty_plain(self, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=torch.float32, device=self.location.device)
 
     def _filled(self, dtype: torch.dtype, values: Tensor | None) -> Tensor:
         """A new tensor like this rank's part of the parameter. None gives zeros."""
@@ -141,18 +158,20 @@ class Builder:
         values = None if given is None else shards.own_part(given, self.param)
         return shards.spread_like(self.param, self._filled(dtype, values))
 
-    def _scales(self, key: str, blocks: geometry.BlockOrder) -> Tensor:
-        """As _like_param, for the scales of 8-bit codes."""
+    def _array(self, array: _C.StateArray) -> Tensor:
+        """As _like_param, also for an array that has items for each block."""
+        key, dtype = array.key, formats.dtype_of(array, self.param)
+        if array.extent != _C.Extent.EACH_BLOCK:
+            return self._like_param(key, dtype)
         given: Tensor | None = self.source.get(key)
-        whole = shape = geometry.scales_shape(self.param, blocks) or ()
-        if shards.is_sharded(self.param):
-            shape = tuple(map(len, shards.own_indices(self.param, whole)))
+        whole = geometry.shape_by_blocks(self.param, array)
+        shape = geometry.own_shape(self.param, whole)
         strides = layouts.strides_in_order(shape, range(len(shape)))
         is_alike = given is not None and given.shape == whole
-        if given is not None and is_alike and self._may_keep(key, given, torch.int16, strides):
+        if given is not None and is_alike and self._may_keep(key, given, dtype, strides):
             return shards.as_base_class(given)
-        values = None if given is None else _own_scales(given, self.param, blocks).reshape(shape)
-        local = self.location.new(shape, strides, torch.int16, values)
+        values = None if given is None else _own_blocks(given, self.param, array).reshape(shape)
+        local = self.location.new(shape, strides, dtype, values)
         return shards.spread_like(self.param, local, whole)
 
     def _may_keep(
@@ -179,8 +198,8 @@ class Builder:
         return torch.empty((), dtype=dtype, device=device).copy_(values)
 
 
-def _own_scales(scales: Tensor, tensor: Tensor, blocks: geometry.BlockOrder) -> Tensor:
-    """The scales of this rank's part of `tensor`. Whole scales may come in any shape."""
-    if not shards.is_sharded(scales):
-        scales = scales.reshape(geometry.scales_shape(tensor, blocks) or ())
-    return shards.own_part(scales, tensor)
+def _own_blocks(given: Tensor, tensor: Tensor, array: _C.StateArray) -> Tensor:
+    """The items for this rank's part of `tensor`. Whole scales may come in any shape."""
+    if not shards.is_sharded(given):
+        given = given.reshape(geometry.shape_by_blocks(tensor, array))
+    return shards.own_part(given, tensor)

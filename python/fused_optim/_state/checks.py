@@ -76,12 +76,13 @@ def _check_buffer(entry: Mapping[str, Any], name: str, param: Tensor, what: str)
         )
     if not encodings:
         return
-    values, *scales = encodings[0]
+    values = encodings[0][0]
     if values.dtype and param.is_complex():
         raise TypeError(f"{values.key!r} of {what} is real, but the parameter has {param.dtype}")
-    _check_array(entry, values, param, what)
-    for array in scales:
-        _check_scales(entry, array, values, param, what)
+    for array in encodings[0]:
+        _check_array(entry, array, param, what)
+        if array.extent == _C.Extent.EACH_BLOCK:
+            _check_blocks(entry, array, entry[values.key], param, what)
 
 
 def _check_side(
@@ -117,20 +118,28 @@ def _check_array(entry: Mapping[str, Any], array: _C.StateArray, param: Tensor, 
         raise ValueError(f"{what} has {value.numel()} elements; expected 1")
 
 
-def _check_scales(
-    entry: Mapping[str, Any], array: _C.StateArray, codes: _C.StateArray, param: Tensor, of: str
+def _check_blocks(
+    entry: Mapping[str, Any], array: _C.StateArray, codes: Tensor, param: Tensor, of: str
 ) -> None:
-    _check_array(entry, array, param, of)
-    scales, what = entry[array.key], f"{array.key!r} of {of}"
-    shape = geometry.scales_shape(entry[codes.key], codes.blocks)
-    if shape is None:
-        raise ValueError(f"{codes.key!r} of {of} cannot be 8-bit with its shape and placements")
-    if scales.numel() != math.prod(shape):
-        raise ValueError(f"{what} has {scales.numel()} elements; expected {math.prod(shape)}")
-    if shards.is_sharded(scales) and scales.shape != shape:
+    given, what = entry[array.key], f"{array.key!r} of {of}"
+    coded = param if shards.is_sharded(codes) else torch.empty(param.shape, device="meta")
+    if not geometry.has_whole_blocks(coded, array.blocks):
+        raise ValueError(f"{what} cannot be in blocks with the parameter's shape and placements")
+    shape = geometry.shape_by_blocks(coded, array)
+    if given.numel() != math.prod(shape):
+        raise ValueError(f"{what} has {given.numel()} elements; expected {math.prod(shape)}")
+    if shards.is_sharded(given):
+        local, own = shards.local_part(given).shape, geometry.own_shape(coded, shape)
+        if (given.shape, local) != (shape, own):
+            raise ValueError(
+                f"{what} is a DTensor of shape {tuple(given.shape)}, of which this rank has "
+                f"{tuple(local)}; expected {shape} and {own}. Give a checkpoint of unsharded "
+                "state, whole, to each rank's load_state_dict"
+            )
+    elif given is codes and given.shape != shape:
         raise ValueError(
-            f"{what} is a DTensor of shape {tuple(scales.shape)}; expected {shape}. Give a "
-            "checkpoint of unsharded 8-bit state, whole, to each rank's load_state_dict"
+            f"{what} has shape {tuple(given.shape)}, but a parameter of shape "
+            f"{tuple(param.shape)} needs {shape}"
         )
 
 

@@ -20,7 +20,7 @@ COUNTERS = frozenset(["step", RANDOM_ID, AVERAGE_COUNT])
 MASTERS = {getattr(torch, name): array for name, array in _C.MASTERS.items()}
 MASTER_KEYS = frozenset(array.key for array in MASTERS.values())
 
-# The arrays that store one buffer: its values, followed by their scales if they are 8-bit codes.
+# The arrays that store one buffer: its values, followed by their scales if they are codes.
 Encoding = list[_C.StateArray]
 
 
@@ -48,7 +48,7 @@ class Format(NamedTuple):
         if array.extent == _C.Extent.SIDE:
             return math.prod(sides.shape_of(array.space, shape, self.axes))
         if array.extent == _C.Extent.EACH_BLOCK:
-            return -(-shape.numel() // _C.SCALE_BLOCK)
+            return -(-shape.numel() // _C.SCALE_BLOCK) * array.items_in_block
         return shape.numel() if array.extent == _C.Extent.EACH_ELEMENT else 1
 
 
@@ -105,7 +105,7 @@ def without_replaced(entry: dict[str, Any], names: tuple[str, ...]) -> dict[str,
 
 
 def stored(entry: Mapping[str, Any], name: str) -> Tensor | None:
-    """The buffer's tensor of the parameter's shape, however it is encoded."""
+    """The buffer's values or codes."""
     encodings = encodings_in(entry, name)
     return entry[encodings[0][0].key] if encodings else None
 

@@ -1,7 +1,7 @@
 """Where a parameter's elements lie, in memory and among ranks, as far as its state depends on it.
 
 Random words follow each element's place in the memory of the whole tensor, and so do the blocks of
-8-bit state. A shard therefore gets the very bits that its elements would have without sharding.
+coded state. A shard therefore gets the very bits that its elements would have without sharding.
 """
 
 import math
@@ -17,40 +17,46 @@ BlockOrder = _C.BlockOrder
 
 
 def block_order_of(param: Tensor) -> BlockOrder:
-    """NONE if the parameter cannot have 8-bit state. All ranks get the same answer."""
+    """NONE if the parameter cannot have coded state. All ranks get the same answer."""
     if param.layout != torch.strided or shards.is_under_fsdp1(param):
         return BlockOrder.NONE
     order = _memory_order(param)
     for blocks in (BlockOrder.ROW_MAJOR, BlockOrder.CHANNELS_LAST):
         if order == [dim for dim in _dimensions(blocks, param.ndim) if param.shape[dim] > 1]:
-            return blocks if scales_shape(param, blocks) else BlockOrder.NONE
+            return blocks if has_whole_blocks(param, blocks) else BlockOrder.NONE
     return BlockOrder.NONE
 
 
-def scales_shape(tensor: Tensor, blocks: BlockOrder) -> tuple[int, ...] | None:
-    """The shape of all the scales of a tensor's blocks; None if a block could lie on two ranks.
-
-    A DTensor's scales have its leading dimensions, so that its own placements cut them rightly.
-    Their last dimension stands for the fewest trailing dimensions that hold whole blocks.
-    """
+def has_whole_blocks(tensor: Tensor, blocks: BlockOrder) -> bool:
+    """False if the tensor has no such order, or if a block could lie on two ranks."""
     if blocks == BlockOrder.CHANNELS_LAST and tensor.ndim not in (4, 5):
-        return None
-    flat = (-(-tensor.numel() // _C.SCALE_BLOCK),)
-    if not shards.is_sharded(tensor):
-        return flat
-    shape = [tensor.shape[dim] for dim in _dimensions(blocks, tensor.ndim)]
-    parts = _parts_of_dimensions(tensor)
+        return False
+    if not (shards.is_sharded(tensor) and (parts := _parts_of_dimensions(tensor))):
+        return True
+    shape, last = _divided(tensor, blocks)
     # A cut of dimension 0 through blocks is refused even where it happens to fall between them,
     # because the format would then change with the number of data-parallel ranks.
-    last = max((d for d in range(1, len(shape)) if _holds_blocks(shape[d:])), default=None)
-    if last is None:
-        return None if parts else flat
-    if max(parts, default=0) > (last if blocks == BlockOrder.ROW_MAJOR else 0):
-        return None
+    if last == 0 or max(parts) > (last if blocks == BlockOrder.ROW_MAJOR else 0):
+        return False
     each, rest = divmod(shape[last], parts.get(last, 1))
-    if rest or not _holds_blocks([each, *shape[last + 1 :]]):
-        return None
-    return (*shape[:last], math.prod(shape[last:]) // _C.SCALE_BLOCK)
+    return not rest and _holds_blocks([each, *shape[last + 1 :]])
+
+
+def shape_by_blocks(tensor: Tensor, array: _C.StateArray) -> tuple[int, ...]:
+    """The whole shape of an array that has items for each of the tensor's blocks.
+
+    It has the tensor's leading dimensions, so that a DTensor's own placements cut it rightly. Its
+    last dimension stands for the fewest trailing dimensions that hold whole blocks, or for all.
+    """
+    shape, last = _divided(tensor, array.blocks)
+    if array.encoding == _C.Encoding.INT8 and not shards.is_sharded(tensor):
+        last = 0  # as q8v1 specifies
+    return (*shape[:last], -(-math.prod(shape[last:]) // _C.SCALE_BLOCK) * array.items_in_block)
+
+
+def own_shape(param: Tensor, whole: tuple[int, ...]) -> tuple[int, ...]:
+    """This rank's part of a shape, when that is cut as the parameter is."""
+    return tuple(map(len, shards.own_indices(param, whole))) if shards.is_sharded(param) else whole
 
 
 def strides_for_blocks(shape: Sequence[int], blocks: BlockOrder) -> tuple[int, ...]:
@@ -91,6 +97,12 @@ def _memory_order(param: Tensor) -> list[int]:
 def _dimensions(blocks: BlockOrder, ndim: int) -> list[int]:
     is_moved = blocks == BlockOrder.CHANNELS_LAST and ndim > 1
     return [0, *range(2, ndim), 1] if is_moved else list(range(ndim))
+
+
+def _divided(tensor: Tensor, blocks: BlockOrder) -> tuple[list[int], int]:
+    """Its shape in the blocks' order, and the last dimension from which that has whole blocks."""
+    shape = [tensor.shape[dim] for dim in _dimensions(blocks, tensor.ndim)]
+    return shape, max((d for d in range(len(shape)) if _holds_blocks(shape[d:])), default=0)
 
 
 def _holds_blocks(shape: Sequence[int]) -> bool:

@@ -12,6 +12,7 @@ SMALLER: list[Group] = [
     {"state_dtype": "int8"},
     _STOCHASTIC,
     {**_STOCHASTIC, "state_dtype": "int8"},
+    {**_STOCHASTIC, "state_dtype": "int4"},
 ]
 COMMAND = "`python -m fused_optim.estimate MODEL` lists all that fits this machine"
 

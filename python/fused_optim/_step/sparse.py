@@ -30,9 +30,7 @@ def leaves_other_rows(
 ) -> bool:
     """Whether the step needs nothing of the rows that the gradient lacks."""
     amounts = [group.get(key, 0) for key in core.spec.moves_unused_rows or ()]
-    has_blocks = (
-        precision.buffers_for(2) and _C.state_dtype_name(group.get("state_dtype")) == "int8"
-    )
+    has_blocks = precision.buffers_for(2) and precision.is_coded
     needs_all = precision.averages or core.settings.statistics or has_blocks
     is_plain = layouts.is_native(param) and not shards.is_sharded(param) and param.ndim > 0
     return is_plain and not needs_all and not any(isinstance(x, Tensor) or x for x in amounts)

@@ -6,6 +6,6 @@ from .._runtime.overrides import definer_of
 
 
 def step_is_observed(optimizer: FusedOptimizer) -> bool:
-    """Whether a hook, a subclass or a patch could see, or change, gradients that are not yet clipped."""
+    """Whether a hook, a subclass or a patch could see gradients that are not yet clipped."""
     is_ours = definer_of(optimizer, "step").startswith("fused_optim.")
     return step_hooks.has_hooks(optimizer) or not is_ours

@@ -54,6 +54,7 @@ NAMES = {
         ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), Named(FusedAdamW, _NARROW)
     ),
     "adamw_torch_8bit": Named(FusedAdamW, _NARROW, _of_torchao),
+    "adamw_torch_4bit": Named(FusedAdamW, {"state_dtype": "int4"}, _of_torchao),
     "adafactor": Named(FusedAdafactor),
     "adagrad": Named(FusedAdagrad),
     "sgd": Named(FusedSGD),
