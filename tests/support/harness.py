@@ -356,7 +356,7 @@ STATE_ERRORS = {torch.int8: 2**-3, torch.bfloat16: 2**-8, None: 0}
 
 
 def assert_converted(actual, expected, state_dtype, is_at_random=False):
-    """For states by parameter. With 4 bits the bound is on each buffer's norm, and not each value."""
+    """With 4 bits, the bound is on each buffer's norm and not on each value."""
     factor = 2 if is_at_random else 1
     if state_dtype != torch.int4:
         torch.testing.assert_close(

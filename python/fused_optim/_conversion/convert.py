@@ -12,8 +12,8 @@ def convert(optimizer: torch.optim.Optimizer, **options: Any) -> FusedOptimizer:
     """Our optimizer that does what the given one does, with its groups, state and hooks.
 
     The decay mode and the width of state are kept, and a paged optimizer gets offload="auto". A
-    class or a setting that we cannot follow raises, and then nothing has changed. Otherwise the given
-    object forwards to the new one from now on, so a scheduler that was made for it goes on working.
+    class or a setting that we cannot follow raises, and then nothing has changed. Otherwise the
+    given object forwards to the new one, so a scheduler that was made for it goes on working.
 
     >>> import torch
     >>> weight = torch.ones(2, requires_grad=True)

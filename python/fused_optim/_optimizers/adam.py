@@ -69,7 +69,7 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
             lost. This is on unless `stochastic_rounding` is. False rounds as torch does.
         stochastic_rounding: round bfloat16 parameters without bias, instead of keeping masters.
         seed: the seed of all stochastic rounding. torch's own seed has no effect on that rounding.
-        state_dtype: torch.float32, torch.bfloat16, torch.int8, torch.int4, or a name such as "bf16".
+        state_dtype: torch.float32, bfloat16, int8 or int4, or a name such as "bf16".
         ema_decay: keep a float32 average of the weights, which each update moves to
             ema_decay * average + (1 - ema_decay) * weights. See `ema_weights`.
         ema_warmup: at the t-th averaged update, let the decay be (1 + t) / (10 + t) at most, so
