@@ -33,9 +33,11 @@ def test_the_benchmark_prints_a_table_and_writes_json(tmp_path, device):
     options = f"--device {device} --cases sgd --workloads resnet50 --seconds 0.01"
     file = tmp_path / "results.json"
     result = python("-m", "fused_optim.bench", *options.split(), "--json", file)
-    assert re.search(r"\| speed-up over the fastest peer \| +[\d.]+x \|", result.stdout)
-    [row] = json.loads(file.read_text())["rows"]
-    assert row["ms"].keys() >= {"ours", "torch fused"}
+    assert re.search(r"\| speed-up +\| +[\d.]+× \|", result.stdout)
+    assert re.search(r"\| ours +\| +[\d.]+ ±\d+% \|", result.stdout)
+    table = json.loads(file.read_text())["tables"][f"{device}/sgd"]
+    assert table["markdown"] in result.stdout
+    assert table["times"]["resnet50"].keys() >= {"ours", "torch fused"}
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_ours_and_torch_pass_each_cases_check(runner, name):
     if torch.distributed.is_initialized():  # by the case on DTensors
         torch.distributed.destroy_process_group()
     assert row.notes == []
-    assert row.ms.keys() == runner.contenders & CASES[name].contenders.keys()
+    assert row.times.keys() == runner.contenders & CASES[name].contenders.keys()
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "lamb", "scale", "clip"])
@@ -80,7 +82,7 @@ def test_the_offload_benchmark_compares_with_the_fastest_peer_and_outlives_a_fai
     table = _offload_iterations._table("", times | {"torchao c": 2}, re.compile("[^c]$"), 1, 1)
     assert [next(table) for _ in range(5)][1:] == [
         ["no offload", "1", ""],
-        ["ours", "4", "2.50x"],
+        ["ours", "4", "2.50×"],
         ["torchao", "12", ""],
         ["DeepSpeed b", "10", ""],
     ]

@@ -1,11 +1,8 @@
 """Times fused-optim beside torch, and beside the other libraries that are installed."""
 
 import argparse
-import dataclasses
 import importlib.util
-import json
 import sys
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -14,6 +11,7 @@ from .._runtime import machine
 from . import _report, _timing
 from ._case import OURS
 from ._cases import CASES
+from ._results import Results, add_json_option
 from ._run import Runner, WrongResult
 from ._workloads import USUAL_WORKLOADS, WORKLOADS
 
@@ -34,7 +32,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
     parser.add_argument("--threads", type=int, help="CPU threads; default: torch's")
     parser.add_argument("--seconds", type=float, default=0.5, help="to time each contender for")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_option(parser)
     arguments = parser.parse_args()
 
     has_gpu = torch.cuda.is_available()
@@ -42,8 +40,6 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("--device cuda: torch sees no GPU")
     if arguments.threads is not None and arguments.threads < 1:
         parser.error("--threads must be at least 1")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        parser.error(f"--json: cannot write {arguments.json}")
     arguments.device = torch.device(arguments.device or ("cuda" if has_gpu else "cpu"))
     return arguments
 
@@ -64,22 +60,17 @@ def main() -> None:
     bandwidth = _timing.bandwidth(device, arguments.seconds)
 
     runner = Runner(device, arguments.seconds, bandwidth, wanted)
-    hardware = machine.describe(device)
-    print(f"{hardware}, torch {torch.__version__}, roof {bandwidth / 1e9:.0f} GB/s", flush=True)
-
-    # Each case is reported as it ends, so that stopping early loses little.
-    results = {"hardware": hardware, "torch": torch.__version__, "roof_bytes_per_second": bandwidth}
-    records: list[dict[str, object]] = []
+    facts = f"`--seconds {arguments.seconds}`, roof {bandwidth / 1e9:.0f} GB/s"
+    results = Results(machine.describe(device), facts, arguments.json)
     for name in arguments.cases:
         workloads = tqdm(arguments.workloads, desc=name, leave=False)
         try:
             rows = [runner.run(CASES[name], workload) for workload in workloads]
         except WrongResult as error:
             sys.exit(f"The benchmark stopped: {error}")
-        print(f"\n{_report.table(rows)}", flush=True)
-        records += map(dataclasses.asdict, rows)
-        if arguments.json:
-            arguments.json.write_text(json.dumps({**results, "rows": records}, indent=2) + "\n")
+        packages = {peer.split()[0] for row in rows for peer in row.times}
+        times = {row.workload: row.times for row in rows}
+        results.add(f"{device.type}/{name}", _report.table(rows), sorted(packages), times=times)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

@@ -163,6 +163,26 @@ def _with_torchs_norms(params: list[Tensor]) -> Call:
 
 CASES = {
     "adamw": Case("AdamW", 28, _steps(_ADAMW_MAKERS), _adamw_result()),
+    "adamw-compiled": Case(
+        "AdamW, beside peers that compile",
+        28,
+        {
+            "torch compiled": lambda params: _peers.compiled_adamw(params, **_ADAMW),
+            "heavyball": lambda params: _peers.heavyball_adamw(params, **_ADAMW).step,
+            **_steps({OURS: _our_adamw}),
+        },
+        _adamw_result(),
+        by_default=False,
+    ),
+    "bf16-moments": Case(
+        "AdamW, fp32 weights, bf16 moments",
+        20,
+        {
+            "torch bf16": lambda p: _peers.torch_adamw_with_bfloat16_moments(p, **_ADAMW).step,
+            OURS: lambda p: _our_adamw(p, p[0].is_cuda, state_dtype=torch.bfloat16).step,
+        },
+        _adamw_result(),
+    ),
     "clip-adamw": Case(
         "clip + AdamW",
         32,
@@ -270,11 +290,18 @@ CASES = {
         14.25,
         {
             "flashoptim": lambda params: _peers.flashoptim_adamw(params, **_ADAMW).step,
-            "torchao": lambda params: _peers.torchao_adamw_8bit(params, **_ADAMW).step,
+            "torchao": lambda params: _peers.torchao_adamw(8, params, **_ADAMW).step,
             "bitsandbytes": lambda params: _peers.bitsandbytes_adamw_8bit(params, **_ADAMW).step,
         },
         master_weights=True,
         state_dtype=torch.int8,
+    ),
+    "master-int4": _bfloat16_case(
+        "AdamW, bf16 + master, 4-bit moments",
+        12.25,
+        {"torchao": lambda params: _peers.torchao_adamw(4, params, **_ADAMW).step},
+        master_weights=True,
+        state_dtype="int4",
     ),
     "master-int8-sharded": Case(
         "clip + AdamW, bf16 + master, 8-bit moments, as DTensors on one rank",

@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from .. import FusedAdamW, FusedMuon, muon_groups, offload_weights
 from .._runtime import meminfo
-from . import _models, _offload_peers
+from . import _models, _offload_peers, _report
 from ._offload_peers import Loop, is_installed, usual_loop
 from ._rules import AdamWRule
 
@@ -162,7 +162,7 @@ def _table(
     title: str, contenders: Contenders, rows: re.Pattern[str], job: _Job, repeats: int
 ) -> Iterator[list[str]]:
     """Times the contenders whose names match `rows`, and raises at the end if any has failed."""
-    yield [title, "ms", "speed-up over the fastest peer", *_COLUMNS]
+    yield [title, "ms", "speed-up", *_COLUMNS]
     results: dict[str, _Result] = {}
     failed = []
     for name in filter(rows.search, contenders):
@@ -175,7 +175,7 @@ def _table(
             print(f"\n{name}: {result.ms:.0f} ms", *result.cells, sep=" | ", file=sys.stderr)
     peers = [result.ms for name, result in results.items() if name.startswith(_PEERS)]
     for name, (ms, cells) in results.items():
-        speedup = f"{min(peers) / ms:.2f}x" if peers and name.startswith("ours") else ""
+        speedup = _report.speedup(min(peers), ms) if peers and name.startswith("ours") else ""
         yield [name, f"{ms:.0f}", speedup, *cells]
     if failed:
         raise RuntimeError(f"These rows failed, with the errors above: {'; '.join(failed)}")

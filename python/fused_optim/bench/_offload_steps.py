@@ -52,7 +52,7 @@ class _Timer:
         with torch.no_grad():
             self._expected = list(expected(self._data.params, **_OPTIONS))
 
-    def ms(self, make: Make) -> float:
+    def time(self, make: Make) -> _timing.Timing:
         self._data.reset()
         params: list[Tensor] = [torch.nn.Parameter(p.detach()) for p in self._data.params]
         step = make(params)
@@ -60,7 +60,7 @@ class _Timer:
         step()
         if not (error := _expected.error(params, self._expected)) <= 0.01:
             sys.exit(f"The benchmark stopped: a step is wrong by {error:.1e}")
-        return 1e3 * _timing.median_seconds(step, self._repeats, warm_ups=1)
+        return _timing.alone(step, self._repeats, warm_ups=1)
 
 
 def _ours(cls: Callable[..., torch.optim.Optimizer], **options: Any) -> Make:
@@ -79,16 +79,18 @@ def routes(repeats: int) -> Iterator[list[str]]:
     yield ["step() alone", '"cpu", ms', '"gpu", ms', '"auto" picks']
     timer = _Timer(llama1b(), _adamw, repeats)
     if _offload_peers.is_installed("deepspeed"):
-        serial = timer.ms(functools.partial(_offload_peers.in_series, **_OPTIONS))
-        yield ["DeepSpeedCPUAdam and copies, in series", f"{serial:.0f}", "", ""]
+        serial = timer.time(functools.partial(_offload_peers.in_series, **_OPTIONS))
+        yield ["DeepSpeedCPUAdam and copies, in series", str(serial), "", ""]
     for mode in ("state", "gradients"):
         for moments in ("float32", "bfloat16", "int8"):
             offloads = (Offload(mode == "gradients", compute) for compute in ("cpu", "gpu"))
-            times = [timer.ms(_ours(FusedAdamW, state_dtype=moments, offload=o)) for o in offloads]
+            times = [
+                timer.time(_ours(FusedAdamW, state_dtype=moments, offload=o)) for o in offloads
+            ]
             blank = Data(llama1b(), torch.bfloat16, _GPU, grad_offset=0).params
             params: list[Tensor] = [torch.nn.Parameter(param.detach()) for param in blank]
             chosen = _chosen_route(params, state_dtype=moments, offload=mode)
-            yield [f'"{mode}", {moments} moments', *(f"{ms:.0f}" for ms in times), chosen]
+            yield [f'"{mode}", {moments} moments', *map(str, times), chosen]
 
 
 def other_optimizers(repeats: int) -> Iterator[list[str]]:
@@ -97,8 +99,8 @@ def other_optimizers(repeats: int) -> Iterator[list[str]]:
     memory, link = _timing.bandwidth(_CPU, 0.3), functools.partial(_timing.link_seconds, _GPU, 0.1)
     for name, other in _OTHERS.items():
         timer = _Timer(other.select(llama1b()), other.expected, repeats)
-        resident, ms = (timer.ms(_ours(other.make, offload=each)) for each in (None, "state"))
+        resident, time = (timer.time(_ours(other.make, offload=each)) for each in (None, "state"))
         on_cpu = max((other.read + other.written) / memory, link(*other.travelling))
         on_gpu = link(other.written, other.read)
-        floor = max(1e3 * timer.elements * min(on_cpu, on_gpu), resident)
-        yield [name, f"{ms:.0f}", f"{resident:.0f}", f"{floor:.0f}", f"{floor / ms:.0%}"]
+        floor = max(1e3 * timer.elements * min(on_cpu, on_gpu), resident.ms)
+        yield [name, str(time), str(resident), f"{floor:.0f}", f"{floor / time.ms:.0%}"]

@@ -24,6 +24,12 @@ def _refuse_many_shapes(params: list[Tensor]) -> None:
         raise RuntimeError(f"left out for the time that it takes to start on {count} shapes")
 
 
+def _refuse_slow_compiling(params: list[Tensor]) -> None:
+    """For peers that compile the whole list, which takes about a minute for 150 tensors."""
+    if len(params) > 200:
+        raise RuntimeError(f"left out for the time that it takes to compile {len(params)} tensors")
+
+
 def flashoptim_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
     from flashoptim import FlashAdamW
 
@@ -32,13 +38,41 @@ def flashoptim_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer
     return optimizer
 
 
-def torchao_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimizer:
-    """It has no master weights, so it moves fewer bytes than those it is timed beside."""
-    from torchao.optim import AdamW8bit
+def compiled_adamw(params: list[Any], **options: Any) -> Callable[[], object]:
+    """torch.compile traces the foreach form, and fuses it."""
+    _refuse_slow_compiling(params)
+    torch.compiler.reset()
+    return torch.compile(torch.optim.AdamW(params, foreach=True, **options).step)
 
-    _refuse_many_shapes(params)
-    optimizer: torch.optim.Optimizer = AdamW8bit(params, **options)
+
+def heavyball_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    from heavyball import AdamW
+
+    _refuse_slow_compiling(params)
+    torch.compiler.reset()
+    optimizer: torch.optim.Optimizer = AdamW(
+        params, betas=(0.9, 0.999), consume_grad=False, **options
+    )
     return optimizer
+
+
+def torch_adamw_with_bfloat16_moments(params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """It takes them beside float32 weights, if they are there before the first step."""
+    if not params[0].is_cuda:
+        raise RuntimeError("only its CUDA kernel takes moments of another dtype")
+    optimizer = torch.optim.AdamW(params, fused=True, **options)
+    for param in params:
+        moments = {
+            key: torch.zeros_like(param, dtype=torch.bfloat16) for key in ("exp_avg", "exp_avg_sq")
+        }
+        optimizer.state[param] = {"step": param.new_zeros(()), **moments}
+    return optimizer
+
+
+def torchao_adamw(bits: int, params: list[Any], **options: Any) -> torch.optim.Optimizer:
+    """It has no master weights, so it moves fewer bytes than those it is timed beside."""
+    _refuse_many_shapes(params)
+    return published(f"torchao.optim:AdamW{bits}bit", params, **options)
 
 
 def bitsandbytes_adamw_8bit(params: list[Any], **options: Any) -> torch.optim.Optimizer:

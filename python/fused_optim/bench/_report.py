@@ -11,11 +11,11 @@ def table(rows: list[Row]) -> str:
 
 
 def _grid(rows: list[Row]) -> str:
-    names = dict.fromkeys(name for row in rows for name in row.ms)
+    names = dict.fromkeys(name for row in rows for name in row.times)
     lines = [[f"{rows[0].case}, ms", *(row.workload for row in rows)]]
     for name in names:
-        lines.append([name, *(_figure(row.ms[name]) if name in row.ms else "" for row in rows)])
-    lines.append(["speed-up over the fastest peer", *map(_speedup, rows)])
+        lines.append([name, *(str(row.times.get(name, "")) for row in rows)])
+    lines.append(["speed-up", *map(_speedup, rows)])
     lines.append(["share of the roof", *map(_share_of_roof, rows)])
     return markdown(lines)
 
@@ -30,14 +30,15 @@ def markdown(lines: list[list[str]]) -> str:
     )
 
 
-def _figure(ms: float) -> str:
-    return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
+def speedup(theirs: float, ours: float) -> str:
+    ratio = theirs / ours
+    return f"{ratio:.0f}×" if ratio >= 20 else f"{ratio:.2f}×"
 
 
 def _speedup(row: Row) -> str:
-    peers = [ms for name, ms in row.ms.items() if name != OURS]
-    return f"{min(peers) / row.ms[OURS]:.2f}x" if peers and OURS in row.ms else ""
+    peers = [time.ms for name, time in row.times.items() if name != OURS]
+    return speedup(min(peers), row.times[OURS].ms) if peers and OURS in row.times else ""
 
 
 def _share_of_roof(row: Row) -> str:
-    return f"{row.roof_ms / row.ms[OURS]:.0%}" if OURS in row.ms else ""
+    return f"{row.roof_ms / row.times[OURS].ms:.0%}" if OURS in row.times else ""

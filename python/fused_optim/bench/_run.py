@@ -25,7 +25,7 @@ class Row:
     case: str
     workload: str
     roof_ms: float
-    ms: dict[str, float] = dataclasses.field(default_factory=dict)
+    times: dict[str, _timing.Timing] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -53,8 +53,8 @@ class Runner:
         with torch.no_grad():
             expected = list(case.expected(data.params))
         calls = {name: call for name in names if (call := _start(row, name, case, data, expected))}
-        seconds = _timing.seconds_per_call(list(calls.values()), self.device, self.seconds)
-        row.ms = {name: 1e3 * time for name, time in zip(calls, seconds, strict=True)}
+        times = _timing.in_turns(list(calls.values()), self.device, self.seconds)
+        row.times = dict(zip(calls, times, strict=True))
         return row
 
     def _free_bytes(self) -> int:

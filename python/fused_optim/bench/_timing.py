@@ -1,8 +1,8 @@
 """Wall-clock timing, so that work on the host counts."""
 
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +12,23 @@ _BATCH_SECONDS = 0.025
 _MIN_ROUNDS = 3
 
 
-def seconds_per_call(calls: list[Call], device: torch.device, budget: float) -> list[float]:
-    """Medians over batches of back-to-back calls, each batch synchronised before and after.
+class Timing(NamedTuple):
+    ms: float  # the median
+    spread: float  # half the distance between the quartiles, as a share of the median
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Timing":
+        samples = torch.tensor(seconds, dtype=torch.float64)
+        low, median, high = samples.quantile(samples.new_tensor([0.25, 0.5, 0.75])).tolist()
+        return cls(1e3 * median, (high - low) / 2 / median)
+
+    def __str__(self) -> str:
+        figure = f"{self.ms:.0f}" if self.ms >= 99.95 else f"{self.ms:#.3g}"
+        return f"{figure} ±{self.spread:.0%}"
+
+
+def in_turns(calls: list[Call], device: torch.device, budget: float) -> list[Timing]:
+    """The time of one call in batches of back-to-back calls, each synchronised before and after.
 
     The contenders take turns, so that a machine whose speed drifts treats them alike.
     """
@@ -28,14 +43,14 @@ def seconds_per_call(calls: list[Call], device: torch.device, budget: float) -> 
     rounds: list[list[float]] = []
     while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
         rounds.append([_time_batch(*batch, device) for batch in zip(calls, sizes, strict=True)])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [Timing.of(times) for times in zip(*rounds, strict=True)]
 
 
-def median_seconds(call: Call, repeats: int, warm_ups: int) -> float:
+def alone(call: Call, repeats: int, warm_ups: int) -> Timing:
     """For a call that is long enough to be timed alone."""
     gpu = torch.device("cuda")
     times = [_time_batch(call, 1, gpu) for _ in range(warm_ups + repeats)]
-    return statistics.median(times[warm_ups:])
+    return Timing.of(times[warm_ups:])
 
 
 def bandwidth(device: torch.device, budget: float) -> float:
@@ -44,7 +59,7 @@ def bandwidth(device: torch.device, budget: float) -> float:
     b = torch.rand(1 << 20, device=device).repeat(1024 if on_gpu else 256)
     a = b.clone()
     arrays, move = (2, a.copy_) if on_gpu else (3, a.add_)
-    return arrays * a.nbytes / seconds_per_call([lambda: move(b)], device, budget)[0]
+    return 1e3 * arrays * a.nbytes / in_turns([lambda: move(b)], device, budget)[0].ms
 
 
 def link_seconds(gpu: torch.device, budget: float, down: int, up: int) -> float:
@@ -59,7 +74,7 @@ def link_seconds(gpu: torch.device, budget: float, down: int, up: int) -> float:
             on_host[1, : down * scale].copy_(on_gpu[1, : down * scale], non_blocking=True)
         torch.cuda.synchronize(gpu)
 
-    return seconds_per_call([both_ways], gpu, budget)[0] / scale
+    return in_turns([both_ways], gpu, budget)[0].ms / 1e3 / scale
 
 
 def _time_batch(call: Call, size: int, device: torch.device) -> float:

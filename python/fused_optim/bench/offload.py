@@ -11,6 +11,7 @@ from tqdm import tqdm
 from .._runtime import machine
 from . import _offload_iterations, _offload_steps, _report, _timing
 from ._offload_peers import is_installed
+from ._results import Results, add_json_option
 
 _OF_ITERATIONS: dict[str, Callable[[int, re.Pattern[str]], Iterator[list[str]]]] = {
     "recipe": _offload_iterations.standard_recipe,
@@ -20,6 +21,7 @@ _OF_ITERATIONS: dict[str, Callable[[int, re.Pattern[str]], Iterator[list[str]]]]
 }
 _OF_STEPS = {"step": _offload_steps.routes, "optimizers": _offload_steps.other_optimizers}
 _TABLES = [*_OF_ITERATIONS, *_OF_STEPS]
+_PACKAGES = ("transformers", "deepspeed", "torchao", "trainstream")
 
 
 def main() -> None:
@@ -32,6 +34,7 @@ def main() -> None:
         help="in the tables of whole iterations, time only the rows whose names match",
     )
     parser.add_argument("--repeats", type=int, default=5, help="timed calls of each contender")
+    add_json_option(parser)
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -45,9 +48,12 @@ def main() -> None:
         parser.error("the tables of whole iterations need a model: pip install transformers")
 
     cpu, gpu = torch.device("cpu"), torch.device("cuda", 0)
-    print(f"{machine.describe(gpu)}, {machine.describe(cpu)}, torch {torch.__version__}")
     host, link = _timing.bandwidth(cpu, 0.3) / 1e9, 1e-9 / _timing.link_seconds(gpu, 0.3, 1, 1)
-    print(f"host memory {host:.0f} GB/s, PCIe {link:.0f} GB/s each way at once", flush=True)
+    facts = (
+        f"`--repeats {arguments.repeats}`, {machine.describe(cpu)}, host memory {host:.0f} GB/s, "
+        f"PCIe {link:.0f} GB/s each way at once"
+    )
+    results = Results(machine.describe(gpu), facts, arguments.json)
     for name in arguments.tables:
         if name in _OF_ITERATIONS:
             table = _OF_ITERATIONS[name](arguments.repeats, wanted)
@@ -58,7 +64,7 @@ def main() -> None:
             for row in tqdm(table, desc=name, leave=False):
                 rows.append(row)
         finally:  # a peer that fails does not take the other rows with it
-            print(f"\n{_report.markdown(rows)}", flush=True)
+            results.add(f"offload/{name}", _report.markdown(rows), _PACKAGES)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import gc
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +18,8 @@ from .. import FusedAdamW, extras
 from .._runtime import machine
 from . import _models, _peers, _report
 from ._offload_peers import is_installed
+from ._results import Results, add_json_option
+from ._timing import Timing
 
 _WARM_UPS, _CONTEXT, _LR = 3, 2048, 1e-4
 _LORA = "LoRA on Llama 3 8B"
@@ -31,11 +32,11 @@ class _Clock:
     backwards: list[float] = dataclasses.field(default_factory=list)
     steps: list[float] = dataclasses.field(default_factory=list)
 
-    def step_ms(self) -> float:
-        return _median_ms(self.backwards, self.steps)
+    def step(self) -> Timing:
+        return _between(self.backwards, self.steps)
 
-    def iteration_ms(self) -> float:
-        return _median_ms(self.steps[:-1], self.steps[1:])
+    def iteration(self) -> Timing:
+        return _between(self.steps[:-1], self.steps[1:])
 
 
 def _now() -> float:
@@ -43,9 +44,9 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _median_ms(starts: list[float], ends: list[float]) -> float:
+def _between(starts: list[float], ends: list[float]) -> Timing:
     spans = [end - start for start, end in zip(starts, ends, strict=True)]
-    return 1e3 * statistics.median(spans[_WARM_UPS:])
+    return Timing.of(spans[_WARM_UPS:])
 
 
 def _lora() -> Module:
@@ -143,10 +144,10 @@ def _table(name: str, peer: str, runs: dict[str, Callable[..., _Clock]], repeats
         for is_ours in (False, True):
             gc.collect()
             clocks.append(run(make(), batches, is_ours))
-        for part, measure in ("clip + step", _Clock.step_ms), ("iteration", _Clock.iteration_ms):
+        for part, measure in ("clip + step", _Clock.step), ("iteration", _Clock.iteration):
             theirs, ours = map(measure, clocks)
             lines.append(
-                [f"{place}: {part}", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
+                [f"{place}: {part}", str(theirs), str(ours), _report.speedup(theirs.ms, ours.ms)]
             )
     return _report.markdown(lines)
 
@@ -154,6 +155,7 @@ def _table(name: str, peer: str, runs: dict[str, Callable[..., _Clock]], repeats
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fused_optim.bench.trainer", description=__doc__)
     parser.add_argument("--repeats", type=int, default=12, help="timed iterations of each")
+    add_json_option(parser)
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -161,17 +163,22 @@ def main() -> None:
         parser.error("torch must see exactly one GPU; choose it with CUDA_VISIBLE_DEVICES")
     if not all(map(is_installed, ("transformers", "accelerate", "peft"))):
         parser.error("it needs the models: pip install transformers accelerate peft")
-    print(f"{machine.describe(torch.device('cuda', 0))}, torch {torch.__version__}")
+    hardware = machine.describe(torch.device("cuda", 0))
+    results = Results(hardware, f"`--repeats {arguments.repeats}`", arguments.json)
+    packages = ["transformers", "peft", *(path.partition(":")[0] for path in _PUBLISHED)]
     adamw: dict[str, Callable[..., _Clock]] = {"loop": _in_a_loop, "Trainer": _in_a_trainer}
-    for name in _WORKLOADS:
-        print(f"\n{_table(name, 'torch fused', adamw, arguments.repeats)}", flush=True)
+    for key, name in zip(("lora8b", "llama1b"), _WORKLOADS, strict=True):
+        results.add(
+            f"trainer/{key}", _table(name, "torch fused", adamw, arguments.repeats), packages
+        )
     published: dict[str, Callable[..., _Clock]] = {
         path.partition(":")[2]: functools.partial(_in_a_loop, original=path)
         for path in _PUBLISHED
         if is_installed(path.partition(":")[0])
     }
     if published:
-        print(f"\n{_table(_LORA, 'the original', published, arguments.repeats)}")
+        table = _table(_LORA, "the original", published, arguments.repeats)
+        results.add("trainer/published", table, packages)
 
 
 if __name__ == "__main__":
