@@ -30,11 +30,10 @@ struct Transcode {
   static FO_INLINE void run(const Lanes& lanes, const Args& args, Formats formats,
                             void* const* arrays, Tally<Lanes>*) {
     if (args.direction == Direction::kEncodeState) {
-      BitsOf<Lanes> halfway;  // rounds to nearest
-      FO_UNROLL
-      for (int i = 0; i < Lanes::kValues; ++i) halfway[i] = typename Lanes::Bits{} + 0x80000000u;
+      const bool is_staggered = formats.state == Encoding::kInt4 && !args.signed_state;
       const Values<Lanes> values = load(lanes, DType::kFloat32, arrays[kInput]);
-      store_state<Variant>(lanes, formats, arrays, 0, args.signed_state, values, halfway);
+      store_state<Variant>(lanes, formats, arrays, 0, args.signed_state, values,
+                           thresholds(lanes, is_staggered));
     } else if (args.direction == Direction::kEncodeWeights) {
       store_weights<Variant>(lanes, formats, arrays, load(lanes, DType::kFloat32, arrays[kInput]),
                              {});
@@ -44,6 +43,21 @@ struct Transcode {
                 ? load_weights<Variant>(lanes, formats, arrays)
                 : load_state<Variant>(lanes, formats, arrays, 0, args.signed_state));
     }
+  }
+
+ private:
+  // In the place of random words. Halfway rounds to nearest, which on a grid of powers of two would
+  // move a tensor of similar values by up to a third. So there each place in a block has its own.
+  template <class Lanes>
+  static FO_INLINE BitsOf<Lanes> thresholds(const Lanes& lanes, bool is_staggered) {
+    constexpr int kCount = sizeof(BitsOf<Lanes>) / sizeof(u32), kLength = kCount / Lanes::kRuns;
+    Pack<u32, kCount> words;
+    FO_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const u32 place = static_cast<u32>(lanes.first_of_run(i / kLength)) + i % kLength;
+      words[i] = is_staggered ? (place * 13 % kScaleBlock * 2 + 1) << 26 : 0x80000000u;
+    }
+    return bit_cast<BitsOf<Lanes>>(words);
   }
 };
 

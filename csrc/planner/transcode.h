@@ -6,7 +6,7 @@
 
 namespace fo {
 
-// Rounds to nearest.
+// Rounds without random numbers.
 void encode_state(py::handle plain, Encoding encoding, py::handle codes, py::handle scales,
                   bool is_signed, int threads);
 void decode_state(py::handle plain, Encoding encoding, py::handle codes, py::handle scales,

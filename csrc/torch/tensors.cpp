@@ -13,12 +13,14 @@ namespace {
 struct Torch {
   const DLPackExchangeAPI* api;
   py::handle default_dispatch, empty, uint8, float64;
-  py::handle dispatch_name, empty_keywords;
+  py::handle dispatch_name, sparse_name, empty_keywords;
 } g_torch;
 
 // A subclass that takes over dispatch, as DTensor does, gives its memory its own meaning.
 bool is_plain_tensor(py::handle object) {
-  if (is_ordinary_tensor(object)) return true;
+  // DLPack refuses a sparse tensor too, but by an exception that takes most of a millisecond.
+  if (is_ordinary_tensor(object))
+    return !py::getattr(object, g_torch.sparse_name).is(py::handle(Py_True));
   return is_tensor(object) && g_torch.default_dispatch.is(
                                   py::getattr(py::type::handle_of(object), g_torch.dispatch_name));
 }
@@ -105,6 +107,7 @@ void connect_to_torch() {
   g_parameter_type =
       reinterpret_cast<PyTypeObject*>(keep(torch.attr("nn").attr("Parameter")).ptr());
   g_torch.dispatch_name = intern("__torch_dispatch__");
+  g_torch.sparse_name = intern("is_sparse");
   g_torch.default_dispatch = keep(tensor.attr(g_torch.dispatch_name));
   g_torch.empty = keep(torch.attr("empty"));
   g_torch.uint8 = keep(torch.attr("uint8"));

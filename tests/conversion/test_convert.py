@@ -439,3 +439,11 @@ def test_an_originals_key_that_we_cannot_follow_raises_afterwards():
     ours.param_groups[0]["decouple_lr"] = True
     with pytest.raises(ValueError, match="decouple_lr=True"):
         step_together(ours)
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.compiler.set_stance("force_eager")
+def test_torchaos_state_says_how_to_load_it():
+    step_together(theirs := class_at(AO + "AdamW4bit")(params := parameters(shapes=SHAPES)))
+    with pytest.raises(TypeError, match=r"OptimState4bit.*fused_optim\.convert"):
+        FusedAdamW(params).load_state_dict(theirs.state_dict())

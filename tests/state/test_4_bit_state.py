@@ -65,8 +65,14 @@ def test_the_error_depends_on_the_runner_up_and_not_on_the_largest(backend):
     first, second = moments(holding(values, backend))
     assert ((first - values).abs()[:, 1:] <= runner_up / 6).all()
     torch.testing.assert_close(first[:, 0], values[:, 0], rtol=1 / 8, atol=0)
-    assert ((second - values.abs()).abs() <= values.abs() / 3 + runner_up * 2**-11).all()
-    assert (second >= values.abs() * 2 / 3).all()
+    assert (second > values.abs() / 2).all()
+    assert (second < 2 * torch.maximum(values.abs(), runner_up * 2**-12)).all()
+
+
+@pytest.mark.parametrize("value", [1.1, 1.45, 1.55, 1.9])
+def test_loading_keeps_the_mean_of_a_second_moment(backend, value):
+    _, second = moments(holding(torch.full((SIZE,), value), backend))
+    assert float(second.mean()) == pytest.approx(value, abs=1 / 64)
 
 
 def test_the_extremes(backend):

@@ -129,7 +129,7 @@ class Tables(nn.Module):
 IDS = torch.tensor([[1, 2, 2, 7], [7, 7, 0, 19]])
 
 
-@pytest.mark.parametrize("order", [2.0, 1.0, INF])
+@pytest.mark.parametrize("order", [2.0, 1.0, INF, -INF])
 def test_clipping(device, order):
     sparse, dense = Tables(True).to(device), Tables(False).to(device)
     for model in (sparse, dense):
@@ -139,8 +139,6 @@ def test_clipping(device, order):
     assert sparse.first.weight.grad.is_sparse
     grads = ([p.grad.to_dense() for p in model.parameters()] for model in (sparse, dense))
     torch.testing.assert_close(*grads)
-    with pytest.raises(RuntimeError, match="sparse"):
-        clip_grad_norm_(sparse.parameters(), 0.5, -INF)
 
 
 @pytest.mark.parametrize("way", ["scaled", "in backward", "host weights", "converted"])
@@ -186,3 +184,14 @@ def test_another_class_names_those_that_can():
     with pytest.raises(RuntimeError, match=r"parameter 0 .* is sparse.*FusedSGD, FusedAdagrad"):
         optimizer.step()
     assert not optimizer.state
+
+
+def test_torchs_sparse_momentum_is_converted(device):
+    params = parameters(device, shapes=[(30, 5)])
+    pair = [torch.optim.SGD(each, lr=0.25, momentum=0.5) for each in (params, clones(params))]
+    for step in range(4):
+        pair[0] = convert(pair[0]) if step == 2 else pair[0]
+        give_sparse_grads(*pair)
+        for optimizer in pair:
+            optimizer.step()
+    torch.testing.assert_close(*map(params_of, pair))

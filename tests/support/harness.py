@@ -357,8 +357,8 @@ STATE_ERRORS = {torch.int8: 2**-3, torch.bfloat16: 2**-8, None: 0}
 
 def assert_converted(actual, expected, state_dtype, is_at_random=False):
     """With 4 bits, the bound is on each buffer's norm and not on each value."""
-    factor = 2 if is_at_random else 1
     if state_dtype != torch.int4:
+        factor = 2 if is_at_random else 1
         torch.testing.assert_close(
             actual, expected, rtol=factor * STATE_ERRORS[state_dtype], atol=0
         )
@@ -366,7 +366,8 @@ def assert_converted(actual, expected, state_dtype, is_at_random=False):
     own, other = (dict(_pytree.tree_flatten_with_path(each)[0]) for each in (actual, expected))
     assert own.keys() == other.keys()
     for key, value in other.items():
-        allowed = factor * 0.25 if value.numel() >= 4096 else 0
+        # Rounding without bias between 1 and 2 has a deviation of at most 8**-0.5 of the value.
+        allowed = 0.36 if value.numel() >= 4096 else 0
         assert (own[key].cpu() - value.cpu()).norm() <= allowed * value.norm()
 
 

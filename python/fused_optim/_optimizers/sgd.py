@@ -19,7 +19,16 @@ from .adam import FusedAdam
 from .base import FusedOptimizer
 
 _OWN = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
-_SPEC = RuleSpec(
+
+
+class _SgdSpec(RuleSpec):
+    def adapt_saved_entry(self, saved: dict[str, Any], param: Tensor, group: Group) -> None:
+        """torch's momentum is sparse if the gradients are."""
+        if getattr(saved.get("momentum_buffer"), "is_sparse", False):
+            saved["momentum_buffer"] = saved["momentum_buffer"].to_dense()
+
+
+_SPEC = _SgdSpec(
     _C.SGD,
     (*_OWN, "maximize", "foreach", "fused", "differentiable"),
     saved_if_not={"wd_after_momentum": False},

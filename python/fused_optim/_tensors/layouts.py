@@ -12,6 +12,11 @@ _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Where the kernels run. ROCm's torch calls its GPUs cuda too, and only a HIP build takes those.
 _HAS_TORCHS_VENDOR = bool(torch.version.hip) == (_C.GPU_PLATFORM == "HIP")
 NATIVE_DEVICES = ("cpu", "cuda") if _HAS_TORCHS_VENDOR else ("cpu",)
+# By the package of a tensor's class.
+_REMEDIES = {
+    "torchao": "The state of torchao's optimizers loads into what fused_optim.convert makes of "
+    "them. A quantised weight cannot be trained: freeze it, or load the model without quantisation"
+}
 
 
 class SparseError(RuntimeError):
@@ -34,7 +39,8 @@ def check_readable(tensor: object, what: str, anywhere: bool = False) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{what} must be a tensor, not {type(tensor).__name__}")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        remedy = f". {tensor.remedy}" if hasattr(tensor, "remedy") else ""
+        remedy = getattr(tensor, "remedy", _REMEDIES.get(type(tensor).__module__.partition(".")[0]))
+        remedy = f". {remedy}" if remedy else ""
         raise TypeError(f"{what} is a {type(tensor).__name__}; expected a plain tensor{remedy}")
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "a nested tensor" if tensor.is_nested else f"of layout {tensor.layout}"

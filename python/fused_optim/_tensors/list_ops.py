@@ -25,10 +25,11 @@ def for_norm(tensors: list[Tensor], order: float, describe: Describe) -> _C.List
 
     def resolve(index: int) -> tuple[Tensor, Tensor]:
         tensor = awaited(tensors[index])
-        if getattr(tensor, "is_sparse", False) and order >= 0:  # its zeros then add nothing
+        if getattr(tensor, "is_sparse", False):
             wide = torch.promote_types(tensor.dtype, torch.float32)
             layouts.check_floating(tensor, describe(index))
-            tensor = tensor.detach().to(wide).coalesce().values()
+            summed = tensor.detach().to(wide).coalesce()
+            tensor = summed.values() if order >= 0 else summed.to_dense()  # where zeros count
         layouts.check_readable(tensor, describe(index))
         layouts.check_floating(tensor, describe(index))
         if tensor.is_complex() and order != 2:

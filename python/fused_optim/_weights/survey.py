@@ -118,7 +118,7 @@ def _check_kind(name: str, param: Tensor) -> None:
     if type(param) is not Parameter:
         raise TypeError(
             f"offload_weights cannot move {name}, which is a {type(param).__name__}. Load the "
-            "model without quantisation: on the host, its weights take no room on the GPU"
+            "model without quantisation or float8 training, and with plain parameters"
         )
     if param.is_meta:
         raise ValueError(f"{name} is on the meta device. Load the weights before offload_weights")
