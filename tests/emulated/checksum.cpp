@@ -69,7 +69,8 @@ void train(const Program& rule, Formats formats) {
 
 void train_in_every_format(const Program& rule) {
   train(rule, {DType::kFloat64, DType::kFloat64});
-  for (const Encoding state : {Encoding::kPlain, Encoding::kBFloat16, Encoding::kInt8}) {
+  for (const Encoding state :
+       {Encoding::kPlain, Encoding::kBFloat16, Encoding::kInt8, Encoding::kInt4}) {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
       train(rule, {dtype, dtype, state});
       if (dtype != DType::kFloat32) train(rule, {dtype, dtype, state, Rounding::kWithMaster});
