@@ -25,7 +25,8 @@ struct Adafactor {
 
   template <class Real>
   struct Scalars {
-    Real share, rate, decay, threshold, least_scale;
+    Real share, rest;  // of the new square, and of the old variance
+    Real rate, decay, threshold, least_scale;
     Real added;  // to each squared gradient, in transformers' form
     Real least;  // of the root of a variance, in torch's form
     Real most_inverse;
@@ -39,7 +40,9 @@ struct Adafactor {
     constexpr double kMachineEpsilon = kSame<Real, double> ? 0x1p-52 : 0x1p-23;
     const double eps = option[kEps1] >= 0 ? option[kEps1] : scales ? kMachineEpsilon : 1e-30;
     Scalars<Real> s{};
-    s.share = Math<double>::pow(count, option[kBeta2Decay]);
+    const double share = Math<double>::pow(count, option[kBeta2Decay]);
+    s.share = share;
+    s.rest = 1 - share;
     s.rate = scales ? minimum(option[kLr], 1 / sqrt(count)) : option[kLr];
     s.decay = option[kLr] * option[kWeightDecay];
     s.threshold = option[kThreshold];
@@ -70,7 +73,7 @@ FO_INLINE constexpr Slot sum_of_rows() { return {Slot::kSum, Space::kMatrices, 0
 template <class V, class Real>
 FO_INLINE V advance(const Scalars<Real>& s, V variance, V square) {
   const V target = square + s.added, gap = target - variance;
-  return s.share < Real{0.5} ? variance + s.share * gap : target - (1 - s.share) * gap;
+  return s.share < Real{0.5} ? variance + s.share * gap : target - s.rest * gap;
 }
 
 // `in` starts with the old variance, the sum of the squared gradients, and their number.

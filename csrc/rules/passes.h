@@ -78,7 +78,7 @@ struct Over {
   FO_SLOTS(kOutputs, output, )
 };
 
-// In the order of memory, which blocks of 8-bit state and random words follow. Its inputs are kept
+// In the order of memory, which blocks of coded state and random words follow. Its inputs are kept
 // slots, and its outputs are sums over the whole tensor.
 template <class Rule, u16 kRead, u16 kWritten, class Variants>
 using OverElements = Over<Rule, Space::kElements, false, kRead, kWritten, Variants>;

@@ -269,3 +269,13 @@ def test_what_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="'col_var' of parameter 0"):
         optimizer.step()
     assert_same(optimizer, before)
+
+
+def test_a_variance_that_is_nearly_replaced_keeps_its_small_share(backend):
+    param = torch.zeros(3, device=backend)
+    optimizer = FusedAdafactor([param], beta2_decay=-1e-7)
+    for gradient in (1.0, 0.0):
+        param.grad = torch.full_like(param, gradient)
+        optimizer.step()
+    expected = torch.full_like(param, 1 - 2**-1e-7)
+    torch.testing.assert_close(optimizer.state[param]["variance"], expected, rtol=1e-6, atol=0)

@@ -139,7 +139,7 @@ def test_not_even_the_first_step_allocates_a_temporary(precision, after_the_self
     [
         ({"master_weights": True, "stochastic_rounding": True}, "both on"),
         ({"state_dtype": torch.float16}, "Invalid state_dtype: torch.float16"),
-        ({"state_dtype": "int4"}, "Invalid state_dtype"),
+        ({"state_dtype": "int2"}, "Invalid state_dtype"),
         ({"state_dtype": 8}, "Invalid state_dtype"),
         ({"seed": -1}, "Invalid seed"),
         ({"seed": 2**64}, "Invalid seed"),
