@@ -6,17 +6,15 @@ from pathlib import Path
 
 from fused_optim.bench._case import OURS
 from fused_optim.bench._report import markdown
-from fused_optim.bench._timing import Timing
 
 
 def best_times(files: list[Path]) -> dict[tuple[str, str], float]:
     """By case and workload. A disturbance only ever slows a run, so the best is the truest."""
     times: dict[tuple[str, str], list[float]] = {}
     for file in files:
-        for case, table in json.loads(file.read_text())["tables"].items():
-            for workload, timings in table["times"].items():
-                if OURS in timings:
-                    times.setdefault((case, workload), []).append(Timing(*timings[OURS]).ms)
+        for row in json.loads(file.read_text())["rows"]:
+            if OURS in row["ms"]:
+                times.setdefault((row["case"], row["workload"]), []).append(row["ms"][OURS])
     return {key: min(each) for key, each in times.items()}
 
 

@@ -35,9 +35,10 @@ def test_the_benchmark_prints_a_table_and_writes_json(tmp_path, device):
     result = python("-m", "fused_optim.bench", *options.split(), "--json", file)
     assert re.search(r"\| speed-up +\| +[\d.]+× \|", result.stdout)
     assert re.search(r"\| ours +\| +[\d.]+ ±\d+% \|", result.stdout)
-    table = json.loads(file.read_text())["tables"][f"{device}/sgd"]
-    assert table["markdown"] in result.stdout
-    assert table["times"]["resnet50"].keys() >= {"ours", "torch fused"}
+    written = json.loads(file.read_text())
+    assert written["tables"][f"{device}/sgd"]["markdown"] in result.stdout
+    [row] = written["rows"]
+    assert row["ms"].keys() == row["spread"].keys() >= {"ours", "torch fused"}
 
 
 @pytest.fixture

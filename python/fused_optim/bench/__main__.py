@@ -61,7 +61,9 @@ def main() -> None:
 
     runner = Runner(device, arguments.seconds, bandwidth, wanted)
     facts = f"`--seconds {arguments.seconds}`, roof {bandwidth / 1e9:.0f} GB/s"
-    results = Results(machine.describe(device), facts, arguments.json)
+    records: list[dict[str, object]] = []
+    data = {"torch": torch.__version__, "roof_bytes_per_second": bandwidth, "rows": records}
+    results = Results(machine.describe(device), facts, arguments.json, **data)
     for name in arguments.cases:
         workloads = tqdm(arguments.workloads, desc=name, leave=False)
         try:
@@ -69,8 +71,8 @@ def main() -> None:
         except WrongResult as error:
             sys.exit(f"The benchmark stopped: {error}")
         packages = {peer.split()[0] for row in rows for peer in row.times}
-        times = {row.workload: row.times for row in rows}
-        results.add(f"{device.type}/{name}", _report.table(rows), sorted(packages), times=times)
+        records += (row.as_record() for row in rows)
+        results.add(f"{device.type}/{name}", _report.table(rows), sorted(packages))
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

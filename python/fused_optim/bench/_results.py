@@ -28,19 +28,22 @@ def _writable(name: str) -> Path:
 class Results:
     """Each table is reported as it ends, so that stopping early loses little."""
 
-    def __init__(self, hardware: str, facts: str, file: Path | None) -> None:
-        self._hardware, self._file = hardware, file
+    def __init__(self, hardware: str, facts: str, file: Path | None, **data: Any) -> None:
+        """`data` is written too, as it stands after each table."""
+        self._hardware, self._file, self._data = hardware, file, data
         self._facts = f"fused-optim {__version__}, torch {torch.__version__}, {facts}"
         self._tables: dict[str, dict[str, Any]] = {}
         print(f"{hardware}: {self._facts}", flush=True)
 
-    def add(self, key: str, markdown: str, packages: Iterable[str] = (), **data: Any) -> None:
+    def add(self, key: str, markdown: str, packages: Iterable[str] = ()) -> None:
         """`packages` are the import names of those whose releases matter, if they were used."""
         print(f"\n{markdown}", flush=True)
         names = importlib.metadata.packages_distributions()
         used = (name for each in packages if each in sys.modules for name in names.get(each, ()))
         releases = {name: importlib.metadata.version(name) for name in used if name != "torch"}
-        self._tables[key] = {"markdown": markdown, "releases": releases, **data}
+        self._tables[key] = {"markdown": markdown, "releases": releases}
         if self._file:
             results = {"hardware": self._hardware, "facts": self._facts, "tables": self._tables}
-            self._file.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+            self._file.write_text(
+                json.dumps(results | self._data, indent=2) + "\n", encoding="utf-8"
+            )

@@ -28,6 +28,13 @@ class Row:
     times: dict[str, _timing.Timing] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
 
+    def as_record(self) -> dict[str, object]:
+        record = dataclasses.asdict(self)
+        times = record.pop("times")
+        record["ms"] = {name: time.ms for name, time in times.items()}
+        record["spread"] = {name: time.spread for name, time in times.items()}
+        return record
+
 
 @dataclasses.dataclass
 class Runner:
