@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fused_optim import FusedAdam
-from harness import ADAMW, INF, NAN, assert_same, params_of, random, step_together
+from harness import ADAMW, INF, NAN, assert_same, holding, params_of, random, step_together
 
 SIZE = 8192
 
@@ -26,14 +26,6 @@ def decoded_by_the_manual(entry, name, size):
     return torch.where(codes > 8, -values, values).masked_fill(codes == 8, NAN)[:size]
 
 
-def holding(values, device):
-    """An optimizer whose moments were loaded as `values` and their magnitudes."""
-    optimizer = ADAMW([torch.zeros(values.shape, device=device)], state_dtype="int4")
-    entry = {"step": 1, "exp_avg": values, "exp_avg_sq": values.abs()}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entry}})
-    return optimizer
-
-
 def moments(optimizer):
     state = optimizer.state_of(params_of(optimizer)[0])
     return state["exp_avg"].cpu(), state["exp_avg_sq"].cpu()
@@ -50,7 +42,7 @@ def beside_float32(device, **options):
 def test_the_manual_decodes_it(backend, extra):
     size = SIZE + extra
     sizes = torch.randint(-60, 60, (SIZE // 32 + 1,)).repeat_interleave(32)[:size].exp2()
-    optimizer = holding(random(size) * sizes, backend)
+    optimizer = holding(random(size) * sizes, backend, "int4")
     for _ in range(2):
         [entry] = optimizer.state.values()
         for name, values in zip(("exp_avg", "exp_avg_sq"), moments(optimizer), strict=True):
@@ -62,7 +54,7 @@ def test_the_error_depends_on_the_runner_up_and_not_on_the_largest(backend):
     values = random((SIZE // 32, 32)) * torch.randint(-60, 60, (SIZE // 32, 1)).exp2()
     runner_up = values[:, 1:].abs().amax(1, keepdim=True)
     values[:, :1] = runner_up * (1 + 50 * torch.rand(SIZE // 32, 1)).exp2()
-    first, second = moments(holding(values, backend))
+    first, second = moments(holding(values, backend, "int4"))
     assert ((first - values).abs()[:, 1:] <= runner_up / 6).all()
     torch.testing.assert_close(first[:, 0], values[:, 0], rtol=1 / 8, atol=0)
     assert (second > values.abs() / 2).all()
@@ -71,7 +63,7 @@ def test_the_error_depends_on_the_runner_up_and_not_on_the_largest(backend):
 
 @pytest.mark.parametrize("value", [1.1, 1.45, 1.55, 1.9])
 def test_loading_keeps_the_mean_of_a_second_moment(backend, value):
-    _, second = moments(holding(torch.full((SIZE,), value), backend))
+    _, second = moments(holding(torch.full((SIZE,), value), backend, "int4"))
     assert float(second.mean()) == pytest.approx(value, abs=1 / 64)
 
 
@@ -81,7 +73,7 @@ def test_the_extremes(backend):
     values[1, :3] = torch.tensor([NAN, 2.0, -4.0])
     values[2, :2] = torch.tensor([-(2.0**-126), 2.0**-125])
     values[3, :2] = torch.tensor([2.0**80, 1.0])
-    first, second = moments(holding(values, backend))
+    first, second = moments(holding(values, backend, "int4"))
     assert_same(first[0, :5], torch.tensor([NAN, -(2.0**126), 2.0**100, 0, 0]))
     assert_same(second[0, :5], torch.tensor([NAN, INF, 2.0**100, 2.0**88, 0]))
     assert_same(second[1:], values[1:].abs())
@@ -109,7 +101,7 @@ def test_rounding_is_unbiased(device, block):
 
 
 def test_values_that_have_not_changed_stay_as_they_are(device):
-    optimizer = holding(random(SIZE), device)
+    optimizer = holding(random(SIZE), device, "int4")
     optimizer.param_groups[0]["betas"] = (1 - 2**-40,) * 2  # which is 1 in float32
     params_of(optimizer)[0].grad = torch.zeros(SIZE, device=device)
     before = moments(optimizer)
@@ -129,7 +121,9 @@ def test_a_mean_of_noise_does_not_grow(device, beta, most):
 @pytest.mark.parametrize("outlier", [1e3, 1e6, 1e12])
 @pytest.mark.parametrize("lasts", [1, 200], ids=["a spike", "for good"])
 @pytest.mark.parametrize("count", [1, 2])
-def test_one_outlier_leaves_its_neighbours_alone_and_two_slow_them(device, outlier, lasts, count):
+def test_one_outlier_leaves_its_neighbours_alone_and_two_keep_steps_bounded(
+    device, outlier, lasts, count
+):
     optimizers = beside_float32(device, lr=1.0)
     [param], [twin] = map(params_of, optimizers)
     for step in range(200):

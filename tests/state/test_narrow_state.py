@@ -17,11 +17,13 @@ from harness import (
     STATEFUL,
     assert_same,
     clones,
+    holding,
     parameters,
     params_of,
     random,
     step_together,
 )
+from layouts import LAYOUTS
 
 SIZE = 8192
 each_dtype = pytest.mark.parametrize("state_dtype", [torch.bfloat16, torch.int8], ids=str)
@@ -45,14 +47,6 @@ def decoded_by_the_manual(entry, name, signed):
     return torch.where(codes > top, -values, values)
 
 
-def holding(values, device):
-    """An optimizer with 8-bit state whose moments were loaded as `values` and their magnitudes."""
-    optimizer = ADAMW([torch.zeros(len(values), device=device)], state_dtype=torch.int8)
-    entry = {"step": 1, "exp_avg": values, "exp_avg_sq": values.abs()}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entry}})
-    return optimizer
-
-
 @pytest.mark.parametrize(
     ("octaves", "signed_bits", "unsigned_bits"),
     [(0.5, 7, 7), (3, 5, 6), (7, 4, 5), (14, 3, 4), (29, 2, 3), (59, 1, 2)],
@@ -61,7 +55,7 @@ def test_precision_depends_only_on_a_blocks_spread(backend, octaves, signed_bits
     floors = torch.randint(-120, 60, (SIZE // 32 + 1,)).repeat_interleave(32)[: SIZE + 5]
     values = torch.exp2(floors + octaves * torch.rand(SIZE + 5)) * random(SIZE + 5).sign()
     values[::7] = 0
-    optimizer = holding(values, backend)
+    optimizer = holding(values, backend, torch.int8)
     [entry] = optimizer.state.values()
     for name, signed, bits in (
         ("exp_avg", True, signed_bits),
@@ -77,13 +71,28 @@ def test_the_extremes_in_one_block(backend):
     values = torch.zeros(SIZE)
     values[:6] = torch.tensor([NAN, -INF, 2.0**100, 1.0, 2.0**-126, 1e-40])
     values[32:35] = torch.tensor([NAN, 1.5, -3.0])
-    optimizer = holding(values, backend)
+    optimizer = holding(values, backend, torch.int8)
     first, second = plain(optimizer, "exp_avg"), plain(optimizer, "exp_avg_sq")
     assert_same(first[:6], torch.tensor([NAN, -(2.0**127), 2.0**100, 0, 0, 0]))
     assert_same(second[:6], torch.tensor([NAN, INF, 2.0**100, 1, 0, 0]))
     assert_same(first[32:], values[32:])
     values[1:3] = torch.tensor([2.0**127, 2.0**-125])
-    assert_same(plain(holding(values, backend), "exp_avg_sq")[1:5], values[1:5])
+    assert_same(plain(holding(values, backend, torch.int8), "exp_avg_sq")[1:5], values[1:5])
+
+
+@with_4_bits
+@pytest.mark.parametrize("saved_dtype", [torch.float32, torch.int8, torch.int4], ids=str)
+def test_lazily_negated_state_loads_with_its_sign(device, saved_dtype, state_dtype):
+    step_together(saver := ADAMW([torch.zeros(SIZE, device=device)], state_dtype=saved_dtype))
+    entry = saver.state_dict()["state"][0]
+    negated = {k: LAYOUTS["negated"](v) if torch.is_tensor(v) else v for k, v in entry.items()}
+    loaded = []
+    for given in (negated, entry):
+        optimizer = ADAMW(clones(params_of(saver)), state_dtype=state_dtype)
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: given}})
+        loaded.append(optimizer)
+    for name in ("exp_avg", "exp_avg_sq"):
+        assert_same(*(plain(optimizer, name) for optimizer in loaded))
 
 
 @each_dtype

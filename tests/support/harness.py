@@ -385,6 +385,14 @@ def clones(params, device=None):
     return [torch.nn.Parameter(p.detach().to(device or p.device, copy=True)) for p in params]
 
 
+def holding(values, device, state_dtype):
+    """An AdamW whose moments were loaded as `values` and their magnitudes."""
+    optimizer = ADAMW([torch.zeros(values.shape, device=device)], state_dtype=state_dtype)
+    entry = {"step": 1, "exp_avg": values, "exp_avg_sq": values.abs()}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entry}})
+    return optimizer
+
+
 def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 

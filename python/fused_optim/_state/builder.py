@@ -102,8 +102,9 @@ class Builder:
 
         arrays = {array.key: self._array(array) for array in encoding}
         codes, grid = map(shards.local_part, arrays.values())
-        plain, device = given, self.location.device
-        if (given.dtype, given.device, given.stride()) != (torch.float32, device, self._strides):
+        plain = given
+        is_alike = (given.dtype, given.device) == (torch.float32, self.location.device)
+        if not (is_alike and layouts.has_strides(given, self._strides)):
             plain = self._empty_plain(self._local.shape, self._strides).copy_(given)
         is_signed = name in self.schema.signed_buffers
         _C.encode_state(plain, values.encoding, codes, grid, is_signed, thread_count())
@@ -136,6 +137,7 @@ class Builder:
             if array.extent == _C.Extent.EACH_ELEMENT
             else _own_blocks(given, coded, array)
             .to(device, formats.dtype_of(array, coded))
+            .resolve_neg()
             .contiguous()
             for array, given in zip(found, (stored, *scales), strict=True)
         )
