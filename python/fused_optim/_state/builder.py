@@ -124,12 +124,7 @@ class Builder:
         stored, *scales = (self.source[array.key] for array in found)
         if not scales:
             return shards.own_part(stored, self.param)
-        # The tensor that the codes stand for: the parameter, either spread or whole.
-        coded = (
-            self.param
-            if shards.is_sharded(stored)
-            else torch.empty(self.param.shape, device="meta")
-        )
+        coded = geometry.coded_tensor(self.param, stored)
         shape, device = shards.local_part(coded).shape, self.location.device
         plain = self._empty_plain(shape, geometry.strides_for_blocks(shape, found[0].blocks))
         codes, grid = (

@@ -122,7 +122,7 @@ def _check_blocks(
     entry: Mapping[str, Any], array: _C.StateArray, codes: Tensor, param: Tensor, of: str
 ) -> None:
     given, what = entry[array.key], f"{array.key!r} of {of}"
-    coded = param if shards.is_sharded(codes) else torch.empty(param.shape, device="meta")
+    coded = geometry.coded_tensor(param, codes)
     if not geometry.has_whole_blocks(coded, array.blocks):
         raise ValueError(f"{what} cannot be in blocks with the parameter's shape and placements")
     shape = geometry.shape_by_blocks(coded, array)

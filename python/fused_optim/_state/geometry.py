@@ -27,6 +27,11 @@ def block_order_of(param: Tensor) -> BlockOrder:
     return BlockOrder.NONE
 
 
+def coded_tensor(param: Tensor, codes: Tensor) -> Tensor:
+    """What the codes stand for: the parameter, or its whole shape if they are not sharded."""
+    return param if shards.is_sharded(codes) else torch.empty(param.shape, device="meta")
+
+
 def has_whole_blocks(tensor: Tensor, blocks: BlockOrder) -> bool:
     """False if the tensor has no such order, or if a block could lie on two ranks."""
     if blocks == BlockOrder.CHANNELS_LAST and tensor.ndim not in (4, 5):

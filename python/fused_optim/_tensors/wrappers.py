@@ -18,9 +18,7 @@ _attributes: dict[type, str | None] = {}
 def inner(tensor: Any) -> Any:
     """The plain tensor of a wrapper. Anything else is returned as it is."""
     if (cls := type(tensor)) not in _attributes:
-        if not hasattr(cls, "__tensor_flatten__"):
-            return tensor
-        _attributes[cls] = _attribute_of(tensor)
+        _attributes[cls] = _attribute_of(tensor) if hasattr(cls, "__tensor_flatten__") else None
     if (name := _attributes[cls]) is None or type(held := getattr(tensor, name)) not in _PLAIN:
         return tensor
     is_alike = (held.shape, held.dtype, held.device) == (tensor.shape, tensor.dtype, tensor.device)

@@ -33,13 +33,14 @@ class Results:
         self._hardware, self._file, self._data = hardware, file, data
         self._facts = f"fused-optim {__version__}, torch {torch.__version__}, {facts}"
         self._tables: dict[str, dict[str, Any]] = {}
+        self._distributions = importlib.metadata.packages_distributions()
         print(f"{hardware}: {self._facts}", flush=True)
 
     def add(self, key: str, markdown: str, packages: Iterable[str] = ()) -> None:
         """`packages` are the import names of those whose releases matter, if they were used."""
         print(f"\n{markdown}", flush=True)
-        names = importlib.metadata.packages_distributions()
-        used = (name for each in packages if each in sys.modules for name in names.get(each, ()))
+        imported = (each for each in packages if each in sys.modules)
+        used = (name for each in imported for name in self._distributions.get(each, ()))
         releases = {name: importlib.metadata.version(name) for name in used if name != "torch"}
         self._tables[key] = {"markdown": markdown, "releases": releases}
         if self._file:
