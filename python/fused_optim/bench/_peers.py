@@ -49,7 +49,6 @@ def heavyball_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer:
     from heavyball import AdamW
 
     _refuse_slow_compiling(params)
-    torch.compiler.reset()
     optimizer: torch.optim.Optimizer = AdamW(
         params, betas=(0.9, 0.999), consume_grad=False, **options
     )
