@@ -79,7 +79,7 @@ struct Lanes {
   FO_INLINE void write_bytes(void* array, const Pack<Bits, kValues>& words) const {
     Pack<typename Narrow<V>::Bytes, kValues> bytes;
     FO_UNROLL
-    for (int i = 0; i < kValues; ++i) bytes[i] = Narrow<V>::truncate_to_bytes(words[i]);
+    for (int i = 0; i < kValues; ++i) bytes[i] = Narrow<V>::truncate_to_bytes(words[i] >> 24);
     write(array, bytes);
   }
 
@@ -138,17 +138,11 @@ struct Lanes {
     return random_words<kValues>(stream, from);
   }
 
-  FO_INLINE Pack<u32, kScales> block_max(const Pack<Bits, kValues>& bits) const {
+  FO_INLINE Pack<u32, kScales> block_max(const Pack<Bits, kScales>& most) const {
     static_assert(kBlock == kScales * kScaleBlock && (kWhole || kScales == 1));
     Pack<u32, kScales> maxima;
     FO_UNROLL
-    for (int block = 0; block < kScales; ++block) {
-      const Bits* own = &bits[block * kValuesPerScale];
-      Bits most = own[0];
-      FO_UNROLL
-      for (int i = 1; i < kValuesPerScale; ++i) most = most > own[i] ? most : own[i];
-      maxima[block] = Math<V>::largest(most);
-    }
+    for (int block = 0; block < kScales; ++block) maxima[block] = Math<V>::largest(most[block]);
     return maxima;
   }
 

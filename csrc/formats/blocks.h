@@ -10,10 +10,24 @@
 
 namespace fo {
 
+// The largest or the smallest of the words that each lane has of each block.
+template <class Lanes, bool kLargest = true>
+FO_INLINE auto own_extremes(const BitsOf<Lanes>& words) {
+  Pack<typename Lanes::Bits, Lanes::kScales> found;
+  FO_UNROLL
+  for (int i = 0; i < Lanes::kValues; ++i) {
+    auto& own = found[i / Lanes::kValuesPerScale];
+    if (i % Lanes::kValuesPerScale == 0) own = words[i];
+    own = kLargest ? maximum(own, words[i]) : minimum(own, words[i]);
+  }
+  return found;
+}
+
 template <bool kSigned>
 struct BlockCode {
   static constexpr int kCodeBits = kSigned ? 7 : 8;
-  static constexpr u32 kNaN = (1u << kCodeBits) - 1;  // and code 0 is zero
+  static constexpr u32 kNaN = (1u << kCodeBits) - 1;             // and code 0 is zero
+  static constexpr u32 kLeast = 0x00800000, kMost = 0x7f000000;  // the bits of 2^-126 and 2^127
 
   // Code c stands for the bits base + ((c - 1) << shift).
   struct Grid {
@@ -21,9 +35,6 @@ struct BlockCode {
     u32 shift;  // from 16 to 23, so that powers of two lie on the grid
 
     static FO_INLINE Grid from_scale(u32 scale) { return {scale >> 3 << 18, 16 + (scale & 7)}; }
-    // Opaque, so that a product with it stays a product, off a GPU's busy integer unit.
-    FO_INLINE u32 spacing() const { return vendor::opaque(1u << shift); }
-    FO_INLINE u32 origin() const { return base - spacing(); }
     FO_INLINE u32 scale() const { return base >> 18 << 3 | (shift - 16); }
 
     static FO_INLINE Grid spanning(u32 low, u32 high) {
@@ -50,7 +61,7 @@ struct BlockCode {
     } else {
       const Bits bits = bit_cast<Bits>(x) & 0x7fffffffu;
       Bits capped = bits;
-      if constexpr (kSigned) capped = bits < 0x7f000000u ? bits : Bits{} + 0x7f000000u;
+      if constexpr (kSigned) capped = minimum(bits, Bits{} + kMost);
       return bit_cast<V>(bits) >= 0x1p-126f ? capped : Bits{};
     }
   }
@@ -65,10 +76,11 @@ struct BlockCode {
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
       const Grid grid = Grid::from_scale(scale[i / Lanes::kValuesPerScale]);
-      const Bits byte = bytes[i], code = byte & kNaN;
-      Bits bits = code == 0 ? Bits{} : code * grid.spacing() + grid.origin();
-      bits = code == kNaN ? Bits{} + 0x7fc00000u : bits;
-      values[i] = bit_cast<V>(kSigned ? bits | (byte << 24 & 0x80000000u) : bits);
+      const Bits code = kSigned ? bytes[i] & kNaN : bytes[i], above = code - 1;
+      // One product makes zero of one special code, and NaN of the other.
+      const Bits bits = above < kNaN - 1 ? vendor::shifted_left(above, grid.shift) + grid.base
+                                         : code * (0x7fc00000u / kNaN + 1);
+      values[i] = bit_cast<V>(kSigned ? bits | (bytes[i] << 24 & 0x80000000u) : bits);
     }
     return values;
   }
@@ -78,13 +90,30 @@ struct BlockCode {
   static FO_INLINE void store(const Lanes& lanes, void* array, void* scales,
                               const Values<Lanes>& values, const BitsOf<Lanes>& random) {
     using Bits = typename Lanes::Bits;
-    BitsOf<Lanes> magnitude, negated;
+    // Nearly always, magnitude_of would change nothing but the sign.
+    BitsOf<Lanes> magnitude;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
-      magnitude[i] = magnitude_of(values[i]);
-      negated[i] = 0u - magnitude[i];  // its maximum is the smallest that is not zero
+      magnitude[i] = bit_cast<Bits>(values[i]) & (kSigned ? 0x7fffffffu : ~0u);
     }
-    const auto high = lanes.block_max(magnitude), negated_low = lanes.block_max(negated);
+    auto most = own_extremes<Lanes>(magnitude), least = own_extremes<Lanes, false>(magnitude);
+    bool is_rare = false;
+    FO_UNROLL
+    for (int block = 0; block < Lanes::kScales; ++block) {
+      is_rare |= Math<typename Lanes::Value>::any(least[block] < kLeast || most[block] > kMost);
+      least[block] = 0u - least[block];  // the maximum of these is the smallest that is not zero
+    }
+    if (is_rare) {
+      BitsOf<Lanes> negated;
+      FO_UNROLL
+      for (int i = 0; i < Lanes::kValues; ++i) {
+        magnitude[i] = magnitude_of(values[i]);
+        negated[i] = 0u - magnitude[i];
+      }
+      most = own_extremes<Lanes>(magnitude);
+      least = own_extremes<Lanes>(negated);
+    }
+    const auto high = lanes.block_max(most), negated_low = lanes.block_max(least);
 
     Pack<u32, Lanes::kScales> scale;
     BitsOf<Lanes> bytes;
@@ -92,14 +121,20 @@ struct BlockCode {
     for (int block = 0; block < Lanes::kScales; ++block) {
       const Grid grid = Grid::spanning(0u - negated_low[block], high[block]);
       scale[block] = grid.scale();
-      const u32 origin = grid.base > 0 ? grid.origin() : 0;  // a block of zeros has base 0
+      const u32 spacing = 1u << grid.shift;
+      const u32 origin = maximum(grid.base, spacing) - spacing;  // a block of zeros has base 0
       FO_UNROLL
       for (int j = 0; j < Lanes::kValuesPerScale; ++j) {
         const int i = block * Lanes::kValuesPerScale + j;
-        const Bits dithered = magnitude[i] + (random[i] >> (32 - grid.shift));
-        Bits code = ((dithered > origin ? dithered : Bits{} + origin) - origin) >> grid.shift;
-        if (kSigned) code |= bit_cast<Bits>(values[i]) >> 24 & 0x80u;
-        bytes[i] = values[i] != values[i] ? Bits{} + kNaN : code;
+        const Bits height = maximum(magnitude[i], Bits{} + origin) - origin;
+        bytes[i] = vendor::shifted_left(height, 24 - grid.shift) + (random[i] >> 8);
+        if (kSigned) bytes[i] |= bit_cast<Bits>(values[i]) & 0x80000000u;
+      }
+    }
+    if (is_rare) {
+      FO_UNROLL
+      for (int i = 0; i < Lanes::kValues; ++i) {
+        bytes[i] = values[i] != values[i] ? Bits{} + (kNaN << 24) : bytes[i];
       }
     }
     lanes.write_bytes(array, bytes);

@@ -15,13 +15,13 @@ namespace fo {
 // For each block, the largest of the keys, and the largest of those below that.
 template <class Lanes>
 FO_INLINE auto two_largest(const Lanes& lanes, const BitsOf<Lanes>& keys) {
-  const auto top = lanes.block_max(keys);
+  const auto top = lanes.block_max(own_extremes<Lanes>(keys));
   BitsOf<Lanes> others;
   FO_UNROLL
   for (int i = 0; i < Lanes::kValues; ++i) {
     others[i] = keys[i] == top[i / Lanes::kValuesPerScale] ? typename Lanes::Bits{} : keys[i];
   }
-  return Pack<Pack<u32, Lanes::kScales>, 2>{{top, lanes.block_max(others)}};
+  return Pack<Pack<u32, Lanes::kScales>, 2>{{top, lanes.block_max(own_extremes<Lanes>(others))}};
 }
 
 template <bool kSigned>

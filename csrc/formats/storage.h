@@ -5,7 +5,8 @@
 //   read<T>(array)            their raw contents, as Pack<T, kValues>
 //   write(array, pack)        the reverse. Neither touches memory past the tensor's end, and lanes
 //                             past the end read as zero
-//   read_bytes, write_bytes   those two for bytes, each held in the low end of a word of Bits
+//   read_bytes, write_bytes   those two for bytes. Each is read into the low end of a word of
+//                             Bits, and written from the top end
 //   read_nibbles, write_nibbles   the same for 4 bits, in an array of whole blocks. The end of its
 //                             last block is written as zero
 //   Wide, kWides, widen()     the same elements as doubles
@@ -13,7 +14,8 @@
 //   random(stream, map)       each element's random word, as Pack<Bits, kValues>. The IndexMap is
 //                             null unless the tensor is a scattered shard
 //   kScales, kValuesPerScale  how the values fall into the blocks of coded state
-//   block_max(bits)           the unsigned maximum of each block, across threads if it spans them
+//   block_max(most)           the unsigned maximum of each block, given that of each of its lanes.
+//                             The block may span threads
 //   read_scales(array), write_scales(array, scales)   one u16 for each block
 //   kRuns, first_of_run(run), length_of_run(run)      the elements, as equal runs of consecutive
 //                             ones; a run's length leaves out what is past the tensor's end

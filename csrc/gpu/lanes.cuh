@@ -122,7 +122,7 @@ struct Lanes {
       } else {
         FO_UNROLL
         for (int j = i; j < i + kChunk; ++j) {
-          if (has(j)) to[offset(j)] = static_cast<u8>(bytes[j]);
+          if (has(j)) to[offset(j)] = static_cast<u8>(bytes[j] >> 24);
         }
       }
     }
@@ -183,16 +183,12 @@ struct Lanes {
   }
 
   // The whole warp must call this.
-  FO_INLINE Pack<u32, kScales> block_max(const Pack<u32, kValues>& bits) const {
+  FO_INLINE Pack<u32, kScales> block_max(Pack<u32, kScales> most) const {
     static_assert(kScaleBlock / kChunk <= kWarp);
-    const auto larger = [](u32 a, u32 b) { return a > b ? a : b; };
-    Pack<u32, kScales> most{};
-    FO_UNROLL
-    for (int i = 0; i < kValues; ++i) most[i / kChunk] = larger(most[i / kChunk], bits[i]);
     FO_UNROLL
     for (int distance = kScaleBlock / kChunk / 2; distance > 0; distance /= 2) {
       FO_UNROLL
-      for (u32& x : most.items) x = larger(x, vendor::shuffle_xor(x, distance));
+      for (u32& x : most.items) x = maximum(x, vendor::shuffle_xor(x, distance));
     }
     return most;
   }

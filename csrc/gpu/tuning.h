@@ -10,28 +10,36 @@ using vendor::kWarp;
 inline constexpr int kThreads = 256;
 inline constexpr int kFoldThreads = 1024;
 
-// A thread's share of each array: some chunks of consecutive elements, one access each.
+// A thread's share of each array: some chunks of consecutive elements, one access each. It takes
+// that many in each of its rounds.
 struct Share {
   int chunk;
   int chunks;
+  int rounds = 1;
 };
 
 // A pass needs a larger share to keep memory busy if it has few arrays or narrow ones, and to pay
 // for its block's reduction if it has sums. With sums, all variants have the same, so that a
 // bfloat16 parameter's master adds up exactly as a float32 parameter does.
+//
+// With narrow state, instructions set the time, and a sixth of one round's would go on finding the
+// tensor. On an H200, Adam is 16% faster for its rounds with 8-bit moments, and 4 to 9% with
+// bfloat16 moments. Prefetching the next round gains nothing.
 template <class Variant>
 FO_INLINE constexpr Share share_of(Outline pass) {
   if (!pass.stores) return {4, pass.loads <= 1 ? 8 : pass.loads == 2 ? 4 : 2};
   if (pass.has_inputs && pass.sums == 0 && pass.loads <= 2 && Variant::kParamBytes == 2)
     return {8, 2};
   if (pass.sums > 0 || pass.loads <= 2) return {4, 2};
-  if (Variant::kParamBytes == 2 && Variant::kStateBytes <= 2) return {8, 1};
+  if (Variant::kStateBytes == 1) return Variant::kParamBytes == 2 ? Share{8, 1, 8} : Share{4, 2, 4};
+  if (Variant::kStateBytes == 2 && Variant::kParamBytes == 2) return {8, 1, 4};
   return {4, Variant::kParamBytes == 2 || Variant::kStateBytes <= 2 ? 2 : 1};
 }
 
 template <class Variant>
 FO_INLINE constexpr int tile_of(Outline pass) {
-  return kThreads * share_of<Variant>(pass).chunk * share_of<Variant>(pass).chunks;
+  const Share share = share_of<Variant>(pass);
+  return kThreads * share.chunk * share.chunks * share.rounds;
 }
 
 // On the grid, a thread has this many columns, and walks down at most this many rows.

@@ -178,9 +178,9 @@ struct MoveVector : OverElements<Adafactor, kOfVector, kOfVector & ~kGradient, F
 // its own column, so the two variances are like any other buffers.
 
 inline constexpr u16 kOfNumbers = kGradient | kWeights | buffer_roles(2);
-using NumberVariants =
-    List<Fixed<DType::kFloat32>, Fixed<DType::kBFloat16, Encoding::kPlain, Rounding::kStochastic>,
-         AnyFormats<float, true>, AnyFormats<double, false>>;
+using NumberVariants = List<Fixed<DType::kFloat32>, Fixed<DType::kBFloat16>,
+                            Fixed<DType::kBFloat16, Encoding::kPlain, Rounding::kStochastic>,
+                            AnyFormats<float, true>, AnyFormats<double, false>>;
 
 template <class V, class Real>
 FO_INLINE V update_of_number(const Scalars<Real>& s, V g, V* state) {
