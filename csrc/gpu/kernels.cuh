@@ -120,27 +120,25 @@ __device__ __forceinline__ void run_tile(const typename Pass::Args& args,
   if (!constants.idle || kOutline.takes_statistics) {
     // The plain path knows no average. With one, Adam on narrow moments spills registers there, and
     // is 12% slower even for tensors that have none.
-    bool is_plain = entry.is_aligned && !arrays[kAverage];
-    if constexpr (kOutline.has_inputs) is_plain &= Pass::has_runs_of(kChunk, constants);
-    // Whole rounds take the plain path, and what is left of the tile takes the ragged one.
     constexpr int kRound = kThreads * Plain::kValues;
-    const int plain_end = is_plain ? count / kRound * kRound : 0;
-    int at = mine;
-    if (plain_end > 0) {
+    bool is_plain = count >= kRound && entry.is_aligned && !arrays[kAverage];
+    if constexpr (kOutline.has_inputs) is_plain &= Pass::has_runs_of(kChunk, constants);
+    // The whole rounds take that path, and any rest of the tile takes the ragged one.
+    int done = 0;
+    if (is_plain) {
 #pragma unroll 1
       do {
-        Pass::template run<Variant>(Plain{begin + at, count - at}, constants, formats, arrays,
-                                    tallies.of);
-        at += kRound;
-      } while (kSize > kRound && at < plain_end);
+        Pass::template run<Variant>(Plain{begin + done + mine, count - done - mine}, constants,
+                                    formats, arrays, tallies.of);
+      } while (kSize > kRound && (done += kRound) + kRound <= count);
     }
-    if (kSize > kRound || plain_end == 0) {
+    if (kSize > kRound || !is_plain) {
 #pragma unroll 1
       for (int round = 0; round < kSize / (kThreads * Ragged::kValues); ++round) {
+        const int at = done + mine + round * kThreads * Ragged::kValues;
         if (at - at % (kWarp * kChunk) >= count) break;  // whole warps, for block_max
         run_with_any_average<Pass, Variant>(Ragged{begin + at, count - at}, constants, formats,
                                             arrays, tallies.of);
-        at += kThreads * Ragged::kValues;
       }
     }
   }
