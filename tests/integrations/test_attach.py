@@ -225,6 +225,12 @@ def test_a_release_that_lacks_a_method_is_refused(tmp_path, monkeypatch):
         attach(trainer_of(tmp_path))
 
 
+@pytest.mark.parametrize("given", ["state_dtype=int8", "momentum=0.5, Skip_Spikes = 6"])
+def test_our_keywords_in_optim_args_are_refused(tmp_path, given):
+    with pytest.raises(ValueError, match=r"(state_dtype|skip_spikes) in optim_args.*to attach"):
+        attach(trainer_of(tmp_path, optim_args=given))
+
+
 def test_a_refused_run_can_be_corrected(tmp_path):
     with pytest.raises(TypeError, match="learning_rate"):
         trained(trainer := trainer_of(tmp_path), learning_rate=0.1)

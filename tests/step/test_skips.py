@@ -189,6 +189,21 @@ def test_the_run_goes_on_over_a_checkpoint_and_ends_with_any_step_that_is_taken(
     assert all(steps(first, [NAN] * 99))
 
 
+def test_under_torchs_scaler_the_error_names_the_parameters_nearest_to_the_loss(device):
+    params = parameters(device, shapes=[(1,)] * 25)
+    ours, scaler = FusedSGD(params, skip_nonfinite=True), torch.amp.GradScaler(device)
+
+    def train():
+        for _ in range(101):
+            scaler.scale(NAN * sum(params[:20]).sum()).backward()
+            scaler.step(ours)
+            scaler.update()
+
+    with pytest.raises(RuntimeError, match=r"finite: '0.10'.*'0.19' of .* and 10 earlier ones$"):
+        train()
+    assert ours.skipped_steps >= 100
+
+
 def test_a_norm_that_keeps_growing_is_named_as_the_cause():
     with pytest.raises(RuntimeError, match="may keep growing, which skip_spikes"):
         steps(FusedSGD(parameters(), skip_spikes=2), [1.1**step for step in range(170)])

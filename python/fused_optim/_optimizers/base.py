@@ -393,7 +393,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         needs_help = chosen.norm_group is not None or _has_no_gradients_left(self)
         if chosen.fuse_grad_scaler is None:  # nor would it let us count or measure a step it skips
             needs_help |= bool(
-                chosen.skip_spikes or chosen.statistics or self._core.has_paused_statistics
+                chosen.looks_at_the_norm or chosen.statistics or self._core.has_paused_statistics
             )
         if needs_help and torch_scalers.calling_scaler():
             return True

@@ -136,8 +136,8 @@ def too_many_error(
         )
         cause += "another rank's gradients are not, or the loss scale overflows"
     else:
-        more = f" and {len(faulty) - _MOST_NAMED} more" if len(faulty) > _MOST_NAMED else ""
-        cause = (
-            f"These parameters' gradients are not finite: {', '.join(faulty[:_MOST_NAMED])}{more}"
-        )
+        # A fault spreads towards the input, so the last parameters are the nearest to its cause.
+        cause = f"These parameters' gradients are not finite: {', '.join(faulty[-_MOST_NAMED:])}"
+        if len(faulty) > _MOST_NAMED:
+            cause += f" and {len(faulty) - _MOST_NAMED} earlier ones"
     return RuntimeError(f"The last {MOST_IN_A_ROW} steps have all been skipped. {cause}")

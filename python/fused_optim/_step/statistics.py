@@ -78,7 +78,8 @@ def read(core: Core, tables: Tables) -> Statistics:
     if outcome is None or outcome.squares is None:
         raise RuntimeError(
             "the last step collected no statistics. Pass statistics=True, or set "
-            "optimizer.collects_statistics, and then take a step"
+            "optimizer.collects_statistics, and then take a step. Under attach or FusedStep, only "
+            "the steps that are logged collect them"
         )
     names = core.names(tables)
     grad, update, weight = _table_of(tables, outcome.squares).sqrt().float()

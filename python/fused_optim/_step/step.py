@@ -174,6 +174,9 @@ class Step:
     def _norm_and_overflow(self) -> tuple[Tensor | float, Tensor | float]:
         overflow = self._request.scaling.overflow
         overflow = 0.0 if overflow is None else overflow
+        if self._skip_nonfinite and (before := self._request.unclipped):
+            lost = ~before.total.isfinite()  # clipping by value has made an infinity finite
+            overflow = overflow + (lost.to(overflow) if torch.is_tensor(overflow) else lost.float())
         if self._ranks is None:
             return self._total_norm() if self._takes_norm else 0.0, overflow
 

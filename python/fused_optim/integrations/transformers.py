@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import transformers
 from .. import GradScaler
 from .._optimizers.base import FusedOptimizer, core_of
 from .._optimizers.published import ScheduleFree
+from .._options import common
 from .._options.tables import Tables
 from . import _evaluation
 from ._names import optimizer_class
@@ -19,7 +21,7 @@ from ._trainer import checkpoints, making
 from ._trainer.batches import Batches
 from ._trainer.clipping import Clipping
 from ._trainer.logs import LoggingSteps
-from ._trainer.names import NAMES
+from ._trainer.names import NAMES, optim_args_of
 
 __all__ = ["attach", "ema_weights", "optimizer_of"]
 
@@ -29,6 +31,8 @@ _WRAPPED = (
     "_load_optimizer_and_scheduler",
 )
 _ATTRIBUTE = "_fused_optim_attachment"
+# The Trainer hands on only those of its `optim_args` that the optimizer it names would take.
+_ONLY_OURS = common.DEFAULTS.keys() - inspect.signature(torch.optim.AdamW).parameters.keys()
 
 
 def attach(
@@ -117,6 +121,8 @@ def _check_supported(trainer: Any) -> None:
         raise ValueError("attach cannot be used with FSDP1. Give `fsdp_config` the version 2")
     if trainer.args.device.type == "xla":
         raise ValueError("attach cannot be used on XLA devices")
+    if ignored := _ONLY_OURS & {key.lower() for key in optim_args_of(trainer.args)}:
+        raise ValueError(f"{min(ignored)} in optim_args would be ignored. Give it to attach")
 
 
 class _Attachment(transformers.TrainerCallback):  # type: ignore[misc]

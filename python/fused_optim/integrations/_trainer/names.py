@@ -18,8 +18,12 @@ class Named(NamedTuple):
     read: Callable[[Any, dict[str, str]], dict[str, Any]] = lambda args, given: {}
 
     def options_under(self, args: Any) -> dict[str, Any]:
-        pairs = (each.split("=") for each in (args.optim_args or "").replace(" ", "").split(","))
-        return {**self.options, **self.read(args, dict(p for p in pairs if len(p) == 2))}
+        return {**self.options, **self.read(args, optim_args_of(args))}
+
+
+def optim_args_of(args: Any) -> dict[str, str]:
+    pairs = (each.split("=") for each in (args.optim_args or "").replace(" ", "").split(","))
+    return dict(pair for pair in pairs if len(pair) == 2)
 
 
 def _of_ademamix(args: Any, given: dict[str, str]) -> dict[str, Any]:
