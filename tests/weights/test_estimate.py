@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fused_optim
+import fused_optim.extras
 from fused_optim import CPUAdam, FusedAdamW, FusedMuon, estimate, muon_groups, offload_weights
 from fused_optim.estimate.__main__ import main
 from harness import MODES, each_kind, python
@@ -141,6 +142,19 @@ def test_each_line_runs_as_it_is_printed(command, options):
         assert names["optimizer"].state
 
 
+@pytest.mark.parametrize("name", [*fused_optim.extras.__all__, "CPUAdam"])
+def test_the_command_takes_every_class(command, name):
+    [(gpu, host, _, line), *_] = command("1B", "--gpu", "80GB", "--optimizer", name)
+    assert line.startswith(f"{name}(")
+    assert gpu >= 4
+    assert (host > 0) == ("offload" in line) == (name == "CPUAdam")
+
+
+@pytest.mark.parametrize(("count", "gpu"), [("32B", "12GB"), ("70B", "16GB")])
+def test_a_large_count_has_as_many_blocks_as_a_real_model(command, count, gpu):
+    assert command(count, "--gpu", gpu, "--host", "2TB")[0][3].startswith("offload_weights")
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_command_reads_a_hugging_face_folder(command, tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -155,7 +169,8 @@ def test_the_command_reads_a_hugging_face_folder(command, tmp_path):
         (["8B", "--gpu", "big"], "Invalid --gpu"),
         (["8", "--gpu", "24GB"], "needs its unit"),
         (["8B", "--gpu", "24GB", "--optimizer", "adamx"], "choose from"),
-        (["400B", "--gpu", "24GB", "--host", "64GB"], "Nothing fits"),
+        (["400B", "--gpu", "24GB", "--host", "64GB"], "GPU and 1600.0 GB on the host"),
+        (["./absent", "--gpu", "24GB"], "neither a count such as 8B nor"),
     ],
 )
 def test_the_command_says_what_is_wrong(command, capsys, arguments, match):

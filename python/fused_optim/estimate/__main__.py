@@ -1,6 +1,7 @@
 """Prints the ways to train a model that fit a GPU and its host, each with what to type."""
 
 import argparse
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -59,19 +60,26 @@ def main() -> None:
         return [w for w in ways if w.need["gpu_bytes"] <= gpu and w.need["host_bytes"] <= host]
 
     count = sum(param.numel() for param in model.parameters())
-    print(
-        f"{count / 1e9:.3g} billion parameters in {arguments.dtype}, all of them trained, ", end=""
-    )
+    kind = "model of a usual shape" if isinstance(model, nn.ModuleDict) else type(model).__name__
+    print(f"A {kind} with {count / 1e9:.4g} billion parameters in {arguments.dtype}, all trained,")
     print(f"for a GPU of {gpu / 1e9:.1f} GB and a host of {host / 1e9:.1f} GB.")
     if not (ways := fitting(_PLACES) or fitting(_LAST_RESORTS)):
-        parser.exit(1, "Nothing fits. Shard the model over several machines, or train adapters.\n")
+        least = list(_ways(model, cls, _LAST_RESORTS))[-1].need
+        parser.exit(
+            1,
+            f"Nothing fits. Even with its weights on the host and its state in files, it needs "
+            f"{least['gpu_bytes'] / 1e9:.1f} GB on the GPU and {least['host_bytes'] / 1e9:.1f} GB "
+            "on the host. Shard it over several machines, or train adapters.\n",
+        )
     print("The fastest group is first, and in each group the most exact format.")
     for at, (heading, need, line) in enumerate(ways):
         if at == 0 or heading != ways[at - 1].heading:
             print(f"\n{heading}:\n  GPU GB  host GB  disk GB")
         figures = need["gpu_bytes"], need["host_bytes"], need["file_bytes"]
         print(*(f"{size / 1e9:8.1f}" for size in figures), "", line)
-    print("\nActivations are extra. They must fit in what is left of the GPU.")
+    print("\nActivations are extra, as are the buffers of `offload`. They must fit on the GPU too.")
+    if any("int4" in way.line for way in ways):
+        print("4-bit state is much noisier than the other formats. Avoid it with Muon and Lion.")
 
 
 def _memory(option: str, given: str | None) -> float:
@@ -79,7 +87,9 @@ def _memory(option: str, given: str | None) -> float:
         return meminfo.free_bytes()
     if given is None and torch.cuda.is_available():
         return float(torch.cuda.get_device_properties().total_memory)
-    if given is None or not 1e6 <= (size := sizes.bytes_in(given, option)) < math.inf:
+    if given is None:
+        raise ValueError("torch sees no GPU here, so give the size of yours, as in --gpu 24GB")
+    if not 1e6 <= (size := sizes.bytes_in(given, option)) < math.inf:
         raise ValueError(f"{option} needs a size with its unit, such as 24GB")
     return size
 
@@ -90,22 +100,28 @@ def _model(name: str) -> nn.Module:
             return _stack_of(count)
         import transformers
 
-        config = transformers.AutoConfig.from_pretrained(name)
+        try:
+            config = transformers.AutoConfig.from_pretrained(name)
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"{name!r} is neither a count such as 8B nor a whole model that transformers can "
+                f"read: {error}"
+            ) from error
         cls = getattr(transformers, (config.architectures or [""])[0], None)
         model: nn.Module = cls(config) if cls else transformers.AutoModel.from_config(config)
         return model
 
 
 def _stack_of(count: int) -> nn.Module:
-    """Of a usual shape, with 40 blocks and a vocabulary of at most 128,000."""
+    """Shaped like a Llama, with 16 blocks at 1B and 80 at 70B, and at most 128,000 words."""
     if count < 10**6:
         raise ValueError("a count of parameters needs its unit, as in 350M or 8B")
-    width = 128 * max(round(math.sqrt(count / 500) / 128), 1)
-
+    depth = math.ceil(16 * (count / 1e9) ** 0.378)
+    width = 128 * max(round(math.sqrt(count / depth / 12.5) / 128), 1)
     words = min(128_000, round(0.15 * count / width))
-    rows = round((count / width - 2 * words) / 160)
+    rows = round((count / width - 2 * words) / depth / 4)
     layers = (
-        nn.Sequential(*(nn.Linear(width, rows, bias=False) for _ in range(4))) for _ in range(40)
+        nn.Sequential(*(nn.Linear(width, rows, bias=False) for _ in range(4))) for _ in range(depth)
     )
     head = nn.Linear(width, words, bias=False)
     parts = {"embedding": nn.Embedding(words, width), "layers": nn.ModuleList(layers)}
@@ -114,14 +130,16 @@ def _stack_of(count: int) -> nn.Module:
 
 def _ways(model: nn.Module, cls: type, places: list[tuple[dict[str, Any], str]]) -> Iterator[_Way]:
     params = "muon_groups(model)" if spec_of(cls).iterates else "model.parameters()"
+    rate = inspect.signature(cls).parameters.get("lr")
+    required: dict[str, Any] = {"lr": 1e-4} if rate and rate.default is rate.empty else {}
     for place, heading in places:
         seen: list[Estimate] = []
-        for changes in ({}, *SMALLER):
+        for changes in (required | each for each in ({}, *SMALLER)):
             try:
                 need = estimate(model, cls, **place, **changes)
             except ValueError:  # float16 cannot be rounded at random
                 continue
-            if need not in seen:
+            if need not in seen and (place or not need["host_bytes"]):  # CPUAdam always offloads
                 seen.append(need)
                 typed = as_typed(changes | {k: v for k, v in place.items() if k != "weights"})
                 first = "offload_weights(model); " if "weights" in place else ""
