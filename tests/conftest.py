@@ -244,6 +244,11 @@ def weights(request):
 @pytest.fixture
 def fresh_accelerate():
     state = pytest.importorskip("accelerate.state")
+
+    def reset():
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+    reset()
     yield
-    state.AcceleratorState._reset_state(reset_partial_state=True)
-    state.GradientState._reset_state()
+    reset()

@@ -57,10 +57,11 @@ def test_offloaded_buckets_have_the_bits_of_fused_adam(offloading, compute, prec
     options = {"master_weights": False, **options, "weight_decay": 0.1}
     models = twins(offloading, dtype, width=256)
     plain = FusedAdamW(models[0].parameters(), **options)
-    early = HybridAdam(
-        models[1].parameters(), offload_compute=compute, gpu_state_bytes=700_000, **options
-    )
     train(models[0], plain)
+    half = plain.memory_report()["bytes"] // 2
+    early = HybridAdam(
+        models[1].parameters(), offload_compute=compute, gpu_state_bytes=half, **options
+    )
     train(models[1], early, in_backward=True)
     assert_same(early, plain)
     devices = {"cpu", str(models[1].unused.device)}

@@ -140,6 +140,8 @@ def _combine(
     ]
 
     values = torch.cat(views)
+    if not values.numel():  # on all the group's ranks. On CUDA, the copy below would divide by zero
+        return
     if collective.is_max:  # a collective's maximum may drop a NaN, so those travel as flags
         both = torch.stack(
             [values.nan_to_num(-math.inf, math.inf, -math.inf), values.isnan().double()]

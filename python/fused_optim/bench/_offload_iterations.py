@@ -110,7 +110,8 @@ def _clipped_adamw(model: Module, **options: Any) -> Loop:
 def _streaming(gpu_bytes: int | None, **options: Any) -> Callable[[Module], Loop]:
     def make(model: Module) -> Loop:
         offload_weights(model, gpu_bytes=gpu_bytes, activations=gpu_bytes is not None)
-        return _clipped_adamw(model, **options)
+        # Reading the weights waits for the last step, whose memory would count for the next row.
+        return _clipped_adamw(model, **options)._replace(close=model.state_dict)
 
     return make
 

@@ -41,7 +41,6 @@ def flashoptim_adamw(params: list[Any], **options: Any) -> torch.optim.Optimizer
 def compiled_adamw(params: list[Any], **options: Any) -> Callable[[], object]:
     """torch.compile traces the foreach form, and fuses it."""
     _refuse_slow_compiling(params)
-    torch.compiler.reset()
     return torch.compile(torch.optim.AdamW(params, foreach=True, **options).step)
 
 

@@ -15,6 +15,8 @@ from ._data import Data
 from ._timing import Call
 from ._workloads import WORKLOADS
 
+_COMPILATIONS = 256
+
 
 class WrongResult(Exception):
     pass
@@ -55,6 +57,9 @@ class Runner:
             row.notes.append(f"{case.title} on {workload} needs more memory, or fewer --peers")
             return row
 
+        # Peers compile for each shape. Past torch's limit they would fail, or run uncompiled.
+        torch.compiler.reset()
+        torch._dynamo.config.recompile_limit = _COMPILATIONS
         data = Data(shapes, case.dtype, self.device, case.grad_offset)
         data.reset()
         with torch.no_grad():
