@@ -278,7 +278,7 @@ def test_hyperball_keeps_each_matrix_at_its_first_norm(device):
 
 @pytest.mark.parametrize("key_heads", [4, 2])
 def test_the_manuals_qk_clip_caps_the_logits_and_keeps_the_masters(device, key_heads):
-    page = (ROOT / "docs/muon.md").read_text()
+    page = (ROOT / "docs/muon-variants.md").read_text()
     exec(re.search(r"^def clip_qk.*?(?=```)", page, re.DOTALL | re.MULTILINE)[0], names := {})
     layers = torch.nn.ModuleList(torch.nn.Linear(32, 8 * heads) for heads in (4, key_heads))
     matrices, biases = zip(
