@@ -55,16 +55,17 @@ def main() -> None:
     except (ImportError, OSError, TypeError, ValueError) as error:
         parser.error(str(error))
 
-    def fitting(places: list[tuple[dict[str, Any], str]]) -> list[_Way]:
-        ways = _ways(model, cls, places)
-        return [w for w in ways if w.need["gpu_bytes"] <= gpu and w.need["host_bytes"] <= host]
-
     count = sum(param.numel() for param in model.parameters())
     kind = "model of a usual shape" if isinstance(model, nn.ModuleDict) else type(model).__name__
     print(f"A {kind} with {count / 1e9:.4g} billion parameters in {arguments.dtype}, all trained,")
     print(f"for a GPU of {gpu / 1e9:.1f} GB and a host of {host / 1e9:.1f} GB.")
-    if not (ways := fitting(_PLACES) or fitting(_LAST_RESORTS)):
-        least = list(_ways(model, cls, _LAST_RESORTS))[-1].need
+    for places in (_PLACES, _LAST_RESORTS):
+        tried = list(_ways(model, cls, places))
+        ways = [w for w in tried if w.need["gpu_bytes"] <= gpu and w.need["host_bytes"] <= host]
+        if ways:
+            break
+    else:
+        least = tried[-1].need
         parser.exit(
             1,
             f"Nothing fits. Even with its weights on the host and its state in files, it needs "
