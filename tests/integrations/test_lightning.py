@@ -168,10 +168,16 @@ def test_two_optimizers_that_clip_by_hand_give_each_layers_whole_unclipped_norm(
     torch.testing.assert_close(norms.norm(), Module.newest.seen)
 
 
-@pytest.mark.parametrize("is_scaled", [False, True], ids=["clipped by value", "torch's scaler"])
 @pytest.mark.parametrize(
-    "options",
-    [{"statistics": True, "skip_spikes": 6}, {"skip_nonfinite": True}, {"statistics": True}],
+    ("is_scaled", "options"),
+    [
+        (False, {"statistics": True, "skip_spikes": 6}),
+        (False, {"statistics": True, "skip_nonfinite": True}),
+        (False, {"skip_nonfinite": True}),
+        (True, {"statistics": True, "skip_spikes": 6}),
+        (True, {"statistics": True}),
+        (True, {"skip_nonfinite": True}),
+    ],
     ids=str,
 )
 def test_an_infinite_gradient_is_skipped_counted_and_logged(tmp_path, is_scaled, options):
@@ -183,7 +189,6 @@ def test_an_infinite_gradient_is_skipped_counted_and_logged(tmp_path, is_scaled,
     scaled = lightning.pytorch.plugins.MixedPrecision(
         "16-mixed", "cpu", torch.amp.GradScaler("cpu", 4.0)
     )
-    options = options if is_scaled else {"skip_nonfinite": "skip_spikes" not in options, **options}
     arguments = {"plugins": [scaled]} if is_scaled else {"gradient_clip_algorithm": "value"}
     logs = logs_of(Overflowing, functools.partial(OURS, **options), tmp_path, **arguments)
     assert [each["skipped_steps"] for each in logs] == [0, 1, 1, 2]
