@@ -57,13 +57,13 @@ struct NibbleCode<false> {
     FO_UNROLL
     for (int block = 0; block < Lanes::kScales; ++block) {
       const u32 top = largest[0][block], highest = largest[1][block] >> 23;
-      const u32 lowest = highest > kOctaves ? highest - (kOctaves - 1) : 1;
+      const u32 lowest = maximum(highest, u32{kOctaves}) - (kOctaves - 1);
       scale[block] = top >> 23 << 8 | lowest;
       FO_UNROLL
       for (int j = 0; j < Lanes::kValuesPerScale; ++j) {
         const int i = block * Lanes::kValuesPerScale + j;
         const Bits exponent = dithered[i] >> 23;
-        Bits code = (exponent > lowest ? exponent : Bits{} + lowest) - (lowest - 1);
+        Bits code = maximum(exponent, Bits{} + lowest) - (lowest - 1);
         code = dithered[i] == top ? Bits{} + kTop : code;
         code = exponent == 0 ? Bits{} : code;
         codes[i] = values[i] != values[i] ? Bits{} + kNaN : code;
@@ -85,7 +85,7 @@ struct NibbleCode<true> {
   // of the fraction.
   static FO_INLINE u32 bias_of(u32 scale) {
     const u32 highest = (scale >> 8) + 1, gap = scale & kWidestGap;
-    return (highest > gap + kLeastBias ? highest - gap : kLeastBias) << 23;
+    return (maximum(highest, gap + kLeastBias) - gap) << 23;
   }
 
   template <class V, class Bits>
@@ -108,8 +108,7 @@ struct NibbleCode<true> {
     BitsOf<Lanes> magnitude, rounded, codes;
     FO_UNROLL
     for (int i = 0; i < Lanes::kValues; ++i) {
-      const Bits bits = BlockCode<false>::magnitude_of(values[i]);
-      magnitude[i] = bits < kLargest ? bits : Bits{} + kLargest;
+      magnitude[i] = minimum(BlockCode<false>::magnitude_of(values[i]), Bits{} + kLargest);
       rounded[i] = (magnitude[i] + (random[i] >> 11)) >> 21;
     }
     const auto largest = two_largest(lanes, rounded);
@@ -120,14 +119,13 @@ struct NibbleCode<true> {
       const u32 top = largest[0][block], gap = (top >> 2) - ((largest[1][block] + 1) >> 2);
       // With a wider gap the grid would be far too coarse, so the other values become zero.
       const u32 most_steps = gap > kWidestGap ? 0 : kTop - 1;
-      scale[block] = top << 6 | (gap > kWidestGap ? kWidestGap : gap);
+      scale[block] = top << 6 | minimum(gap, u32{kWidestGap});
       const u32 bias = bias_of(scale[block]), top_code = top > 0 ? kTop : 0;
       FO_UNROLL
       for (int j = 0; j < Lanes::kValuesPerScale; ++j) {
         const int i = block * Lanes::kValuesPerScale + j;
         const Bits biased = bit_cast<Bits>(bit_cast<V>(magnitude[i]) + bit_cast<float>(bias));
-        Bits code = (biased - bias + (random[i] >> 12)) >> 20;
-        code = code < most_steps ? code : Bits{} + most_steps;
+        Bits code = minimum((biased - bias + (random[i] >> 12)) >> 20, Bits{} + most_steps);
         code = rounded[i] == top ? Bits{} + top_code : code;
         code = code == 0 ? code : code | (bit_cast<Bits>(values[i]) >> 28 & kSign);
         codes[i] = values[i] != values[i] ? Bits{} + kNaN : code;

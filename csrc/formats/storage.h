@@ -7,8 +7,8 @@
 //                             past the end read as zero
 //   read_bytes, write_bytes   those two for bytes. Each is read into the low end of a word of
 //                             Bits, and written from the top end
-//   read_nibbles, write_nibbles   the same for 4 bits, in an array of whole blocks. The end of its
-//                             last block is written as zero
+//   read_nibbles, write_nibbles   for 4-bit codes, each at the low end of a word of Bits. The array
+//                             holds whole blocks, and the end of its last is written as zero
 //   Wide, kWides, widen()     the same elements as doubles
 //   kTallies                  how many Wide accumulators a running sum is spread over
 //   random(stream, map)       each element's random word, as Pack<Bits, kValues>. The IndexMap is

@@ -22,9 +22,9 @@ struct Share {
 // for its block's reduction if it has sums. With sums, all variants have the same, so that a
 // bfloat16 parameter's master adds up exactly as a float32 parameter does.
 //
-// With narrow state, instructions set the time, and a sixth of one round's would go on finding the
-// tensor. On an H200, Adam is 16% faster for its rounds with 8-bit moments, and 4 to 9% with
-// bfloat16 moments. Prefetching the next round gains nothing.
+// With narrow state, instructions set the time, and a thread that took a single round would spend a
+// sixth of its instructions on finding its tensor. On an H200, several rounds make Adam 16% faster
+// with 8-bit moments, and 4 to 9% with bfloat16 moments. Prefetching the next round gains nothing.
 template <class Variant>
 FO_INLINE constexpr Share share_of(Outline pass) {
   if (!pass.stores) return {4, pass.loads <= 1 ? 8 : pass.loads == 2 ? 4 : 2};

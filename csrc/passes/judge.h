@@ -15,12 +15,12 @@ inline constexpr float kOverflow = 1, kSpike = 2;
 struct JudgeArgs {
   GradientScaling scaling;
   i64* skipped_steps;  // two counts: in all, and in a row
-  // The rest is used only if `history` is not null. It starts with the oldest norm, and has NaN
-  // where there is none yet.
+  // The rest is used only if `verdict` is not null. The history may be null. It starts with the
+  // oldest norm, and has NaN where there is none yet.
   float* history;
   double deviations;
   // A trainer may have measured the gradients before it clipped them, so these two can differ from
-  // those in `scaling`.
+  // those in `scaling`. Clipping by value even makes an infinite gradient finite.
   Number norm, loss_scale;
   float* verdict;
 };
@@ -47,11 +47,13 @@ FO_INLINE bool is_spike(float norm, float* history, double deviations) {
 
 FO_INLINE void judge(const JudgeArgs& args) {
   float verdict = args.scaling.skips() ? kOverflow : 0;
-  if (args.history) {
+  if (args.verdict) {
     // In float32, as the history is. Then no norm exceeds the mean of its equals.
     const float norm = static_cast<float>(read(args.norm) / read(args.loss_scale));
     if (any_nonfinite(norm)) verdict = kOverflow;
-    if (verdict == 0 && is_spike(norm, args.history, args.deviations)) verdict = kSpike;
+    if (verdict == 0 && args.history && is_spike(norm, args.history, args.deviations)) {
+      verdict = kSpike;
+    }
     *args.verdict = verdict;
   }
   args.skipped_steps[0] += verdict != 0;

@@ -83,17 +83,21 @@ bool StateTensors::try_bind(const View& param, Axes axes, Formats formats, Block
   if (formats.has_scales() && order != blocks) return false;
   for (const Array& array : arrays) {
     if (!array.is_state || (array.role == kAverages && !average)) continue;
-    const py::handle tensor = at(array.position);
     void*& address = operands.arrays[array.position];
-    const bool fits = array.extent == Extent::kEachElement
-                          ? try_bind_like(tensor, array.dtype, param, address)
-                      : array.extent == Extent::kSide
-                          ? try_bind_side(tensor, array.dtype, array.space, param, axes, address)
-                          : try_bind_flat(tensor, array.dtype, array.items_for(param.size),
-                                          param.device, address);
-    if (!fits) return false;
+    if (!try_bind_array(at(array.position), array, param, axes, address)) return false;
   }
   return true;
+}
+
+bool try_bind_array(py::handle tensor, const Array& array, const View& param, Axes axes,
+                    void*& address) {
+  if (array.extent == Extent::kEachElement) {
+    return try_bind_like(tensor, array.dtype, param, address);
+  }
+  if (array.extent == Extent::kSide) {
+    return try_bind_side(tensor, array.dtype, array.space, param, axes, address);
+  }
+  return try_bind_flat(tensor, array.dtype, array.items_for(param.size), param.device, address);
 }
 
 bool try_bind_like(py::handle tensor, DType dtype, const View& model, void*& address) {

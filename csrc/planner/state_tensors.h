@@ -43,6 +43,10 @@ struct StateTensors {
   }
 };
 
+// Sets `address` if `tensor` is that array of `param`.
+bool try_bind_array(py::handle tensor, const Array& array, const View& param, Axes axes,
+                    void*& address);
+
 // Sets `address` if `tensor` has that dtype, and the layout of `model`.
 bool try_bind_like(py::handle tensor, DType dtype, const View& model, void*& address);
 

@@ -52,7 +52,7 @@ T* Step::output(py::handle tensor, Device device, i64 count) {
 void Step::start(const StepInputs& inputs) {
   for (Worklist& work : worklists_) add_executor(work, inputs);
   if (inputs.judged) judge(inputs);
-  const bool has_verdict = inputs.judged && !inputs.judged->history.is_none();
+  const bool has_verdict = inputs.judged && !inputs.judged->verdict.is_none();
   std::vector<GradientScaling> scalings;
   for (const Worklist& work : worklists_) {
     const Device device = device_of_state(work.device, work.route);

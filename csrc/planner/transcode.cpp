@@ -25,11 +25,7 @@ class Conversion : Call {
     require(is_coded(encoding));
     for (const Array& array : buffer_arrays(0, Space::kElements, encoding, DType::kFloat32, {})) {
       const py::handle tensor = array.position == kFirstState ? codes : scales;
-      void*& address = operands_.arrays[array.position];
-      require(array.extent == Extent::kEachElement
-                  ? try_bind_like(tensor, array.dtype, plain_, address)
-                  : try_bind_flat(tensor, array.dtype, array.items_for(plain_.size), plain_.device,
-                                  address));
+      require(try_bind_array(tensor, array, plain_, {}, operands_.arrays[array.position]));
     }
     run({DType::kFloat32, DType::kFloat32, encoding}, args);
   }

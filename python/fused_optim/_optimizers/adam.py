@@ -84,8 +84,9 @@ class FusedAdam(FusedOptimizer, spec=_ADAM):
             than this many standard deviations above the mean of the last 128 finite norms.
         statistics: measure each tensor's gradient, update and weights. See `statistics`.
         fuse_grad_scaler: let the kernel unscale and skip for torch.amp.GradScaler. By default this
-            is on only when some parameter is float16. It is off otherwise because Lightning
-            refuses `gradient_clip_val` for an optimizer that unscales its own gradients.
+            is on only when some parameter is float16, or with `norm_group`, `skip_nonfinite`,
+            `skip_spikes` or `statistics`. It is off otherwise because Lightning refuses
+            `gradient_clip_val` for an optimizer that unscales its own gradients.
         num_threads: the threads that update host memory. By default they are as many as torch
             has or, under a launcher that has set one thread, this rank's share of the cores.
         offload: "state" keeps the state and the masters in host memory, and "gradients" keeps the

@@ -56,17 +56,25 @@ class Skips:
             self._in_a_row = self._counts[1]
 
     def to_judge(
-        self, request: StepRequest, norm: Tensor | float, deviations: float | None
+        self,
+        request: StepRequest,
+        norm: Tensor | float,
+        deviations: float | None,
+        skips_nonfinite: bool,
     ) -> tuple[_C.JudgeInputs, Tensor | None]:
-        """For a step that may be skipped. With `deviations`, the tensor will hold the verdict."""
+        """For a step that may be skipped. The tensor will hold the verdict.
+
+        It is None if the kernels can tell by their own inputs whether to skip.
+        """
         assert self._counts is not None
         self._may_have_skipped = self._may_be_in_a_row = True
         gpu = self._counts.get_device()
-        if not deviations:
+        if not (deviations or (skips_nonfinite and request.unclipped)):
             return _C.JudgeInputs(gpu, self._counts, None, 0.0, 0.0, 1.0, None), None
         verdict = torch.empty((), dtype=torch.float32, device=self._counts.device)
         judged = request.unclipped.total if request.unclipped else norm, request.scale_of_unclipped
-        return _C.JudgeInputs(gpu, self._counts, self._norms, deviations, *judged, verdict), verdict
+        history = (self._norms, deviations) if deviations else (None, 0.0)
+        return _C.JudgeInputs(gpu, self._counts, *history, *judged, verdict), verdict
 
     def end_the_row(self) -> None:
         """After a step that could not have been skipped."""

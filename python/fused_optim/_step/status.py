@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
     grad_norm: Tensor | None = None
     ratios: Sequence[Columns] = ()  # if the rule has trust ratios
     squares: Sequence[Columns] | None = None  # if the step has collected statistics
-    verdict: Tensor | None = None  # if it has looked for a spike
+    verdict: Tensor | None = None  # if it has looked for a spike, or at unclipped gradients
 
     @property
     def overflowed(self) -> Tensor:

@@ -128,7 +128,7 @@ class Step:
         judged = verdict = skipped = grad_norm = None
         if self.may_skip:
             deviations = core.settings.skip_spikes if self._devices or self._ranks else None
-            judged, verdict = core.skips.to_judge(request, norm, deviations)
+            judged, verdict = core.skips.to_judge(request, norm, deviations, self._skip_nonfinite)
         if self._devices:
             device = results.CPU if self._reports_on_host else self._devices[0]
             skipped = torch.empty((), dtype=torch.bool, device=device)
@@ -174,9 +174,6 @@ class Step:
     def _norm_and_overflow(self) -> tuple[Tensor | float, Tensor | float]:
         overflow = self._request.scaling.overflow
         overflow = 0.0 if overflow is None else overflow
-        if self._skip_nonfinite and (before := self._request.unclipped):
-            lost = ~before.total.isfinite()  # clipping by value has made an infinity finite
-            overflow = overflow + (lost.to(overflow) if torch.is_tensor(overflow) else lost.float())
         if self._ranks is None:
             return self._total_norm() if self._takes_norm else 0.0, overflow
 
