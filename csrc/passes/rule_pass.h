@@ -6,6 +6,7 @@
 #include "formats/weights.h"
 #include "passes/pass.h"
 #include "passes/prepare.h"
+#include "rules/limit.h"
 #include "rules/passes.h"
 
 namespace fo {
@@ -218,6 +219,14 @@ struct RulePass : Body {
                             Formats formats, void* const* arrays, Tally<Lanes>* tallies) {
     WorkOf<Lanes> work;
     load_elements<Variant>(lanes, formats, arrays, work);
+    if constexpr (Variant::kMayHaveScales && (kReads & buffer_roles(2)) == buffer_roles(2)) {
+      if (formats.state == Encoding::kInt4) {
+        FO_UNROLL
+        for (int i = 0; i < Lanes::kValues; ++i) {
+          limit_moments(tensor.scalars, work.state[i][0], work.state[i][1]);
+        }
+      }
+    }
     if constexpr (kInputs > 0) load_inputs_in_order(lanes, tensor, work);
     BitsOf<Lanes> random{};
     if constexpr (kSame<Real, float> && (kWrites & (kWeights | kBuffers)) != 0) {

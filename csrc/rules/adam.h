@@ -2,6 +2,7 @@
 // (Reddi, Kale and Kumar, 2018).
 #pragma once
 
+#include "rules/limit.h"
 #include "rules/passes.h"
 
 namespace fo {
@@ -22,8 +23,9 @@ struct Moments {
   struct Scalars {
     Real l2, beta1, share1, beta2, share2, eps;
     Real inverse_root_correction2;
-    Real rate;   // gain / (1 - beta1^t)
-    Real decay;  // gain * weight_decay, if decoupled
+    Real rate;        // gain / (1 - beta1^t)
+    Real decay;       // gain * weight_decay, if decoupled
+    Real most_ratio;  // of rules/limit.h
   };
 
   template <class Real>
@@ -42,6 +44,7 @@ struct Moments {
     s.inverse_root_correction2 = 1 / sqrt(correction2);
     s.rate = gain / correction1;
     s.decay = decoupled ? gain * option[kWeightDecay] : 0;
+    s.most_ratio = most_moment_ratio(option[kBeta1], option[kBeta2], step);
     return s;
   }
 
@@ -60,6 +63,11 @@ struct Moments {
     return add_decay(s.rate * direction, s.decay, p);
   }
 };
+
+template <class Real, class V>
+FO_INLINE void limit_moments(const Moments::Scalars<Real>& s, V& m, V v) {
+  limit_first_moment(s.most_ratio, m, v);
+}
 
 template <bool kAmsgrad, bool kIsCautious = false>
 struct Adam : NarrowRule {

@@ -3,11 +3,13 @@
 #pragma once
 
 #include "formats/numbers.h"
+#include "rules/limit.h"
 
 namespace fo::fn {
 
 using fo::maximum;
 using fo::minimum;
+using fo::most_moment_ratio;
 using fo::sign;
 using fo::sqrt;
 

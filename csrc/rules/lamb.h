@@ -31,7 +31,10 @@ struct Lamb : NarrowRule {
   static FO_INLINE Scalars<Real> derive(const double* option, u64 step) {
     Scalars<Real> s;
     s.moments = Moments::derive<Real>(option, step, 1.0);
-    if (option[kGradAveraging] == 0) s.moments.share1 = 1;
+    if (option[kGradAveraging] == 0) {
+      s.moments.most_ratio /= s.moments.share1;
+      s.moments.share1 = 1;
+    }
     s.lr = option[kLr];
     s.eps_inside = s.min_ratio = 0;
     s.max_ratio = infinity();
@@ -50,6 +53,11 @@ struct Lamb : NarrowRule {
     return s;
   }
 };
+
+template <class Real, class V>
+FO_INLINE void limit_moments(const Lamb::Scalars<Real>& s, V& m, V v) {
+  limit_moments(s.moments, m, v);
+}
 
 namespace lamb {
 

@@ -8,6 +8,7 @@
 //   derive<Real>(option, t)   computes them, in double, for step count t (1 on the first step)
 //
 // Its arithmetic is a list of passes: see rules/passes.h.
+// If its first two buffers are Adam's moments, it overloads limit_moments (rules/limit.h).
 #pragma once
 
 #include "core/math.h"

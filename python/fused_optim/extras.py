@@ -33,7 +33,7 @@ def _finite(param: Tensor) -> Tensor:
 
 
 @like_adam
-@rule(state=_MOMENTS)
+@rule(state=_MOMENTS, adam_moments=True)
 def CautiousAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
     lr: float = 1e-3, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 1e-2,
@@ -58,7 +58,7 @@ def CautiousAdamW(
 
 
 @like_adam
-@rule(state=_MOMENTS)
+@rule(state=_MOMENTS, adam_moments=True)
 def StableAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
     lr: float = 1e-3, betas: Any = (0.9, 0.99), eps: float = 1e-6, weight_decay: float = 1e-2,
@@ -79,7 +79,7 @@ def StableAdamW(
 
 
 @like_adam
-@rule(state={**_MOMENTS, "exp_avg_slow": State(exact=True)})
+@rule(state={**_MOMENTS, "exp_avg_slow": State(exact=True)}, adam_moments=True)
 def AdEMAMix(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, exp_avg_slow: Tensor, *,
     step: int, lr: float = 1e-3, betas: Any = (0.9, 0.999, 0.9999), alpha: float = 5.0,
@@ -212,7 +212,8 @@ def Hyperball(
         "p0": State(init="param"),
         **dict.fromkeys(["d", "d_max", "d_hat"], State(shape="shared", init="d0")),
         **dict.fromkeys(["d_numerator", "d_denom", "k"], State(shape="shared")),
-    }
+    },
+    adam_moments=True,
 )
 def Prodigy(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, s: Tensor, p0: Tensor,

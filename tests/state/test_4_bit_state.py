@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 
-from fused_optim import FusedAdam
+from fused_optim import FusedAdam, FusedLAMB, State, extras, rule
 from harness import ADAMW, INF, NAN, assert_same, holding, params_of, random, step_together
 
 SIZE = 8192
+# The loaded first moment is within 1.5 times Adam's bound for this step, and a gradient then joins.
+SLACK = math.sqrt(1.5**2 + 1 / 2)
 
 
 def decoded_by_the_manual(entry, name, size):
@@ -102,7 +104,9 @@ def test_rounding_is_unbiased(device, block):
 
 def test_values_that_have_not_changed_stay_as_they_are(device):
     optimizer = holding(random(SIZE), device, "int4")
-    optimizer.param_groups[0]["betas"] = (1 - 2**-40,) * 2  # which is 1 in float32
+    # Both betas are 1 in float32, and after so many steps these moments are possible.
+    optimizer.param_groups[0]["betas"] = (1 - 2**-26, 1 - 2**-50)
+    next(iter(optimizer.state.values()))["step"].fill_(2**20)
     params_of(optimizer)[0].grad = torch.zeros(SIZE, device=device)
     before = moments(optimizer)
     optimizer.step()
@@ -116,6 +120,71 @@ def test_a_mean_of_noise_does_not_grow(device, beta, most):
     (first, second), (exact, exact_second) = map(moments, optimizers)
     assert first.norm() < most * exact.norm()
     assert float((second / exact_second).mean()) == pytest.approx(1, abs=0.05)
+
+
+def longest_step(step, beta1=0.9, beta2=0.999):
+    """Of exact Adam at a rate of 1, which takes it after gradients that grow by beta2 / beta1."""
+    ages = torch.arange(step, dtype=torch.float64)
+    grads = (beta1 / beta2) ** ages
+    mean = (1 - beta1) * (beta1**ages * grads).sum() / (1 - beta1**step)
+    return mean / ((1 - beta2) * (beta2**ages * grads**2).sum() / (1 - beta2**step)).sqrt()
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95), (0.5, 0.25)])
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_rows_that_seldom_get_a_gradient_move_little_further_than_adam_can(backend, betas, amsgrad):
+    param = torch.zeros(256, 64, device=backend)
+    optimizer = FusedAdam([param], lr=1.0, betas=betas, amsgrad=amsgrad, state_dtype="int4")
+    for step in range(1, 400):
+        is_used = torch.rand(256, 1) < (0.5 if step == 1 else 0.01)
+        param.grad, before = random(param.shape, backend) * is_used.to(backend), param.clone()
+        optimizer.step()
+        assert (param - before).abs().max() < SLACK * longest_step(step, *betas)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("name", ["CautiousAdamW", "StableAdamW", "AdEMAMix", "Prodigy"])
+def test_the_rules_with_adams_moments_keep_their_steps_near_float32s(device, name):
+    options = {"growth_rate": 1.0, "d0": 1.0} if name == "Prodigy" else {}
+    longest = []
+    for dtype in ("int4", "float32"):
+        torch.manual_seed(0)
+        param = torch.zeros(256, 64, device=device)
+        cls = getattr(extras, name)
+        optimizer = cls([param], lr=1.0, weight_decay=0, state_dtype=dtype, **options)
+        moves = []
+        for _ in range(3):
+            param.grad, before = random(param.shape, device), param.clone()
+            optimizer.step()
+            moves.append((param - before).abs().max())
+        longest.append(torch.stack(moves))
+    assert (longest[0] < 2 * longest[1]).all()
+    assert (longest[0] > longest[1] / 2).all()
+
+
+@pytest.mark.parametrize(
+    ("second", "betas"), [(State(), (0.9, 0.99)), (State(nonnegative=True), 0.9)]
+)
+def test_a_rule_that_cannot_have_adams_moments_is_refused(second, betas):
+    def update(param, grad, mean, square, *, betas=betas):
+        return param, mean, square
+
+    with pytest.raises(ValueError, match="with adam_moments, the first two states"):
+        rule({"mean": State(), "square": second}, adam_moments=True)(update)
+
+
+@pytest.mark.parametrize("averages", [True, False])
+def test_lamb_gives_no_weight_an_outsized_share_of_its_step(backend, averages):
+    param = random((256, 64), backend)
+    options = {"grad_averaging": averages, "weight_decay": 0, "max_grad_norm": None}
+    optimizer = FusedLAMB([param], lr=1.0, state_dtype="int4", **options)
+    scale = 1 if averages else 10
+    for step in range(1, 20):
+        param.grad, before = random(param.shape, backend) * (step == 1), param.clone()
+        optimizer.step()
+        moved = (param - before).abs() / scale
+        assert moved.max() < SLACK * longest_step(step)
+        assert step > 1 or moved.median() > 0.7
 
 
 @pytest.mark.parametrize("outlier", [1e3, 1e6, 1e12])
@@ -132,8 +201,7 @@ def test_one_outlier_leaves_its_neighbours_alone_and_two_keep_steps_bounded(
         before = param.clone()
         for optimizer in optimizers:
             optimizer.step()
-        # The grids allow a first moment of about 64 times the root of the second.
-        assert (param - before).abs().max() < (10 if count == 1 else 64)
+        assert (param - before).abs().max() < SLACK * longest_step(step + 1)
     ratios = (param / twin).view(-1, 32)[:, count:]
     assert ratios.mean() < 1.2
     if count == 1:

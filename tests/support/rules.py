@@ -18,7 +18,7 @@ def lion(param, grad, exp_avg, *, step, lr=1e-4, betas=(0.9, 0.99), weight_decay
 Lion = rule(state=["exp_avg"])(lion)
 
 
-@rule(state={"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)})
+@rule(state={"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)}, adam_moments=True)
 def AdamW(p, g, m, v, *, step, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
     """A docstring."""
     m = m.lerp(g, 1 - betas[0])

@@ -41,9 +41,10 @@ def programs_of(
     buffers: Sequence[Buffer],
     options: Mapping[str, Any],
     defaults: Mapping[str, Any],
+    has_adam_moments: bool,
 ) -> Programs:
     """`options` has a Node, or a tuple of them, for each keyword and each state in the groups."""
-    maker = _Maker(function, buffers, options, defaults)
+    maker = _Maker(function, buffers, options, defaults, has_adam_moments)
     by_ndim: dict[int, _C.Program] = {}
     misfits: dict[int, symbol.Misfit] = {}
     for ndim in (2, 0, 1, *range(3, MOST_DIMENSIONS + 1)):
@@ -74,9 +75,11 @@ class _Maker:
         buffers: Sequence[Buffer],
         options: Mapping[str, Any],
         defaults: Mapping[str, Any],
+        has_adam_moments: bool,
     ) -> None:
         self._function, self._buffers = function, buffers
         self._options, self._defaults = options, defaults
+        self._betas = options["betas"][:2] if has_adam_moments else ()
         # What stands for each array of state in a trace.
         self._states = {
             each: nodes.state_input(index, each.level)
@@ -118,7 +121,7 @@ class _Maker:
         changes, totals = _starting_as_weights(copies, changes, totals)
         passes = schedule(changes, totals)
         signed, encodings = [a.is_signed for a in arrays], [a.encoding for a in arrays]
-        written = source.write(passes, totals, states, signed, encodings, self._places)
+        written = source.write(passes, totals, states, signed, encodings, self._places, self._betas)
         pairs = zip(self._buffers, traced[1:], strict=False)
         updates = {each.name: new for each, new in pairs if not each.level}
         by_input = dict(zip(by_input, totals, strict=True))

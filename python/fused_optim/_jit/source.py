@@ -56,6 +56,12 @@ struct Pass{index}
   }}
 }};
 """
+_LIMIT = """
+template <class Real, class V>
+FO_INLINE void limit_moments(const Traced::Scalars<Real>& s, V& m, V v) {{
+  limit_first_moment({most_ratio}, m, v);
+}}
+"""
 _ITERATION = """
 struct Pass{} : iteration::FindDivisor<Traced, {}> {{}};
 struct Pass{} : iteration::Normalize<Traced> {{}};
@@ -114,9 +120,15 @@ def write(
     signed: Sequence[bool],
     encodings: Sequence[_C.Encoding | None],
     options: dict[Node, int],
+    betas: Sequence[Node],
 ) -> Written:
-    """`options` has the place of each option that the kernels read, and gains any new one."""
+    """`options` has the place of each option that the kernels read, and gains any new one.
+
+    `betas` is empty unless the first two states are Adam's moments.
+    """
     scalars, slots = _Scalars(options), _Slots(passes, totals, states)
+    ratio = Node("most_moment_ratio", (*betas, STEP))
+    limit = _LIMIT.format(most_ratio=scalars.item_for(ratio)) if betas else ""
     steps: list[Stage | _C.Exchange] = []
     texts: list[str] = []
     turn, mover, iterates = 0, 0, False
@@ -145,7 +157,7 @@ def write(
         scalars=count,
         derive="\n    ".join(derive),
         scalars_bytes=scalars_bytes,
-        passes="".join(texts),
+        passes=limit + "".join(texts),
     )
     return Written(Source(rule, len(texts), mover), steps, scalars_bytes)
 

@@ -24,7 +24,15 @@ from .adam import FusedAdam
 from .base import FusedOptimizer
 from .matrix_spec import FIX, MatrixSpec, rounds_in
 from .muon import FusedMuon
-from .rule_states import LEVELS, RESERVED, State, check_shared, read_states, shared_state
+from .rule_states import (
+    LEVELS,
+    RESERVED,
+    State,
+    check_moments,
+    check_shared,
+    read_states,
+    shared_state,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +87,7 @@ class RuleOptimizer(FusedOptimizer):
 
 
 def rule(
-    state: Iterable[str] | Mapping[str, State] = (),
+    state: Iterable[str] | Mapping[str, State] = (), *, adam_moments: bool = False
 ) -> Callable[[Callable[..., Any]], type[RuleOptimizer]]:
     """Turns a function of one parameter into an optimizer class, compiled on its first step.
 
@@ -93,6 +101,9 @@ def rule(
 
     Args:
         state: the names of the arrays that each parameter keeps, or a mapping from them to State.
+        adam_moments: promises that the first two states are means of some value and of its square,
+            which decay by the hyperparameter `betas`. With 4-bit state, the first is then kept
+            within what the second allows.
 
     >>> import torch
     >>> @rule(state={"mean_square": State(nonnegative=True)})
@@ -106,7 +117,7 @@ def rule(
     >>> weight.detach()
     tensor([0.7500, 1.2500])
     """
-    return functools.partial(_make_class, states=read_states(state))
+    return functools.partial(_make_class, states=read_states(state), adam_moments=adam_moments)
 
 
 def sum_over_parameters(x: Tensor, *, in_group: bool = False) -> Tensor:
@@ -151,7 +162,9 @@ def like_muon(gain: str | None = None) -> Callable[[type[RuleOptimizer]], type[R
     return decorate
 
 
-def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[RuleOptimizer]:
+def _make_class(
+    function: Callable[..., Any], states: dict[str, State], adam_moments: bool
+) -> type[RuleOptimizer]:
     parameters = list(inspect.signature(function).parameters.values())
     keywords = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
     _check_tensor_arguments(
@@ -161,6 +174,8 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
     usual = {each.name: each.default for each in own}
     shared = {name: each for name, each in states.items() if not LEVELS[each.shape]}
     check_shared(shared, usual)
+    if adam_moments:
+        check_moments(states, usual)
     # Such a default can be only for `orthogonalize`. Until that is known, it is taken as a number.
     schedules = [key for key, value in usual.items() if isinstance(value, str) or rounds_in(value)]
     numeric = [each.replace(default=0.5) if each.name in schedules else each for each in own]
@@ -177,7 +192,7 @@ def _make_class(function: Callable[..., Any], states: dict[str, State]) -> type[
         for name, each in states.items()
     ]
     by_ndim, refusals, sharing, places, stored, iteration = programs.programs_of(
-        function, buffers, inputs, usual | dict.fromkeys(schedules, 0.5)
+        function, buffers, inputs, usual | dict.fromkeys(schedules, 0.5), adam_moments
     )
     constants, keys = iteration or ({}, {})
     if len(places) > _C.MAX_OWN_OPTIONS:

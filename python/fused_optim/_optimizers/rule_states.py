@@ -95,6 +95,16 @@ def read_states(given: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
     return dict(pairs)
 
 
+def check_moments(states: Mapping[str, State], defaults: Mapping[str, Any]) -> None:
+    betas = defaults.get("betas")
+    has_betas = isinstance(betas, tuple | list) and len(betas) >= 2
+    if not has_betas or list(states.values())[:2] != [State(), State(nonnegative=True)]:
+        raise ValueError(
+            "with adam_moments, the first two states must be State() and State(nonnegative=True), "
+            "and the default of the hyperparameter `betas` must start with their two decays"
+        )
+
+
 def check_shared(shared: Mapping[str, State], defaults: Mapping[str, Any]) -> None:
     for name, state in shared.items():
         if name in {*RESERVED, *_YIELDING, "lr", "initial_lr"}:
