@@ -19,6 +19,7 @@ Executor::Executor(Worklist& work, std::unique_ptr<Windows> windows,
     }
   }
   add_waves();
+  if (work.block && work.device.is_cpu() && !wishes.takes_statistics) add_halves();
   windows_->plan(tasks_, args_);
 }
 
@@ -108,6 +109,20 @@ void Executor::add_waves() {
       add(wave, true);
     }
   }
+}
+
+void Executor::add_halves() {
+  if (work_.route != Route::kResident) return;
+  for (const auto& [program, batch] : work_.entries) {
+    for (const Operands& tensor : batch.tensors) {
+      if (!program->halves || !program->halves->can_take(work_.options[tensor.options])) return;
+    }
+  }
+  for (const auto& [program, batch] : work_.entries) {
+    add_task(*program, program->halves->weights, batch, kWeightsTurn);
+    add_task(*program, program->halves->state, batch, kStateTurn);
+  }
+  has_halves_ = true;
 }
 
 void Executor::prepare(const GradientScaling& scaling) {

@@ -29,6 +29,8 @@ class Executor {
   // Runs the tasks of one turn. May be called on any thread.
   void update(Turn turn);
 
+  bool has_halves() const { return has_halves_; }
+
   void wait() { windows_->wait(); }
 
   // How many slots the sums over whole tensors have. Any statistics are the last of them.
@@ -41,12 +43,14 @@ class Executor {
   void make_sides(const Wishes& wishes);
   void add_task(const Program& program, const Stage& stage, const Batch& batch, Turn turn);
   void add_waves();
+  void add_halves();
 
   Worklist& work_;
   std::unique_ptr<Multiplier> multiplier_;
   std::vector<Wave> waves_;
   StepArgs args_{};
   int tensor_slots_ = 0;
+  bool has_halves_ = false;
   std::optional<int> first_statistic_;
   Jobs prepares_;
   std::vector<Task> tasks_;

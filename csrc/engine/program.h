@@ -32,6 +32,12 @@ struct Stage {
   PassShape shape(std::optional<int> first_statistic = {}) const;
 };
 
+// What may stand in for a program's only stage on the CPU: see WeightsOf in rules/passes.h.
+struct Halves {
+  Stage weights, state;
+  bool (*can_take)(const Options&);
+};
+
 struct Program {
   u32 scalars_bytes;  // the size of one tensor's TensorScalars
   // For a traced rule these compile, so they need the GIL and may throw.
@@ -40,6 +46,7 @@ struct Program {
 
   std::vector<Stage> stages = {};
   std::vector<Exchange> exchanges = {};
+  std::optional<Halves> halves = {};
   // Whether it orthogonalises, and so runs in waves (engine/waves.h).
   bool iterates = false;
   // Whether it sees a tensor as one matrix, whose rows are the first dimension.

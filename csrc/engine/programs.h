@@ -7,8 +7,7 @@
 namespace fo {
 
 template <class Body>
-void add_to(Program& program, Body) {
-  constexpr bool kMoves = Body::kWrites & kWeights;
+Stage stage_of(int pass_with_statistics = -1) {
   Stage stage{Body::kSpace,
               Body::kOnGrid,
               Body::kReads,
@@ -16,10 +15,20 @@ void add_to(Program& program, Body) {
               {},
               {},
               kPassIndex<RulePass<Body>>,
-              kPassIndex<RulePass<Body, kMoves>>};
+              pass_with_statistics};
   for (int j = 0; j < Body::kInputs; ++j) stage.inputs.push_back(Body::input(j));
   for (int j = 0; j < Body::kOutputs; ++j) stage.outputs.push_back(Body::output(j));
-  program.add(stage);
+  return stage;
+}
+
+template <class Body>
+void add_to(Program& program, Body) {
+  constexpr bool kMoves = Body::kWrites & kWeights;
+  program.add(stage_of<Body>(kPassIndex<RulePass<Body, kMoves>>));
+  if constexpr (kSame<Body, Halved>) {
+    program.halves = {stage_of<WeightsOf<Body>>(), stage_of<StateOf<Body>>(),
+                      Body::Rule::state_ignores_weights};
+  }
 }
 
 inline void add_to(Program& program, AddOverRanks) { program.add(Exchange::kSums); }

@@ -16,6 +16,9 @@ struct Turn {
   }
 };
 
+// These two turns may take the place of the first, if the executor has halves.
+inline constexpr Turn kWeightsTurn{-2}, kStateTurn{-1};
+
 // One stage of a program for one batch of tensors, or else the products of one wave.
 struct Task {
   Turn turn;

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-const PassKernels& pass_kernels(int pass) { return find_pass(pass, Passes{}); }
+const PassKernels& pass_kernels(int pass) { return find_pass(pass, GpuPasses{}); }
 const void* rule_prepare_kernel(int rule) { return find_rule(rule, Rules{}); }
 const void* judge_step_kernel() { return reinterpret_cast<const void*>(judge_kernel); }
 const void* evaluate_formula_kernel() { return reinterpret_cast<const void*>(formula_kernel); }

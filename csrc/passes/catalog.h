@@ -49,7 +49,12 @@ struct Contents<List<Stages...>> {
 
 // An entry that is listed twice is compiled once.
 using Rules = Contents<BuiltIn>::Rules;
-using Passes = Joined<List<L2Norm, AnyNorm, Scale, AddNoise, Transcode>, Contents<BuiltIn>::Passes>;
+using GpuPasses =
+    Joined<List<L2Norm, AnyNorm, Scale, AddNoise, Transcode>, Contents<BuiltIn>::Passes>;
+
+// For weights on the host, the CPU can also take this update in its two halves.
+using Halved = Update<Adam<false>, StepVariants>;
+using Passes = Joined<GpuPasses, List<RulePass<WeightsOf<Halved>>, RulePass<StateOf<Halved>>>>;
 
 inline constexpr int kPasses = count_of(Passes{});
 

@@ -185,7 +185,8 @@ bool Plan::try_add(Parameter& parameter, const Origin& origin) {
   added.options = group.options_index;
   add_shape(group, origin, weights, axes, *program, formats, added);
   if (!param.is(origin.param)) hold(param);  // params_ holds the others
-  hold(host_memory ? host_memory : grad);
+  const py::handle memory = host_memory ? host_memory : grad;
+  origin.block ? of_blocks_[group.work].append(memory) : hold(memory);
   if (is_on_host) host_gradients_[group.work].append(grad);
   state.for_each([&](py::object& tensor) { hold(std::move(tensor)); });
   return true;

@@ -25,6 +25,9 @@ class Plan : public Call {
   // on the host. norm() cannot measure such a worklist.
   std::vector<py::list> host_gradients() const;
 
+  // Once a worklist that has a block is done, this lets backward use its gradients' memory again.
+  void release_gradients(std::size_t worklist) { of_blocks_.erase(&worklists_.at(worklist)); }
+
   // Whether any parameter is a DTensor, with a gradient or without.
   bool has_shards() const { return has_shards_; }
 
@@ -68,6 +71,7 @@ class Plan : public Call {
   const StateLocations* locations_;
   py::handle host_memory_of_, unwrapped_;
   std::unordered_map<const Worklist*, py::list> host_gradients_;
+  std::unordered_map<const Worklist*, py::list> of_blocks_;  // their gradients
   std::vector<std::pair<Kind, Arrays>> described_;
   py::list params_;
   bool has_shards_ = false;

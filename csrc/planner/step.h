@@ -55,8 +55,13 @@ class Step : public Plan {
   // Whether anything may have been written.
   bool has_started() const { return has_started_; }
 
-  // These three need no GIL, and may be called on any thread.
+  // Whether update_weights() and then update_state() may take the place of update_block().
+  bool has_halves(std::size_t worklist) const { return executors_.at(worklist).has_halves(); }
+
+  // These five need no GIL, and may be called on any thread.
   void update_block(std::size_t worklist) { executors_.at(worklist).update({}); }
+  void update_weights(std::size_t worklist) { executors_.at(worklist).update(kWeightsTurn); }
+  void update_state(std::size_t worklist) { executors_.at(worklist).update(kStateTurn); }
   void start_offloaded() { update_offloaded({}); }
   void wait();
 

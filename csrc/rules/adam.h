@@ -2,6 +2,7 @@
 // (Reddi, Kale and Kumar, 2018).
 #pragma once
 
+#include "formats/numbers.h"
 #include "rules/limit.h"
 #include "rules/passes.h"
 
@@ -80,6 +81,10 @@ struct Adam : NarrowRule {
   template <class Real>
   static FO_INLINE Scalars<Real> derive(const double* option, u64 step) {
     return Moments::derive<Real>(option, step, option[kLr]);
+  }
+
+  static FO_INLINE bool state_ignores_weights(const Options& options) {
+    return read(options[Moments::kDecoupled]) != 0 || read(options[Moments::kWeightDecay]) == 0;
   }
 
   template <class V, class Real>

@@ -116,6 +116,18 @@ struct Update : OverElements<Rule, kGradient | kWeights | buffer_roles(Rule::kSt
   }
 };
 
+// The two halves of an Update. One after the other they do what it does, provided that its rule's
+// state_ignores_weights(options) is true. The first has fewer bytes to move than the whole.
+template <class Whole>
+struct WeightsOf : Whole {
+  static constexpr u16 kWrites = kWeights;
+};
+
+template <class Whole>
+struct StateOf : Whole {
+  static constexpr u16 kReads = Whole::kReads & ~kWeights, kWrites = Whole::kWrites & ~kWeights;
+};
+
 template <class Rule, class Variants = StepVariants>
 using ElementWise = StagesOf<Rule, Update<Rule, Variants>>;
 

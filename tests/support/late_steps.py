@@ -7,26 +7,36 @@ from fused_optim._step import hidden
 
 
 class Gate:
-    """Holds each block's update back until somebody waits for it, or for a later one."""
+    """Holds each block's update back until somebody waits for it, or for a later one.
+
+    `updated` counts the blocks whose weights have been written, and `caught_up` those whose state
+    has been written later. The share of the state that is put off stays as it is.
+    """
 
     def __init__(self, monkeypatch):
-        self.updated, self._asked, self._changed = 0, set(), threading.Condition()
-        self.fails_at = None
-        update, wait = _C.Step.update_block, hidden._Progress.wait
+        self.updated = self.caught_up = 0
+        self._asked, self._changed = set(), threading.Condition()
+        self.fails_at, wait = None, hidden._Progress.wait
 
-        def held_update(plan, at):
-            with self._changed:
-                self._changed.wait_for(lambda: not all(event.is_set() for event in self._asked))
-            if self.updated == self.fails_at:
-                raise MemoryError("planted")
-            update(plan, at)
-            self.updated += 1
+        def held(update, counter):
+            def run(plan, at):
+                with self._changed:
+                    self._changed.wait_for(lambda: not all(each.is_set() for each in self._asked))
+                if self.updated + self.caught_up == self.fails_at:
+                    raise MemoryError("planted")
+                update(plan, at)
+                vars(self)[counter] += 1
+
+            return run
 
         def asking_wait(progress, event):
             self.ask(event)
             wait(progress, event)
 
-        monkeypatch.setattr(_C.Step, "update_block", held_update)
+        for name in ("update_block", "update_weights", "update_state"):
+            counter = "caught_up" if name == "update_state" else "updated"
+            monkeypatch.setattr(_C.Step, name, held(getattr(_C.Step, name), counter))
+        monkeypatch.setattr(hidden.Pace, "note", lambda *_: None)
         monkeypatch.setattr(hidden._Progress, "wait", asking_wait)
 
     def ask(self, event):

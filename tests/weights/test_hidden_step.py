@@ -3,13 +3,17 @@
 import copy
 import os
 import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fused_optim
 from fused_optim import _C, FusedAdamW, FusedLAMB, FusedMuon, FusedSGD, offload_weights, ops
-from fused_optim._tensors import results
+from fused_optim._step import hidden
+from fused_optim._tensors import guards, results
 from harness import (
     MODES,
     NAN,
@@ -197,6 +201,70 @@ def test_a_torch_that_cannot_make_such_a_read_raise_hides_nothing(device, gate, 
     monkeypatch.delattr(torch._C, "_set_storage_access_error_msg")
     (model, _, _), (resident, _, _) = after_a_step(device, gate)
     assert_same(torch.tensor(head(model)), head(resident))
+
+
+def test_a_parameter_or_a_buffer_can_be_made_of_a_guarded_weight(device, gate):
+    (model, _, _), (resident, _, _) = after_a_step(device, gate)
+    tied, buffer = torch.nn.Parameter(head(model)), torch.nn.Buffer(model.layers[0].gain)
+    assert (type(tied), type(buffer)) == (torch.nn.Parameter, torch.Tensor)
+    assert tied.data_ptr() == head(model).data_ptr()
+    assert_same(tied, head(resident))
+
+
+def test_gradients_in_numpys_memory_may_be_overwritten_after_the_step(device, gate):
+    def from_numpy(model, _):
+        array = head(model).grad.cpu().numpy().copy()
+        head(model).grad = torch.from_numpy(array).to(head(model).device)
+        return array
+
+    runs = after_a_step(device, gate, before=from_numpy)
+    for _, _, array in runs:
+        array[:] = 0
+    assert_same(runs[0][1], runs[1][1])
+
+
+@pytest.mark.parametrize("how", ["assign", "new layer", "shared before", "shared after"])
+def test_later_aliases_and_shared_memory_follow_the_training(device, gate, how):
+    model = offload_weights(Net().share_memory() if how == "shared before" else Net(), device)
+    if how == "assign":
+        model.load_state_dict(Net().state_dict(), assign=True)
+    elif how == "new layer":
+        model.head = torch.nn.Linear(model.head.in_features, model.head.out_features)
+    elif how == "shared after":
+        model.share_memory()
+    kept, first = (None if "shared" in how else model.state_dict()), head(model).clone()
+    address = head(model).data_ptr()
+    train(model, FusedAdamW(model.parameters()), device)
+    if kept:
+        assert_same(kept["head.weight"].clone(), head(model))
+    else:
+        assert not guards.wait_of(head(model))  # the other process cannot wait for the step
+        assert head(model).is_shared()
+    assert head(model).data_ptr() == address
+    assert not torch.equal(head(model), first)
+
+
+def test_a_step_after_the_main_thread_has_ended(device, monkeypatch):
+    ended = ThreadPoolExecutor()
+    ended.shutdown()
+    monkeypatch.setattr(hidden, "_worker", lambda: ended)
+    models = pair(Net(), device)
+    for model in models:
+        train(model, FusedAdamW(model.parameters()), device)
+    assert_alike(*models)
+
+
+def test_no_weak_reference_calls_python_code_in_which_a_ctrl_c_would_be_lost(device):
+    model = offload_weights(Net("reentrant"), device)  # torch's other kind has such callbacks
+    train(model, optimizer := FusedAdamW(model.parameters()), device)
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add((frame.f_code.co_filename, frame.f_code.co_name)))
+    try:
+        train(model, optimizer, device)
+    finally:
+        sys.setprofile(None)
+    assert (weakref.__file__, "remove") not in called
+    assert (guards.__file__, "put") in called
 
 
 def test_a_guarded_tensor_is_itself_again_after_any_use(device, gate):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _C
 from . import torch_internals
+from .weak import WeakValues
 
 # Small tensors share blocks, since a process may have only some 65,000 mappings. Shared blocks
 # double up to these sizes, and beyond them are a fixed share of all that the arena holds.
@@ -38,8 +39,7 @@ class _Block(_C.HostBuffer):
 
 
 # Both are by the address of each tensor that was cut from a block.
-_blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()
-_tensors: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_blocks, _tensors = WeakValues[_Block](), WeakValues[Tensor]()
 _has_warned = False
 
 
@@ -53,7 +53,8 @@ class _Inherited(Tensor):
 
 def _close_in_child() -> None:
     """A child shares the files with its parent, and has no pinned memory at all."""
-    for tensor in list(_tensors.values()):
+    for tensor in _tensors.values():
+        _tensors.discard(tensor.data_ptr())
         if kind_of(tensor) in ("file", "pinned"):
             torch_internals.refuse_writes(tensor)
             tensor.__class__ = _Inherited
@@ -61,7 +62,6 @@ def _close_in_child() -> None:
         if block.kind == "file":  # an alias that torch does not know of must not reach the file
             memory = (ctypes.c_char * block.nbytes).from_buffer(block)  # type: ignore[arg-type]
             ctypes.CDLL(None).mprotect(memory, ctypes.c_size_t(block.nbytes), _NO_ACCESS)
-    _tensors.clear()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
@@ -70,6 +70,13 @@ os.register_at_fork(after_in_child=_close_in_child)
 def note_alias(tensor: Tensor) -> None:
     """For a tensor that has taken the place of one that an arena made, so that a fork closes it."""
     _tensors[tensor.data_ptr()] = tensor
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether something that is no tensor may see its memory, as NumPy or another process can."""
+    storage = tensor.untyped_storage()
+    is_ours = storage.resizable() or _blocks.get(tensor.data_ptr()) is not None
+    return storage.is_shared() or not is_ours
 
 
 def kind_of(tensor: Tensor) -> str:

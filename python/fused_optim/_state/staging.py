@@ -1,12 +1,11 @@
 """The rings of buffers that offloaded chunks pass through."""
 
-import weakref
-
 import torch
 from torch import Tensor
 
 from .. import _C
 from .._runtime import host_memory
+from .._runtime.weak import WeakValues
 from .._tensors import results
 
 # The most in one chunk. On 16 Xeon cores a step is 11% slower with 16 MiB than with 8, and 19%
@@ -15,7 +14,7 @@ CHUNK_BYTES = {_C.Route.HOST_STATE_CPU_UPDATE: 8 << 20, _C.Route.HOST_STATE_GPU_
 _SMALLEST_CHUNK = 64 << 10
 
 # One ring for each GPU. All optimizers share it, and it is freed with the last of them.
-_host_rings: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_host_rings = WeakValues[Tensor]()
 
 
 class Staging:

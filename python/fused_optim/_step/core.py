@@ -24,7 +24,7 @@ from .._state.placement import Placement, Resident
 from .._state.random_ids import RandomIds
 from .._state.store import StateStore
 from .._weights import weight
-from .hidden import HiddenUpdate
+from .hidden import HiddenUpdate, Pace
 from .request import Unclipped
 from .skips import Skips
 from .status import StepStatus
@@ -48,6 +48,7 @@ class Core:
         self.status, self.skips = StepStatus(), Skips()
         #: The part of the last step that may still be running.
         self.hidden: HiddenUpdate | None = None
+        self.pace = Pace()
         self.index = ParamIndex()
         self.geometries = _C.ShardGeometries(geometry.describe_shard)
         #: The constructor's groups may agree on a setting. Later ones must repeat it.

@@ -147,7 +147,7 @@ class Step:
         if self.is_one_call:
             self._report()
         if self.hides:
-            core.hidden = HiddenUpdate(self._plan, self._tables, core.status)
+            core.hidden = HiddenUpdate(self._plan, self._tables, core.status, core.pace)
 
     def offload(self) -> None:
         """Takes the other parameters through the pipeline."""

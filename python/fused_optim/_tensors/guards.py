@@ -7,15 +7,15 @@ tensor's description waits, and lifts the guard. Code that goes around those fun
 
 import inspect
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._runtime import torch_internals
+from .._runtime import callers, host_memory, torch_internals
 from .._runtime.entry import never_compiled
+from .._runtime.weak import WeakValues
 
 Wait = Callable[[], object]
 
@@ -24,6 +24,7 @@ _REASON = (
     "fused_optim.offload_weights may still be working on this tensor, and cannot see this use of "
     "it. Pass tensor.detach() instead, which waits"
 )
+_MAKING = Parameter.__new__.__code__
 _ATTRIBUTES = (
     *("shape", "ndim", "dtype", "device", "layout", "nbytes", "itemsize", "is_cpu", "is_cuda"),
     *("is_meta", "is_sparse", "is_leaf", "requires_grad", "grad", "grad_dtype", "grad_fn"),
@@ -63,7 +64,11 @@ class _Guarded:
             with torch_internals.without_subclass_functions():
                 return function(*args, **(kwargs or {}))
         torch_internals.map_instances(_Guarded, lift, (args, kwargs))
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        # Given a subclass, Parameter() wants `detach` to return the class that the tensor has now.
+        if function is Tensor.detach and any(each.f_code is _MAKING for each in callers.frames()):
+            result.__class__ = cls.own_class
+        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return lift(self).__reduce_ex__(protocol)
@@ -86,15 +91,17 @@ class _GuardedTensor(_Guarded, Tensor):  # type: ignore[misc]
 
 
 _CLASSES: dict[type, Any] = {cls.own_class: cls for cls in (_GuardedParameter, _GuardedTensor)}
-_guarded: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_guarded = WeakValues[Tensor]()
 
 
 def put(tensor: Tensor, wait: Wait) -> None:
     """If some use of the memory would go unnoticed, this waits at once instead."""
     cls = _CLASSES.get(type(lift(tensor)))
-    is_alone = not (tensor.is_inference() or torch_internals.shares_memory(tensor))
     if (
-        not (cls and is_alone)
+        cls is None
+        or tensor.is_inference()
+        or torch_internals.shares_memory(tensor)
+        or host_memory.is_foreign(tensor)
         or (alias := torch_internals.unreadable_alias(tensor, _REASON)) is None
     ):
         wait()
@@ -125,13 +132,13 @@ def lift(tensor: Any, waits: bool = True) -> Any:
             tensor.data = guard.memory
         tensor.__class__ = getattr(tensor, "own_class", type(tensor))
         vars(tensor).pop(_KEY, None)
-        _guarded.pop(id(tensor), None)
+        _guarded.discard(id(tensor))
     return tensor
 
 
 def _lift_all() -> None:
     """A child has neither the threads nor the driver that a guard waits for."""
-    for tensor in list(_guarded.values()):
+    for tensor in _guarded.values():
         lift(tensor)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._runtime import links
 from .._runtime.torch_internals import version_of
+from .._runtime.weak import WeakValues
 from .._tensors import layouts
 from .._tensors.results import CPU
 from .weight import Weight
@@ -104,7 +105,7 @@ class Activations:
 
     def __init__(self, link: links.Link) -> None:
         self._link = link
-        self._by_id: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
+        self._by_id = WeakValues[Activation]()
         self._waiting: list[weakref.ref[Activation]] = []
         self._latest: Callable[[], Activation | None] = lambda: None
 

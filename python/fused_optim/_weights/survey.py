@@ -79,7 +79,8 @@ class Survey:
 
     def _weight_of(self, param: Parameter) -> Weight:
         found = weight.of(param) or Weight(param, self._arena, self._link)
-        found.come_home()
+        # offload_weights itself moves the weights as `to` does. No later move may be noticed.
+        found.come_home(keeps_aliases=bool(self._parts))
         return found
 
     def _check(self) -> None:

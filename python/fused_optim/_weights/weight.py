@@ -12,12 +12,13 @@ from torch.utils.hooks import unserializable_hook
 from .._options.tables import Tables
 from .._runtime import host_memory, interrupts, links, torch_internals
 from .._runtime.entry import entry_point, never_compiled
+from .._runtime.weak import WeakValues
 from .._tensors import guards, layouts
 from .._tensors.host_sum import HostSum
 from .._tensors.results import CPU
 
 # By the parameter's id. A Weight holds its parameter, so no id is reused while it is here.
-_all: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictionary()
+_all: "WeakValues[Weight]" = WeakValues()
 
 
 def of(param: object) -> "Weight | None":
@@ -30,13 +31,16 @@ def among(tables: Tables) -> "list[Weight]":
 
 def settle(weights: "list[Weight]", tables: Tables) -> Tensor | None:
     """Readies them for a step. Returns the norm of all the tables' gradients, if it is known."""
-    norms = [norm for each in weights if (norm := each.measured_norm()) is not None]
-    for each in weights:
+    norms: list[Tensor] = []
+    for each in reversed(weights):  # the first layers' gradients are still on their way
+        if (norm := each.measured_norm()) is not None:
+            norms.append(norm)
         if each.param.grad is not None:
             guards.lift(each.param)
             guards.lift(each.param.grad)
     if not norms or len(norms) < sum(param.grad is not None for param in tables.params()):
         return None
+    norms.reverse()
     total: Tensor = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]))
     return total
 
@@ -52,22 +56,24 @@ class Weight:
         self.is_watched = False
         #: False while a step has yet to write it.
         self.is_updated: Callable[[], bool] = lambda: True
-        #: Returns once no step refers to an earlier gradient.
+        #: Returns once no step refers to its last gradient.
         self.wait_for_step: Callable[[], object] = lambda: None
         self._sum: HostSum | None = None
         # The storage through which `.grad` was given the sum's memory, while any tensor has it.
         self._given: Callable[[], object] = lambda: None
         self._hook: Any = None
-        self._move_in()
         _all[id(param)] = self
 
     def is_home(self) -> bool:
         return bool(guards.wait_of(self.param)) or self._arena.holds(self.param)
 
-    def come_home(self) -> None:
-        """Its data may have been replaced. Memory that other tensors share is left as it is."""
+    def come_home(self, keeps_aliases: bool) -> None:
+        """Memory that other processes share is left as it is, and so may be that of an alias."""
+        if self.is_home():
+            return
         param = self.param
-        if not (self.is_home() or (param.is_cpu and torch_internals.shares_memory(param))):
+        is_seen = param.is_shared() or (keeps_aliases and torch_internals.shares_memory(param))
+        if not (param.is_cpu and is_seen):
             self._move_in()
 
     def new_anchor(self) -> Tensor:
