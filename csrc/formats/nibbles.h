@@ -24,6 +24,21 @@ FO_INLINE auto two_largest(const Lanes& lanes, const BitsOf<Lanes>& keys) {
   return Pack<Pack<u32, Lanes::kScales>, 2>{{top, lanes.block_max(own_extremes<Lanes>(others))}};
 }
 
+// Gives each NaN its code. Looking for one by products keeps the work off a GPU's busy integer
+// unit.
+template <class Lanes>
+FO_INLINE void mark_nans(const Values<Lanes>& values, u32 code, BitsOf<Lanes>& codes) {
+  using V = typename Lanes::Value;
+  V probe{};
+  FO_UNROLL
+  for (int i = 0; i < Lanes::kValues; ++i) probe = fma(0.0f, values[i], probe);
+  if (!Math<V>::any(probe != probe)) return;
+  FO_UNROLL
+  for (int i = 0; i < Lanes::kValues; ++i) {
+    codes[i] = values[i] != values[i] ? typename Lanes::Bits{} + code : codes[i];
+  }
+}
+
 template <bool kSigned>
 struct NibbleCode;
 
@@ -35,9 +50,10 @@ struct NibbleCode<false> {
 
   template <class V, class Bits>
   static FO_INLINE V decode(Bits code, u32 scale) {
-    const Bits exponent = code == kTop ? Bits{} + (scale >> 8) : code + ((scale & 0xff) - 1);
-    const Bits bits = code == 0 ? Bits{} : exponent << 23;
-    return bit_cast<V>(code == kNaN ? Bits{} + 0x7fc00000u : bits);
+    // One product makes zero of one special code, and NaN of the other.
+    const Bits bits =
+        code - 1 < kOctaves ? (code + ((scale & 0xff) - 1)) << 23 : code * (0x7fc00000u / kNaN + 1);
+    return bit_cast<V>(code == kTop ? Bits{} + (scale >> 8 << 23) : bits);
   }
 
   template <class Lanes>
@@ -65,10 +81,10 @@ struct NibbleCode<false> {
         const Bits exponent = dithered[i] >> 23;
         Bits code = maximum(exponent, Bits{} + lowest) - (lowest - 1);
         code = dithered[i] == top ? Bits{} + kTop : code;
-        code = exponent == 0 ? Bits{} : code;
-        codes[i] = values[i] != values[i] ? Bits{} + kNaN : code;
+        codes[i] = exponent == 0 ? Bits{} : code;
       }
     }
+    mark_nans<Lanes>(values, kNaN, codes);
     lanes.write_nibbles(array, codes);
     lanes.write_scales(scales, scale);
   }
@@ -127,10 +143,11 @@ struct NibbleCode<true> {
         const Bits biased = bit_cast<Bits>(bit_cast<V>(magnitude[i]) + bit_cast<float>(bias));
         Bits code = minimum((biased - bias + (random[i] >> 12)) >> 20, Bits{} + most_steps);
         code = rounded[i] == top ? Bits{} + top_code : code;
-        code = code == 0 ? code : code | (bit_cast<Bits>(values[i]) >> 28 & kSign);
-        codes[i] = values[i] != values[i] ? Bits{} + kNaN : code;
+        // The sum carries into the sign's place unless the code is zero, which has no sign.
+        codes[i] = code | ((code + kTop) & bit_cast<Bits>(values[i]) >> 28 & kSign);
       }
     }
+    mark_nans<Lanes>(values, kNaN, codes);
     lanes.write_nibbles(array, codes);
     lanes.write_scales(scales, scale);
   }

@@ -18,10 +18,12 @@ FO_INLINE double most_moment_ratio(double beta1, double beta2, double step) {
 
 template <class V, class Real>
 FO_INLINE void limit_first_moment(Real most_ratio, V& m, V v) {
+  using Bits = typename Math<V>::Bits;
   // Halving the bits of v gives its root, or at most 6% more.
-  const V root = bit_cast<V>((bit_cast<typename Math<V>::Bits>(v) >> 1) + 0x1fc00000u);
-  const V most = most_ratio * root;
-  m = m > most ? most : m < -most ? -most : m;
+  const V most = most_ratio * bit_cast<V>((bit_cast<Bits>(v) >> 1) + 0x1fc00000u);
+  const V limited = bit_cast<V>(bit_cast<Bits>(most) | (bit_cast<Bits>(m) & 0x80000000u));
+  // A comparison on each side of zero would become a branch on a GPU.
+  m = bit_cast<V>(bit_cast<Bits>(m) & 0x7fffffffu) > most ? limited : m;
 }
 
 // Follows each load of a rule's first two buffers from 4 bits. This overload is for the rules in
