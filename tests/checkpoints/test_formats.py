@@ -166,4 +166,10 @@ def test_released_checkpoints_open_whole_and_go_on_as_they_did(file, device):
     assert_same(optimizer.master_weight(param), saved["master"])
     param.grad = param.flip(0)
     optimizer.step()
-    assert_same(param, saved["next weights"])
+    is_kept = torch.ones_like(saved["weights"], dtype=torch.bool)
+    if saved["options"].get("state_dtype") == "int4":
+        # The writer did not cut back a first moment beyond Adam's bound, which is 7.7 at step 4.
+        [state] = saved["plain state"].values()
+        is_kept = state["exp_avg"].abs() <= 7.7 * state["exp_avg_sq"].sqrt()
+        assert is_kept.float().mean() > 0.99
+    assert_same(param.cpu()[is_kept], saved["next weights"][is_kept])
