@@ -8,6 +8,8 @@ from typing import Any
 
 from page import REGION, ROOT, Table, tables_of
 
+from fused_optim.bench._report import markdown
+
 PAGE, README = ROOT / "docs/benchmarks.md", ROOT / "README.md"
 WORKLOADS = {"lora8b": "LoRA on Llama 3 8B", "gpt2": "GPT-2", "llama1b": "Llama 3.2 1B"}
 STEPS = {
@@ -79,10 +81,8 @@ def iterations(tables: dict[str, Table]) -> list[list[str]]:
 
 def with_headlines(readme: str, tables: dict[str, Table]) -> str:
     def replaced(region: re.Match[str]) -> str:
-        header, *rows = {"steps": steps, "iterations": iterations}[region["keys"]](tables)
-        lines = [header, ["---"] * len(header), *rows]
-        grid = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        return f"{region['keys']} -->\n\n{grid}\n"
+        lines = {"steps": steps, "iterations": iterations}[region["keys"]](tables)
+        return f"{region['keys']} -->\n\n{markdown(lines)}\n\n"
 
     return REGION.sub(replaced, readme)
 

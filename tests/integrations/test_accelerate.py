@@ -40,3 +40,32 @@ def test_the_wrapper_forgets_a_skip_when_skipping_is_turned_off():
         seen.append(wrapper.step_was_skipped)
         ours.skip_nonfinite = False
     assert seen == [True, False]
+
+
+def test_a_diffusers_loop_with_a_converted_optimizer_follows_torchs_and_resumes(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    noises, results = torch.randn(8, 2, 3, 8, 8, dtype=torch.float64), []
+    for converts in (False, True):
+        torch.manual_seed(0)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        unet = diffusers.UNet2DModel(block_out_channels=[32], layers_per_block=1, **blocks).double()
+        optimizer = torch.optim.AdamW(unet.parameters(), lr=1e-3)
+        if converts:
+            optimizer = fused_optim.convert(optimizer, max_grad_norm=0.1, skip_nonfinite=True)
+        schedule = diffusers.get_scheduler("cosine", optimizer, None, 0, 4)
+        unet, optimizer, schedule = accelerator.prepare(unet, optimizer, schedule)
+        for at, noise in enumerate(noises):
+            if converts and at == 4:
+                accelerator.save_state(tmp_path)
+                optimizer.state.clear()
+                accelerator.load_state(tmp_path)
+            with accelerator.accumulate(unet):
+                accelerator.backward(torch.nn.functional.mse_loss(unet(noise, 10).sample, noise))
+                if accelerator.sync_gradients and not converts:
+                    accelerator.clip_grad_norm_(unet.parameters(), 0.1)
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+        results.append(unet.state_dict())
+    torch.testing.assert_close(*results)

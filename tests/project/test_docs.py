@@ -102,8 +102,7 @@ def test_the_trainers_recipes(tmp_path):
 
 
 def test_the_recipes_of_plain_loops(tmp_path):
-    for framework in ("diffusers", "torchtitan"):
-        pytest.importorskip(framework)
+    pytest.importorskip("torchtitan")
     python(recipes("Plain loops", tmp_path), CHECKPOINTS=str(tmp_path))
 
 

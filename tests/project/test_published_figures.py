@@ -46,9 +46,8 @@ def test_a_run_replaces_its_region_and_the_headline_and_nothing_else(publish, tm
     before, after = publish.tables_of(PAGE), publish.tables_of(page)
     assert {key for key in after if after[key] != before[key]} == {*keys}
     assert after["cpu/adamw"].cells["torch fused"] == {"gpt2": "1200 ±10%"}
-    assert "| AdamW on a CPU |  | 300× |  | torch | A card |" in publish.with_headlines(
-        README, after
-    )
+    headlines = " ".join(publish.with_headlines(README, after).split())
+    assert "| AdamW on a CPU | | 300× | | torch | A card |" in headlines
 
 
 def test_a_region_is_never_mixed_from_two_runs(publish, tmp_path):
