@@ -58,7 +58,7 @@ def CautiousAdamW(
 
 
 @like_adam
-@rule(state=_MOMENTS, adam_moments=True)
+@rule(state=_MOMENTS, adam_moments="corrected")
 def StableAdamW(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *, step: int,
     lr: float = 1e-3, betas: Any = (0.9, 0.99), eps: float = 1e-6, weight_decay: float = 1e-2,

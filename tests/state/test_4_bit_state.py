@@ -146,6 +146,7 @@ def test_rows_that_seldom_get_a_gradient_move_little_further_than_adam_can(backe
 @pytest.mark.parametrize("name", ["CautiousAdamW", "StableAdamW", "AdEMAMix", "Prodigy"])
 def test_the_rules_with_adams_moments_keep_their_steps_near_float32s(device, name):
     options = {"growth_rate": 1.0, "d0": 1.0} if name == "Prodigy" else {}
+    options |= {"betas": (0.9, 0.999)} if name == "StableAdamW" else {}
     longest = []
     for dtype in ("int4", "float32"):
         torch.manual_seed(0)
@@ -169,6 +170,8 @@ def test_a_rule_that_cannot_have_adams_moments_is_refused(second, betas):
     def update(param, grad, mean, square, *, betas=betas):
         return param, mean, square
 
+    with pytest.raises(ValueError, match="must be True, False or 'corrected', not 'yes'"):
+        rule({"mean": State(), "square": second}, adam_moments="yes")(update)
     with pytest.raises(ValueError, match="with adam_moments, the first two states"):
         rule({"mean": State(), "square": second}, adam_moments=True)(update)
 

@@ -548,3 +548,35 @@ def test_a_transform_raises_with_the_remedy(device, transform):
     with pytest.raises(RuntimeError, match="without offload_weights"):
         transform(model, x := torch.ones(3, 2, device=device))
     assert model(x).shape == (3, 2)
+
+
+@pytest.mark.parametrize("is_one_block", [False, True])
+def test_the_uses_of_a_weight_are_summed_in_its_grad_dtype(late, is_one_block):
+    class Repeating(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(16, 16, dtype=torch.bfloat16)
+
+        def forward(self, x):
+            for _ in range(12):
+                x = x + self.layer(x).tanh()
+            return x.float().square().mean()
+
+    models = pair(Repeating(), late, blocks=Repeating if is_one_block else None)
+    x = torch.randn(8, 16, device=late, dtype=torch.bfloat16)
+    for model in models:
+        for param in model.parameters():
+            param.grad_dtype = torch.float32
+        model(x).backward()
+    assert_same(*([param.grad for param in model.parameters()] for model in models))
+
+
+@pytest.mark.parametrize("at", [0, 2, 3])
+def test_backward_sees_a_write_through_data_after_forward(late, at):
+    models = pair(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4))), late)
+    x = torch.randn(4, 8, device=late)
+    for model in models:
+        loss = model(x).square().sum()
+        model[at].weight.data.mul_(0.5)
+        loss.backward()
+    assert_same(*([param.grad for param in model.parameters()] for model in models))

@@ -41,10 +41,10 @@ def programs_of(
     buffers: Sequence[Buffer],
     options: Mapping[str, Any],
     defaults: Mapping[str, Any],
-    has_adam_moments: bool,
+    adam_moments: bool | str,
 ) -> Programs:
     """`options` has a Node, or a tuple of them, for each keyword and each state in the groups."""
-    maker = _Maker(function, buffers, options, defaults, has_adam_moments)
+    maker = _Maker(function, buffers, options, defaults, adam_moments)
     by_ndim: dict[int, _C.Program] = {}
     misfits: dict[int, symbol.Misfit] = {}
     for ndim in (2, 0, 1, *range(3, MOST_DIMENSIONS + 1)):
@@ -75,11 +75,11 @@ class _Maker:
         buffers: Sequence[Buffer],
         options: Mapping[str, Any],
         defaults: Mapping[str, Any],
-        has_adam_moments: bool,
+        adam_moments: bool | str,
     ) -> None:
         self._function, self._buffers = function, buffers
         self._options, self._defaults = options, defaults
-        self._betas = options["betas"][:2] if has_adam_moments else ()
+        self._most_ratio = _most_ratio(options["betas"], adam_moments) if adam_moments else None
         # What stands for each array of state in a trace.
         self._states = {
             each: nodes.state_input(index, each.level)
@@ -121,7 +121,9 @@ class _Maker:
         changes, totals = _starting_as_weights(copies, changes, totals)
         passes = schedule(changes, totals)
         signed, encodings = [a.is_signed for a in arrays], [a.encoding for a in arrays]
-        written = source.write(passes, totals, states, signed, encodings, self._places, self._betas)
+        written = source.write(
+            passes, totals, states, signed, encodings, self._places, self._most_ratio
+        )
         pairs = zip(self._buffers, traced[1:], strict=False)
         updates = {each.name: new for each, new in pairs if not each.level}
         by_input = dict(zip(by_input, totals, strict=True))
@@ -160,6 +162,15 @@ class _Maker:
         if isinstance(lr := self._keywords.get("lr"), Node):
             changes[nodes.PARAM] = _without_nan_at_rest(changes[nodes.PARAM], lr)
         return changes
+
+
+def _most_ratio(betas: Sequence[Node], adam_moments: bool | str) -> Node:
+    """The most that the first moment can be, over the root of the second."""
+    ratio = Node("most_moment_ratio", (*betas[:2], source.STEP))
+    if adam_moments != "corrected":
+        return ratio
+    first, second = (Node("sub", (1.0, Node("scalar_pow", (b, source.STEP)))) for b in betas[:2])
+    return Node("mul", (ratio, Node("div", (Node("sqrt", (second,)), first))))
 
 
 def _without_nan_at_rest(weights: Value, lr: Node) -> Value:

@@ -120,15 +120,14 @@ def write(
     signed: Sequence[bool],
     encodings: Sequence[_C.Encoding | None],
     options: dict[Node, int],
-    betas: Sequence[Node],
+    most_ratio: Node | None,
 ) -> Written:
     """`options` has the place of each option that the kernels read, and gains any new one.
 
-    `betas` is empty unless the first two states are Adam's moments.
+    `most_ratio` is that of csrc/rules/limit.h, if the first two states are Adam's moments.
     """
     scalars, slots = _Scalars(options), _Slots(passes, totals, states)
-    ratio = Node("most_moment_ratio", (*betas, STEP))
-    limit = _LIMIT.format(most_ratio=scalars.item_for(ratio)) if betas else ""
+    limit = _LIMIT.format(most_ratio=scalars.item_for(most_ratio)) if most_ratio else ""
     steps: list[Stage | _C.Exchange] = []
     texts: list[str] = []
     turn, mover, iterates = 0, 0, False

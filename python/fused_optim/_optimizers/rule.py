@@ -87,7 +87,7 @@ class RuleOptimizer(FusedOptimizer):
 
 
 def rule(
-    state: Iterable[str] | Mapping[str, State] = (), *, adam_moments: bool = False
+    state: Iterable[str] | Mapping[str, State] = (), *, adam_moments: bool | str = False
 ) -> Callable[[Callable[..., Any]], type[RuleOptimizer]]:
     """Turns a function of one parameter into an optimizer class, compiled on its first step.
 
@@ -102,8 +102,8 @@ def rule(
     Args:
         state: the names of the arrays that each parameter keeps, or a mapping from them to State.
         adam_moments: promises that the first two states are means of some value and of its square,
-            which decay by the hyperparameter `betas`. With 4-bit state, the first is then kept
-            within what the second allows.
+            which decay by the hyperparameter `betas`. Give "corrected" if both are corrected for
+            bias. With 4-bit state, the first is then kept within what the second allows.
 
     >>> import torch
     >>> @rule(state={"mean_square": State(nonnegative=True)})
@@ -163,7 +163,7 @@ def like_muon(gain: str | None = None) -> Callable[[type[RuleOptimizer]], type[R
 
 
 def _make_class(
-    function: Callable[..., Any], states: dict[str, State], adam_moments: bool
+    function: Callable[..., Any], states: dict[str, State], adam_moments: bool | str
 ) -> type[RuleOptimizer]:
     parameters = list(inspect.signature(function).parameters.values())
     keywords = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
@@ -175,7 +175,7 @@ def _make_class(
     shared = {name: each for name, each in states.items() if not LEVELS[each.shape]}
     check_shared(shared, usual)
     if adam_moments:
-        check_moments(states, usual)
+        check_moments(adam_moments, states, usual)
     # Such a default can be only for `orthogonalize`. Until that is known, it is taken as a number.
     schedules = [key for key, value in usual.items() if isinstance(value, str) or rounds_in(value)]
     numeric = [each.replace(default=0.5) if each.name in schedules else each for each in own]

@@ -95,7 +95,9 @@ def read_states(given: Iterable[str] | Mapping[str, State]) -> dict[str, State]:
     return dict(pairs)
 
 
-def check_moments(states: Mapping[str, State], defaults: Mapping[str, Any]) -> None:
+def check_moments(kind: object, states: Mapping[str, State], defaults: Mapping[str, Any]) -> None:
+    if kind not in (True, "corrected"):
+        raise ValueError(f"adam_moments must be True, False or 'corrected', not {kind!r}")
     betas = defaults.get("betas")
     has_betas = isinstance(betas, tuple | list) and len(betas) >= 2
     if not has_betas or list(states.values())[:2] != [State(), State(nonnegative=True)]:

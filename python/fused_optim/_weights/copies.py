@@ -102,11 +102,7 @@ class Copies:
         for copy in list(self._copies.values()):
             self._write_back(copy)
             copy.arrival, param = None, copy.weight.param
-            if (
-                copy.weight in self._staying
-                and copy.is_current
-                and guards.wait_of(param) != copy.spoil
-            ):
+            if copy.weight in kept and copy.is_current and guards.wait_of(param) != copy.spoil:
                 guards.put(param, copy.spoil)
             if copy.weight not in kept or not copy.is_current:
                 self._drop(copy)

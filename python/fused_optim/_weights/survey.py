@@ -131,7 +131,7 @@ def _check_apart(params: dict[str, Parameter]) -> None:
         first, second = (list(params)[at] for at in pair)
         raise ValueError(
             f"{first} and {second} share memory, which they would not do on the host. Tie them by "
-            "giving both modules the same Parameter"
+            "giving both modules the same Parameter, which load_state_dict(assign=True) undoes"
         )
 
 

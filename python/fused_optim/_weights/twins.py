@@ -1,5 +1,6 @@
 """A twin is what a module computes with in the place of a parameter: a view of its copy."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from .._runtime import torch_internals
 from .._runtime.entry import never_compiled
 from .._tensors import guards
 from .weight import Weight
+
+_set_data = inspect.getattr_static(Tensor, "data").__set__
 
 
 class Twin(Tensor):
@@ -111,7 +114,7 @@ class Twins:
             if weight.param.requires_grad:
                 if weight not in self._anchors:
                     self._anchors[weight] = weight.new_anchor()
-                twin = _Attach.apply(self._anchors[weight], [twin])
+                twin = _attached(twin, self._anchors[weight])
         vars(twin).update(
             guards.attributes_of(weight.param),
             stands_for=weight.param,
@@ -121,6 +124,20 @@ class Twins:
 
     def forget(self) -> None:
         self._anchors.clear()
+
+
+def _attached(twin: Twin, anchor: Tensor) -> Twin:
+    """Autograd sums a result's gradients in the dtype that the result had when it was made.
+
+    So a twin that has the anchor's dtype for that moment follows the parameter's `grad_dtype`.
+    """
+    if twin.dtype != anchor.dtype:
+        values = twin.detach()
+        _set_data(twin, anchor)
+        _set_data(twin := _Attach.apply(anchor, [twin]), values)
+        return twin
+    attached: Twin = _Attach.apply(anchor, [twin])
+    return attached
 
 
 class _Attach(torch.autograd.Function):

@@ -163,8 +163,8 @@ class _Anchor(torch.autograd.Function):
     def forward(ctx: Any, param: Tensor, weight: Weight) -> Tensor:
         ctx.weight = weight
         ctx.set_materialize_grads(False)
-        shape = param.shape
-        return torch.empty_strided(shape, [0] * len(shape), dtype=param.dtype, device=weight.device)
+        shape, dtype = param.shape, param.grad_dtype or param.dtype
+        return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=weight.device)
 
     @staticmethod
     @never_compiled
