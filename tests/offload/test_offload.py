@@ -343,7 +343,7 @@ def test_hundreds_of_optimizers_in_hooks_share_their_staging(offloading, compute
     for batch in batches(2):
         models[1](batch).backward()
     assert_same(list(models[1].parameters()), params_of(resident))
-    assert len(staging._host_rings) == (compute == "cpu")
+    assert len(staging._host_rings.values()) == (compute == "cpu")
     sizes = {optimizer.memory_report()["staging_bytes"] for optimizer in each.values()}
     assert sizes == {0, *(ring.nbytes for ring in staging._host_rings.values())}
 

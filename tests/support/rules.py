@@ -93,4 +93,4 @@ def source_of(factor, function=lambda p, g, m, factor: (p - factor * m.tanh(), m
     states = [nodes.state_input(0, nodes.Level.ELEMENTS)]
     results = trace.trace(function, states, {"factor": factor}, symbol.Shape(2))
     changes = dict(zip([nodes.PARAM, *states], results, strict=True))
-    return source.write(schedule(changes), [], states, [True], [None], {}).source
+    return source.write(schedule(changes), [], states, [True], [None], {}, None).source
