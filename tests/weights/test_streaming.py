@@ -16,6 +16,7 @@ from torch import nn
 import late_queues
 from fused_optim import FusedAdamW, offload_weights
 from fused_optim._runtime import links
+from fused_optim._tensors import guards
 from fused_optim._weights import modules, saved
 from harness import assert_same
 from streamed import (
@@ -184,11 +185,14 @@ def test_a_gradient_penalty(late):
     torch.testing.assert_close(*map(gradients, models), check_device=False)
 
 
-def test_a_penalty_that_reads_the_parameters_outside_the_model(late):
-    models = pair(Net(), late)
+@pytest.mark.parametrize("gpu_bytes", [0, None])
+def test_a_penalty_that_reads_the_parameters_outside_the_model(late, gpu_bytes):
+    models = pair(Net(), late, gpu_bytes=gpu_bytes)
     for model, seed in itertools.product(models, range(3)):
         penalty = sum(param.square().sum() for param in model.parameters())
-        (model(batch(late, seed)) + 1e-3 * penalty).backward()
+        loss = model(batch(late, seed)) + 1e-3 * penalty
+        assert not any(map(guards.wait_of, model.parameters()))  # which only a CUDA torch enforces
+        loss.backward()
     torch.testing.assert_close(*map(gradients, models), check_device=False)
 
 

@@ -195,6 +195,11 @@ def is_held_elsewhere(owner: Any, name: str) -> bool:
     return _references(owner, name) != _references(_sole_owner(name), name)
 
 
+def may_be_saved_for_backward(leaf: Any) -> bool:
+    """Whether C++ refers to it, other than through the node that accumulates its gradient."""
+    return bool(leaf._use_count() > _sole_owner("grad")._use_count() + leaf.requires_grad)
+
+
 def is_lent(view: Tensor) -> bool:
     """Whether it is a view of a tensor that some Python object refers to."""
     if not is_view(view):
