@@ -6,6 +6,7 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -335,17 +336,32 @@ def test_other_parameters_in_the_same_optimizer(late, gate):
 
 
 @pytest.mark.parametrize("scaler_class", [fused_optim.GradScaler, torch.amp.GradScaler])
-def test_a_loss_scale_and_a_skipped_step(late, gate, scaler_class):
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_loss_scale_and_a_skipped_step(late, gate, scaler_class, unscales):
     models = pair(Net(), late)
     for model in models:
         optimizer, scaler = FusedAdamW(model.parameters()), scaler_class(late, init_scale=1024.0)
         for factor in (1.0, 1.0, NAN, 1.0):
             scaler.scale(model(batch(late)) * factor).backward()
+            if late == "cuda":  # the scale then reaches the CPU late
+                torch.cuda._sleep(50_000_000)
+            if unscales:
+                scaler.unscale_(optimizer)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
         assert scaler.get_scale() == 512
     assert_alike(*models)
+
+
+def test_a_scaler_waits_for_the_copy_of_a_scale_that_is_on_a_gpu(monkeypatch):
+    copy = torch.zeros(())
+    scale = SimpleNamespace(is_cuda=True, device="cuda:1", to=lambda **_: copy)
+    streams = {"cuda:1": SimpleNamespace(synchronize=lambda: copy.add_(4))}
+    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
+    for _ in range(2):
+        offload_weights(Net(), "cpu")
+    assert torch.amp.grad_scaler._MultiDeviceReplicator(scale).get(torch.device("cpu")) == 4
 
 
 def test_a_run_resumes_with_its_schedule(late, gate):

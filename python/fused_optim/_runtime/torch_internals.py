@@ -108,6 +108,25 @@ def checkpoint_names(model: torch.nn.Module, name: str) -> set[str]:
     return _get_fqns(model, name)
 
 
+@functools.cache
+def make_scalers_wait_for_their_copies() -> None:
+    """Mends a race in every GradScaler whose scale is on a GPU and whose gradients are on the CPU.
+
+    torch starts to copy the scale to the CPU, and reads that copy before it has arrived. A scaler
+    calls nothing of the model's or the optimizer's in between, so no hook could do the waiting.
+    """
+    replicator: Any = torch.amp.grad_scaler._MultiDeviceReplicator
+    start_copy = replicator.get
+
+    def get(self: Any, device: torch.device) -> Any:
+        copy = start_copy(self, device)
+        if copy.is_cpu and self.master.is_cuda:
+            torch.cuda.current_stream(self.master.device).synchronize()
+        return copy
+
+    replicator.get = get
+
+
 def record_overflow(scaler: Any, optimizer: torch.optim.Optimizer, overflow: Tensor) -> None:
     """Replaces what a GradScaler found in the optimizer's gradients, before its update()."""
     device = scaler._scale.device

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 
 from .._options import sizes
-from .._runtime import interrupts
+from .._runtime import interrupts, torch_internals
 from .._tensors import layouts
 from . import modules
 from .blocks import Choice, chosen
@@ -49,6 +49,7 @@ def offload_weights(
         raise TypeError(f"activations must be True or False, not {activations!r}")
     budget, whole = sizes.bytes_in(gpu_bytes, "gpu_bytes"), set(chosen(model, blocks))
     streamer = Streamer(Survey(model, whole, _indexed(device)), budget, bool(activations))
+    torch_internals.make_scalers_wait_for_their_copies()
     with interrupts.deferred():
         modules.install(streamer)
     return model
