@@ -50,6 +50,7 @@ using OpVariants =
          AnyFormats<float, false>, AnyFormats<double, false>>;
 
 using StepVariants = List<Fixed<DType::kFloat32>,                                               //
+                          Fixed<DType::kFloat32, Encoding::kBFloat16>,                          //
                           Fixed<DType::kFloat32, Encoding::kInt8>,                              //
                           Fixed<DType::kFloat16>,                                               //
                           Fixed<DType::kBFloat16>,                                              //

@@ -38,7 +38,7 @@ _SHAPES = ((72, 136), (7, 13), (301,))
 _MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True}
 _FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     *((dtype, {"master_weights": False}) for dtype in _DTYPES),
-    (torch.float32, {"state_dtype": "int8"}),
+    *((torch.float32, {"state_dtype": state}) for state in ("bfloat16", "int8")),
     (torch.bfloat16, {"master_weights": False, "state_dtype": "bfloat16"}),
     *(
         (torch.bfloat16, {**rounding, "state_dtype": state})

@@ -168,7 +168,7 @@ def test_the_host_compilers_log_is_in_the_error():
         HostCompiler().compile("int x = no_such_name;")
 
 
-@pytest.mark.parametrize("variant", [0, 7, 10, 11])
+@pytest.mark.parametrize("variant", [0, 8, 11, 12])
 def test_nvrtc_makes_a_cubin(nvrtc, variant):
     image = kernels.image_of("Test", SOURCE, variant, Nvrtc(nvrtc[0]))
     assert image.startswith(b"\x7fELF")

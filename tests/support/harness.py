@@ -326,6 +326,7 @@ _MASTER, _STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": True, "
 _PLAIN = {"master_weights": False}
 MODES = {
     "int8": (torch.float32, {"state_dtype": torch.int8}),
+    "bf16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
     "all-bf16": (torch.bfloat16, {**_PLAIN, "state_dtype": torch.bfloat16}),
     "master": (torch.bfloat16, _MASTER),
     "master-bf16": (torch.bfloat16, {**_MASTER, "state_dtype": torch.bfloat16}),
