@@ -5,7 +5,6 @@ import os
 import pickle
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,6 @@ import torch
 
 import fused_optim
 from fused_optim import _C, FusedAdamW, FusedLAMB, FusedMuon, FusedSGD, offload_weights, ops
-from fused_optim._step import hidden
 from fused_optim._tensors import guards, results
 from harness import (
     MODES,
@@ -21,6 +19,7 @@ from harness import (
     assert_same,
     each_kind,
     every_optimizer,
+    python,
     snapshot,
     through_a_file,
 )
@@ -245,14 +244,23 @@ def test_later_aliases_and_shared_memory_follow_the_training(device, gate, how):
     assert not torch.equal(head(model), first)
 
 
-def test_a_step_after_the_main_thread_has_ended(device, monkeypatch):
-    ended = ThreadPoolExecutor()
-    ended.shutdown()
-    monkeypatch.setattr(hidden, "_worker", lambda: ended)
-    models = pair(Net(), device)
-    for model in models:
-        train(model, FusedAdamW(model.parameters()), device)
-    assert_alike(*models)
+def test_a_step_after_the_main_thread_has_ended():
+    script = """
+import atexit, threading, torch, fused_optim
+model = fused_optim.offload_weights(torch.nn.Linear(1, 1), "cpu")
+optimizer = fused_optim.FusedAdamW(model.parameters())
+
+def train():
+    for _ in range(2):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    print(int(optimizer.state[model.bias]["step"]))
+
+train()
+atexit.register(train)
+threading.Thread(target=lambda: (threading.main_thread().join(), train())).start()
+"""
+    assert python("-c", script).stdout.split() == ["2", "4", "6"]
 
 
 def test_no_weak_reference_calls_python_code_in_which_a_ctrl_c_would_be_lost(device):

@@ -89,6 +89,7 @@ class HiddenUpdate:
         try:
             _worker().submit(_update, [plan], progress, status)
         except RuntimeError:  # once the main thread has ended, Python's workers take no more work
+            _worker().shutdown(cancel_futures=True)  # so that the update cannot run a second time
             _update([plan], progress, status)
         for at, of_block in params.items():
             moved, done = progress.moved[at], progress.done[at]
