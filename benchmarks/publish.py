@@ -23,6 +23,11 @@ STEPS = {
 }
 # Each with its table, its row and the peer's column.
 LOOPS = {
+    "Llama 3.2 1B in a Trainer, beside torch fused": (
+        "trainer/llama1b",
+        "Trainer: iteration",
+        "torch fused",
+    ),
     "LoRA on Llama 3 8B in a Trainer, beside torch fused": (
         "trainer/lora8b",
         "Trainer: iteration",

@@ -40,7 +40,7 @@ def test_the_page_names_cases_that_exist(publish):
 
 
 def test_a_run_replaces_its_region_and_the_headline_and_nothing_else(publish, tmp_path):
-    keys = "cpu/adamw", "cpu/master"
+    keys = "cpu/adamw", "cpu/master", "cpu/master-int8"
     page = publish.with_results(PAGE, [run_of(tmp_path / "run.json", *keys)])
     assert f"some facts, pytest {pytest.__version__}." in page
     before, after = publish.tables_of(PAGE), publish.tables_of(page)
@@ -51,5 +51,5 @@ def test_a_run_replaces_its_region_and_the_headline_and_nothing_else(publish, tm
 
 
 def test_a_region_is_never_mixed_from_two_runs(publish, tmp_path):
-    with pytest.raises(ValueError, match=r"lacks \['cpu/master'\]"):
+    with pytest.raises(ValueError, match=r"lacks \['cpu/master', 'cpu/master-int8'\]"):
         publish.with_results(PAGE, [run_of(tmp_path / "run.json", "cpu/adamw")])
