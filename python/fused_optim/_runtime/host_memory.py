@@ -54,7 +54,6 @@ class _Inherited(Tensor):
 def _close_in_child() -> None:
     """A child shares the files with its parent, and has no pinned memory at all."""
     for tensor in _tensors.values():
-        _tensors.discard(tensor.data_ptr())
         if kind_of(tensor) in ("file", "pinned"):
             torch_internals.refuse_writes(tensor)
             tensor.__class__ = _Inherited
@@ -62,6 +61,7 @@ def _close_in_child() -> None:
         if block.kind == "file":  # an alias that torch does not know of must not reach the file
             memory = (ctypes.c_char * block.nbytes).from_buffer(block)  # type: ignore[arg-type]
             ctypes.CDLL(None).mprotect(memory, ctypes.c_size_t(block.nbytes), _NO_ACCESS)
+    _tensors.clear()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

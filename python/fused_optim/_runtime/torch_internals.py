@@ -215,8 +215,8 @@ def is_held_elsewhere(owner: Any, name: str) -> bool:
 
 
 def may_be_saved_for_backward(leaf: Any) -> bool:
-    """Whether C++ refers to it, other than through the node that accumulates its gradient."""
-    return bool(leaf._use_count() > _sole_owner("grad")._use_count() + leaf.requires_grad)
+    """Whether C++ refers to the leaf, other than through the node that accumulates its gradient."""
+    return bool(leaf._use_count() > _sole_use_count() + leaf.requires_grad)
 
 
 def is_lent(view: Tensor) -> bool:
@@ -247,6 +247,11 @@ def _storage_references(tensor: Tensor) -> tuple[int, int]:
 @functools.cache
 def _sole_storage_references() -> tuple[int, int]:
     return _storage_references(_sole_owner("grad"))
+
+
+@functools.cache
+def _sole_use_count() -> int:
+    return int(_sole_owner("grad")._use_count())
 
 
 def _sole_owner(name: str) -> Any:

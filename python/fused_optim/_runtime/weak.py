@@ -29,5 +29,8 @@ class WeakValues(Generic[_V]):
     def discard(self, key: int) -> None:
         self._references.pop(key, None)
 
+    def clear(self) -> None:
+        self._references.clear()
+
     def values(self) -> list[_V]:
         return [value for each in self._references.copy().values() if (value := each()) is not None]

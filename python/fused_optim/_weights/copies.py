@@ -103,9 +103,11 @@ class Copies:
             self._write_back(copy)
             copy.arrival, param = None, copy.weight.param
             if copy.weight in kept and copy.is_current and guards.wait_of(param) != copy.spoil:
-                # Backward could not read a guarded parameter, as a penalty on the weights needs to.
-                is_saved = torch_internals.may_be_saved_for_backward(param)
-                copy.spoil() if is_saved else guards.put(param, copy.spoil)
+                # A penalty on the weights saves the parameter. Backward could not read it guarded.
+                if torch_internals.may_be_saved_for_backward(param):
+                    copy.spoil()
+                else:
+                    guards.put(param, copy.spoil)
             if copy.weight not in kept or not copy.is_current:
                 self._drop(copy)
 

@@ -79,7 +79,8 @@ class Survey:
 
     def _weight_of(self, param: Parameter) -> Weight:
         found = weight.of(param) or Weight(param, self._arena, self._link)
-        # offload_weights itself moves the weights as `to` does. No later move may be noticed.
+        # The first move breaks aliases, as `to` does. The user asks for no later move, so an alias
+        # that exists by then must go on following its weight.
         found.come_home(keeps_aliases=bool(self._parts))
         return found
 

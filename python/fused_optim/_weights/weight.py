@@ -68,7 +68,10 @@ class Weight:
         return bool(guards.wait_of(self.param)) or self._arena.holds(self.param)
 
     def come_home(self, keeps_aliases: bool) -> None:
-        """Memory that other processes share is left as it is, and so may be that of an alias."""
+        """Moves the parameter into our host memory, unless another process shares its memory.
+
+        With `keeps_aliases`, it also stays where it is while another tensor shares its memory.
+        """
         if self.is_home():
             return
         param = self.param
