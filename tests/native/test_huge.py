@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rules
-from fused_optim import CPUAdamW, FusedAdafactor, FusedMuon, clip_grad_norm_, ops
+from fused_optim import CPUAdamW, FusedAdafactor, FusedMuon, clip_grad_norm_, offload_weights, ops
 from fused_optim._runtime import meminfo
-from harness import ADAMW, INF, MOMENTUM, SGD, assert_same
+from harness import ADAGRAD, ADAMW, INF, MOMENTUM, SGD, assert_same
 
 pytestmark = pytest.mark.huge
 
@@ -64,6 +64,32 @@ def test_steps_with_8_bit_state(device, size, rounding):
     state = optimizer.state[param]
     assert_all_equal(state["exp_avg_q8v1_scales"], state["exp_avg_q8v1_scales"][0])
     assert state["exp_avg_q8v1"].min() > 0
+
+
+@each_size
+def test_steps_with_4_bit_state(device, size):
+    """Four bits hold these moments exactly, so the second step shows that they were read back."""
+    require_memory(device, size * 5.2)
+    param, small = filled(size, 1.0, device), filled(4096, 1.0, device)
+    optimizer = ADAMW([param, small], state_dtype="int4", lr=0.25, betas=(0.5, 0.75), **PLAIN)
+    param.grad, small.grad = filled(size, 0.5, device), filled(4096, 0.5, device)
+    optimizer.step()
+    optimizer.step()
+    assert float(small[0]) == pytest.approx((31 / 32 - 0.25) * 31 / 32 - 0.25, abs=2**-8)
+    assert_all_equal(param, small[0])
+
+
+def test_sparse_rows(device):
+    rows, width = 2**22 + 1, 1024
+    require_memory(device, 8 * rows * width)
+    param = filled(rows * width, 1.0, device).view(rows, width)
+    ends = torch.tensor([[0, rows - 1]], device=device)
+    param.grad = torch.sparse_coo_tensor(ends, param[:2] / 2, param.shape, check_invariants=True)
+    optimizer = ADAGRAD([param], lr=0.25, weight_decay=0.0)
+    optimizer.step()
+    assert_all_equal(param[ends[0]].view(-1), param.new_tensor(0.75))
+    assert_all_equal(param[1:-1].view(-1), param.new_tensor(1.0))
+    assert_all_equal(optimizer.state[param]["sum"][-1], torch.tensor(0.25))
 
 
 @pytest.mark.parametrize("shape", [(2**16 + 1, 2**16 + 1), (3, 2**30 + 1), (2**31 + 5,)], ids=str)
@@ -137,13 +163,14 @@ def test_decoding_and_encoding():
 
 
 @pytest.mark.cuda
-def test_muon():
+@pytest.mark.parametrize("beta2", [None, 0.95])
+def test_muon(beta2):
     """The gradient is identity matrices side by side, whose rows are already orthogonal."""
     side, blocks = 1024, 4097
     require_memory("cuda", 13 * side * side * blocks)
     param = filled(side * side * blocks, 0.0, "cuda").view(side, -1)
     param.grad = torch.eye(side).to(param).repeat(1, blocks)
-    FusedMuon([param], lr=math.sqrt(blocks), **PLAIN).step()
+    FusedMuon([param], lr=math.sqrt(blocks), beta2=beta2, **PLAIN).step()
     diagonals = param.view(side, blocks, side).diagonal(dim1=0, dim2=2)
     assert -1.25 < diagonals.min() == diagonals.max() < -0.6  # the iteration's range
     diagonals.zero_()
@@ -168,3 +195,18 @@ def test_offload(compute):
     ADAMW([resident], **options).step()
     CPUAdamW([offloaded], offload_compute=compute, **ADAMW.options, **options).step()
     assert torch.equal(offloaded, resident)
+
+
+def test_a_weight_on_the_host(device):
+    rows, width = 2**21 + 1, 1024
+    require_memory(device, 6 * rows * width)
+    require_memory("cpu", (10 if device == "cpu" else 4) * rows * width)
+    values = filled(rows * width, 1.0, device).view(rows, width)
+    table = offload_weights(torch.nn.Embedding.from_pretrained(values, freeze=False), device)
+    del values
+    optimizer = SGD(table.parameters(), lr=0.25, weight_decay=0.0, **PLAIN)
+    ends = torch.tensor([0, rows - 1], device=device)
+    table(ends).sum().backward()
+    optimizer.step()
+    assert table(ends).unique().tolist() == [0.75]
+    assert_all_equal(table.weight.detach()[1:-1].view(-1), table.weight.new_tensor(1.0))

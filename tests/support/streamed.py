@@ -169,9 +169,33 @@ class Standard(Net):
         return self.filter(x.unflatten(0, (-1, 2))).flatten(0, 1)
 
 
+class OddWeights(Net):
+    """Its weights have every kind of dtype, and of layout but for one that overlaps itself."""
+
+    def adjust(self):
+        values = {
+            "empty": torch.zeros(0),
+            "single": torch.tensor(0.5),
+            "transposed": torch.randn(3, WIDTH).t(),
+            "gapped": torch.randn(2 * WIDTH)[::2],
+            "unaligned": torch.randn(WIDTH + 1).bfloat16()[1:],
+            "narrow": torch.randn(WIDTH).half(),
+            "wide": torch.randn(WIDTH).double(),
+            "whole": torch.arange(WIDTH) % 3,
+        }
+        self.odd = nn.ParameterDict(
+            {key: nn.Parameter(each, each.is_floating_point()) for key, each in values.items()}
+        )
+
+    def body(self, x):
+        odd = self.odd
+        shift = odd.empty.sum() + odd.transposed[:, 1] + odd.gapped + odd.unaligned + odd.narrow
+        return super().body(x * odd.single + shift + odd.wide.float() + odd.whole)
+
+
 BUILDS = [
     *(Net, Tied, Changing, TwoStacks, WithBuffers, ParentReads, CheckpointsInside),
-    *(WritesItsWeights, Adapted, Standard),
+    *(WritesItsWeights, Adapted, Standard, OddWeights),
 ]
 
 
@@ -229,7 +253,7 @@ class NoHostArithmetic(TorchDispatchMode):
 
     def __init__(self, model):
         super().__init__()
-        self.addresses = {guards.lift(param).data_ptr() for param in model.parameters()}
+        self.addresses = {guards.lift(param).data_ptr() for param in model.parameters()} - {0}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))

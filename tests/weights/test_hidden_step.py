@@ -69,6 +69,23 @@ def test_every_build(late, gate, build, gpu_bytes):
     assert_alike(*models)
 
 
+@pytest.mark.cuda
+def test_iterations_that_take_turns_on_two_streams():
+    models = pair(Tied("non-reentrant"), "cuda", gpu_bytes=None)
+    for model in models:
+        optimizer = FusedAdamW(model.parameters(), lr=0.01)
+        streams = torch.cuda.current_stream(), torch.cuda.Stream()
+        for step in range(4):
+            streams[step % 2].wait_stream(streams[1 - step % 2])
+            with streams[step % 2]:
+                torch.cuda._sleep(10**7)
+                model(batch("cuda", step)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.cuda.synchronize()
+    assert_alike(*models)
+
+
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}, {}])
 def test_torchs_own_optimizer_and_clipping(late, options):
     models = pair(Net(), late)
