@@ -104,14 +104,15 @@ def weights_on_the_host(
 
 
 def _clipped_adamw(model: Module, **options: Any) -> Loop:
-    return usual_loop(FusedAdamW(model.parameters(), max_grad_norm=1.0, **_ADAMW, **options))
+    optimizer = FusedAdamW(model.parameters(), max_grad_norm=1.0, **_ADAMW, **options)
+    # Reading the state waits for a hidden step, whose memory would count for the next row.
+    return usual_loop(optimizer)._replace(close=optimizer.state_dict)
 
 
 def _streaming(gpu_bytes: int | None, **options: Any) -> Callable[[Module], Loop]:
     def make(model: Module) -> Loop:
         offload_weights(model, gpu_bytes=gpu_bytes, activations=gpu_bytes is not None)
-        # Reading the weights waits for the last step, whose memory would count for the next row.
-        return _clipped_adamw(model, **options)._replace(close=model.state_dict)
+        return _clipped_adamw(model, **options)
 
     return make
 
