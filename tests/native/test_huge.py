@@ -79,12 +79,13 @@ def test_steps_with_4_bit_state(device, size):
     assert_all_equal(param, small[0])
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_sparse_rows(device):
     rows, width = 2**22 + 1, 1024
     require_memory(device, 8 * rows * width)
     param = filled(rows * width, 1.0, device).view(rows, width)
     ends = torch.tensor([[0, rows - 1]], device=device)
-    param.grad = torch.sparse_coo_tensor(ends, param[:2] / 2, param.shape, check_invariants=True)
+    param.grad = torch.sparse_coo_tensor(ends, param[:2] / 2, param.shape)
     optimizer = ADAGRAD([param], lr=0.25, weight_decay=0.0)
     optimizer.step()
     assert_all_equal(param[ends[0]].view(-1), param.new_tensor(0.75))

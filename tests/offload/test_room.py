@@ -244,6 +244,8 @@ def test_a_new_group_is_checked_too(offloading, host):
     ("traffic", "rates", "route"),
     [
         ((10, 2, False, 4), (37e9, 104e9, 16), ON_CPU),
+        ((10, 2, False, 4), (41e9, 103e9, 16), ON_CPU),  # measured: 227 ms, and 301 on the GPU
+        ((6, 2, False, 2), (41e9, 103e9, 16), ON_GPU),  # measured: 194 ms, and 223 on the CPU
         ((10, 2, False, 4), (37e9, 50e9, 16), ON_GPU),
         ((10, 2, False, 4), (37e9, 16e9, 2), ON_GPU),
         ((4.1, 2, True, 1), (37e9, 104e9, 16), ON_GPU),

@@ -39,7 +39,7 @@ _MEMORY_PROBE_BYTES, _LINK_PROBE_BYTES = 512 << 20, 64 << 20
 
 def usual_rates(threads: int) -> Rates:
     """Those of an H100 on PCIe 5, and of its Xeon host."""
-    return Rates(35e9, 8e9 * threads, threads)
+    return Rates(35e9, 6.5e9 * threads, threads)
 
 
 @functools.cache
@@ -58,7 +58,9 @@ def seconds_for_an_element(traffic: Traffic, rates: Rates) -> dict[_C.Route, flo
         on_gpu += max(each.state_read + host_gradient, each.state_written) / rates.link
         down = each.weights_read + each.gradient - host_gradient
         link = max(down, each.weights_written) / rates.link
-        on_cpu += max(link, sum(each) / rates.memory, 1 / speed)
+        # What travels passes through a ring that fits in the cache, and spares the host's memory.
+        memory = (each.state_read + each.state_written + host_gradient) / rates.memory
+        on_cpu += max(link, memory, 1 / speed)
     return {_C.Route.HOST_STATE_GPU_UPDATE: on_gpu, _C.Route.HOST_STATE_CPU_UPDATE: on_cpu}
 
 
