@@ -170,7 +170,7 @@ class Standard(Net):
 
 
 class OddWeights(Net):
-    """Its weights have every kind of dtype, and of layout but for one that overlaps itself."""
+    """Its weights have unusual shapes, layouts and dtypes."""
 
     def adjust(self):
         values = {

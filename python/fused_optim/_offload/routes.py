@@ -58,7 +58,8 @@ def seconds_for_an_element(traffic: Traffic, rates: Rates) -> dict[_C.Route, flo
         on_gpu += max(each.state_read + host_gradient, each.state_written) / rates.link
         down = each.weights_read + each.gradient - host_gradient
         link = max(down, each.weights_written) / rates.link
-        # What travels passes through a ring that fits in the cache, and spares the host's memory.
+        # Weights and gradients from the GPU are not counted: their staging ring is small enough to
+        # stay in the cache. On Xeons, counting them made this route look slower than it is.
         memory = (each.state_read + each.state_written + host_gradient) / rates.memory
         on_cpu += max(link, memory, 1 / speed)
     return {_C.Route.HOST_STATE_GPU_UPDATE: on_gpu, _C.Route.HOST_STATE_CPU_UPDATE: on_cpu}

@@ -172,7 +172,7 @@ CASES = {
             **_steps({OURS: _our_adamw}),
         },
         _adamw_result(),
-        variants=("heavyball",),  # eps is its denominator's floor, and is not added
+        variants=("heavyball",),  # it divides by max(root, eps), and not by root + eps
         by_default=False,
     ),
     "bf16-moments": Case(
